@@ -1,0 +1,1 @@
+"""The vLLM platform for machines without a GPU."""

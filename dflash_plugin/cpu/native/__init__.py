@@ -1,0 +1,1 @@
+"""Native CPU kernels, compiled by numba on first use and cached on disk."""

@@ -1,0 +1,119 @@
+"""Compiles and launches native kernels.
+
+A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. If the first two are
+`thread` and `threads`, it runs on every thread of PyTorch's own OpenMP team, so that the two
+never compete for cores.
+"""
+
+import ctypes
+import hashlib
+import inspect
+import os
+import struct
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+
+from dflash_plugin.cpu import tape
+from dflash_plugin.cpu.native import lang
+
+_NUMBA_TYPES = {lang.Ints: lang.INTS, lang.Floats: lang.FLOATS, int: types.int64}
+_LLVM_TYPES = {lang.Ints: lang.POINTER, lang.Floats: lang.POINTER, int: lang.I64}
+_FORMATS = {lang.Ints: "Qq", lang.Floats: "Qq", int: "q", float: "f"}
+_TAGS = {lang.Ints: lang.INT_TAGS, lang.Floats: lang.FLOAT_TAGS}
+_ABSENT = (0, 2)
+
+_openmp = ctypes.CDLL(torch._C.__file__)
+_openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
+_openmp.GOMP_parallel.restype = None
+
+
+@cache
+def _cache_dir() -> str:
+    """numba notices a change to a kernel's own file only, so key the cache on all of them."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return str(root / "dflash-plugin" / "kernels" / digest.hexdigest()[:16])
+
+
+@cache
+def _linker() -> llvm.ExecutionEngine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def _link_entry(target: int, kinds: list[ir.Type], threaded: bool) -> int:
+    """The address of a function that unpacks one block of arguments and calls `target`."""
+    module = ir.Module()
+    block_type = ir.LiteralStructType(kinds).as_pointer()
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [block_type]), f"entry_{target}")
+    b = ir.IRBuilder(entry.append_basic_block())
+
+    def call(location: Any, result: ir.Type, args: list[ir.Value]) -> ir.Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return b.call(b.inttoptr(lang.I64(location), signature.as_pointer()), args)
+
+    queries = (_openmp.omp_get_thread_num, _openmp.omp_get_num_threads) if threaded else ()
+    team = [
+        b.sext(call(ctypes.cast(query, ctypes.c_void_p).value, lang.I32, []), lang.I64)
+        for query in queries
+    ]
+    block = b.load(entry.args[0], align=1)
+    call(target, ir.VoidType(), team + [b.extract_value(block, i) for i in range(len(kinds))])
+    b.ret_void()
+    _linker().add_module(llvm.parse_assembly(str(module)))
+    _linker().finalize_object()
+    return _linker().get_function_address(entry.name)
+
+
+class Kernel:
+    """Decorator. Calling the result launches the kernel on tensors, `None`s and numbers."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        parameters = list(inspect.signature(function).parameters.values())
+        self._threaded = parameters[0].name == "thread"
+        parameters = parameters[2:] if self._threaded else parameters
+        self.names = [parameter.name for parameter in parameters]
+        self._kinds = [parameter.annotation for parameter in parameters]
+        self._tags = [_TAGS.get(kind) for kind in self._kinds]
+        self._pack = struct.Struct("".join(_FORMATS[kind] for kind in self._kinds) + "0q").pack
+
+    @cached_property
+    def _compiled(self) -> Any:
+        team = [types.int64] * 2 * self._threaded
+        signature = types.void(*team, *(_NUMBA_TYPES.get(k, types.float32) for k in self._kinds))
+        users_dir, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_dir()
+        try:
+            return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
+        finally:
+            numba.config.CACHE_DIR = users_dir
+
+    @cached_property
+    def entry(self) -> int:
+        """The kernel's address; the first read compiles it or loads it from the cache."""
+        kinds = [_LLVM_TYPES.get(kind, lang.F32) for kind in self._kinds]
+        return _link_entry(self._compiled.address, kinds, self._threaded)
+
+    def __call__(self, *args: Any, parallel: bool = True) -> None:
+        flat: list[float] = []
+        for tags, arg in zip(self._tags, args, strict=True):
+            if tags is None:
+                flat.append(arg)
+            else:
+                flat += _ABSENT if arg is None else (arg.data_ptr(), tags[arg.dtype])
+        threads = torch.get_num_threads() if self._threaded and parallel else 1
+        launch = partial(_openmp.GOMP_parallel, self.entry, self._pack(*flat), threads, 0)
+        launch()
+        tape.note_launch(launch, args)
