@@ -1,12 +1,15 @@
 """DFlash speculative decoding for vLLM.
 
 vLLM imports this module in every process and only logs a failure, so it holds the two entry
-points and imports nothing.
+points and imports nothing heavy.
 """
+
+from dflash_plugin.compatibility import require_supported_vllm
 
 
 def register() -> None:
     """Entry point `dflash` in `vllm.general_plugins`."""
+    require_supported_vllm()
     from dflash_plugin.engine.registration import register_with_vllm
 
     register_with_vllm()
@@ -14,6 +17,7 @@ def register() -> None:
 
 def cpu_platform() -> str | None:
     """Entry point `dflash_cpu` in `vllm.platform_plugins`."""
+    require_supported_vllm()
     from dflash_plugin.cpu.activation import activate
 
     return activate()

@@ -4,13 +4,15 @@ Python is skipped on replay, so the rules are a graph's rules: no reading of ten
 host, no shapes that depend on them, and Python values stay as they were when recorded.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -18,7 +20,9 @@ _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 _recording: "Tape | None" = None
-_arena: list[torch.Tensor] = []  # Temporaries, shared by all tapes so that they stay in cache.
+# Temporaries by capacity, shared by all tapes so that they stay in cache.
+_arena: dict[int, list[torch.Tensor]] = defaultdict(list)
+_arena_addresses: set[int] = set()
 
 
 class HostRead(RuntimeError):
@@ -29,18 +33,24 @@ def _users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 _IDLE = _users(torch.empty(1))
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty`, but while recording it reuses memory that is no longer referenced."""
-    if _recording is None:
-        return torch.empty(shape, dtype=dtype)
+def is_recording() -> bool:
+    return _recording is not None
+
+
+def _from_arena(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     size = torch.Size(shape).numel() * dtype.itemsize
     capacity = 1 << max(size - 1, 63).bit_length()
-    space = next((t for t in _arena if t.numel() == capacity and _users(t) == _IDLE), None)
+    space = next((space for space in _arena[capacity] if _users(space) == _IDLE), None)
     if space is None:
-        _arena.append(space := torch.empty(capacity, dtype=torch.uint8))
+        _arena[capacity].append(space := torch.empty(capacity, dtype=torch.uint8))
+        _arena_addresses.add(_storage(space))
     return space[:size].view(dtype).view(shape)
 
 
@@ -60,20 +70,33 @@ def _recording_on(tape: "Tape | None") -> Iterator[None]:
         _recording = previous
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    with _recording_on(None), _disable_current_modes():
+        yield
+
+
 def _reads_on_host(op: Any, args: Sequence[Any]) -> bool:
     if op.overloadpacket in (aten.index, aten.index_put_, aten.index_put):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return not _HOST_READS.isdisjoint(op.tags) or op.overloadpacket in (aten.item, aten.is_nonzero)
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    # Triton's interpreter calls set_ on a kernel's arguments, and then works on them unseen.
+    unseen = op.overloadpacket in (aten.item, aten.is_nonzero, aten.set_)
+    return unseen or not _HOST_READS.isdisjoint(op.tags)
 
 
 def _rerun(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None:
-    for output, fresh in zip(outputs, tree_leaves(op(*args, **kwargs)), strict=True):
-        if output is not None:
-            output.copy_(fresh)
+    results = op(*args, **kwargs)
+    for output, result in zip(outputs, (results,) if len(outputs) == 1 else results, strict=True):
+        output.copy_(result)
+
+
+class _NoExports(TorchFunctionMode):
+    """These two never reach the dispatcher."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _recording is not None and function in (torch.Tensor.tolist, torch.Tensor.numpy):
+            raise HostRead(f"{function.__name__} needs a tensor's value on the host")
+        return function(*args, **kwargs or {})
 
 
 class Tape(TorchDispatchMode):
@@ -84,7 +107,7 @@ class Tape(TorchDispatchMode):
 
     @contextmanager
     def record(self) -> Iterator[None]:
-        with _recording_on(self), self:
+        with _recording_on(self), _NoExports(), self:
             yield
 
     def replay(self) -> None:
@@ -93,26 +116,31 @@ class Tape(TorchDispatchMode):
 
     def add(self, step: Callable[[], object], uses: Sequence[object] = ()) -> None:
         self._steps.append(step)
-        shared = {_storage(space) for space in _arena}
         self._alive += [
             x.untyped_storage()
             for x in uses
-            if isinstance(x, torch.Tensor) and _storage(x) not in shared
+            if isinstance(x, torch.Tensor) and _storage(x) not in _arena_addresses
         ]
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is aten.empty.memory_format and kwargs.get("dtype") and not kwargs.get("memory_format"):
+            return _from_arena(args[0], kwargs["dtype"])
         if _reads_on_host(op, args):
             raise HostRead(f"{op} needs a tensor's value on the host")
         with _recording_on(None):  # A custom operator is replayed whole.
             result = op(*args, **kwargs)
-        if op.overloadpacket in _ALLOCATIONS:
+        if op.overloadpacket in _ALLOCATIONS or (op.is_view and op._schema.name in _PURE_VIEWS):
             return result
         inputs = {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
-        outputs = tree_leaves(result)
-        is_view = all(x is not None and _storage(x) in inputs for x in outputs)
-        if op._schema.is_mutable or not is_view:
+        outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        is_fresh = any(_storage(x) not in inputs for x in outputs)
+        if op._schema.is_mutable or is_fresh:
             # Aliases pin the memory and the shapes as they are now.
             args, kwargs, outputs = tree_map_only(torch.Tensor, aten.alias, (args, kwargs, outputs))
-            self.add(partial(_rerun, op, args, kwargs, outputs))
+            self.add(partial(_rerun, op, args, kwargs, outputs) if is_fresh else partial(op, *args, **kwargs))
         return result
+
+
+# The commonest operators that never copy, which spares them the search for their storage.
+_PURE_VIEWS = {"aten::view", "aten::slice", "aten::select", "aten::split_with_sizes"}

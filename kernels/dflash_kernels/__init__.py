@@ -1,0 +1,1 @@
+"""The GPU kernels, one to a file: a PyTorch reference, a Triton kernel and its launcher."""

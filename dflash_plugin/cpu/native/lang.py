@@ -140,6 +140,12 @@ def address(
     return at if lanes == 1 else b.bitcast(at, ir.VectorType(element, lanes).as_pointer())
 
 
+def prefetch(b: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
+    b.call(function, [address(b, pointer, offset, I8), I32(0), I32(2), I32(1)])
+
+
 def _load_floats(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, lanes: int) -> ir.Value:
     def emit(tag: int) -> ir.Value:
         at = address(b, pointer, index, _FLOAT_STORAGE[tag], lanes)
@@ -245,6 +251,17 @@ def pointer_at(_: Any, location: Any, like: Any) -> Any:
         like(types.int64, like),
         lambda b, at, p: b.insert_value(p, b.inttoptr(at, I8.as_pointer()), 0),
     )
+
+
+@intrinsic
+def as_float32(_: Any, pointer: Any) -> Any:
+    """The same pointer, known at compile time to be to float32."""
+    return emit_as(pointer(pointer), lambda b, p: b.insert_value(p, I64(FP32), 1))
+
+
+@intrinsic
+def prefetch_at(_: Any, pointer: Any) -> Any:
+    return emit_as(types.void(pointer), lambda b, p: prefetch(b, p, I64(0)))
 
 
 def _scratch(kind: PointerType, element: ir.Type, tag: int) -> Any:

@@ -30,6 +30,8 @@ _FORMATS = {lang.Ints: "Qq", lang.Floats: "Qq", int: "q", float: "f"}
 _TAGS = {lang.Ints: lang.INT_TAGS, lang.Floats: lang.FLOAT_TAGS}
 _ABSENT = (0, 2)
 
+KERNELS: list["Kernel"] = []
+
 _openmp = ctypes.CDLL(torch._C.__file__)
 _openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
 _openmp.GOMP_parallel.restype = None
@@ -81,6 +83,7 @@ class Kernel:
     """Decorator. Calling the result launches the kernel on tensors, `None`s and numbers."""
 
     def __init__(self, function: Callable[..., None]) -> None:
+        KERNELS.append(self)
         self._function = function
         parameters = list(inspect.signature(function).parameters.values())
         self._threaded = parameters[0].name == "thread"

@@ -18,9 +18,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native import lang
-from dflash_plugin.cpu.native.lang import F32, I8, I32, I64, Floats, helper, load, scratch_floats
+from dflash_plugin.cpu.native.lang import F32, I32, I64, Floats, helper, load, scratch_floats
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import copy, share
 
@@ -44,12 +43,6 @@ def _load_panel_row(b: ir.IRBuilder, weights: ir.Value, step: ir.Value, tag: int
     element = F32 if tag == lang.FP32 else lang.I16
     places = (lang.address(b, weights, b.add(index, I64(i)), element, LANES) for i in (0, LANES))
     return [lang.decode(b, b.load(place, align=2), tag) for place in places]
-
-
-def prefetch(b: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-    function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-    b.call(function, [lang.address(b, pointer, offset, I8), I32(0), I32(2), I32(1)])
 
 
 def _accumulate(b: ir.IRBuilder, total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -81,7 +74,7 @@ def _emit_tile(rows: int, tag: int, b: ir.IRBuilder, *args: ir.Value) -> None:
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * panels)] for _ in range(rows)]
     inputs = [lang.address(b, x, b.mul(depth, I64(row)), F32) for row in range(rows)]
     with cgutils.for_range(b, depth) as loop:
-        prefetch(b, ahead, b.mul(loop.index, ahead_step))
+        lang.prefetch(b, ahead, b.mul(loop.index, ahead_step))
         columns = []
         for panel in range(panels):
             step = b.add(loop.index, b.mul(depth, I64(panel)))
@@ -211,7 +204,7 @@ class PackedLinear:
     ) -> torch.Tensor:
         if x.shape[-1] != self.depth:
             raise ValueError(f"Expected {self.depth} input features, got {x.shape[-1]}")
-        out = tape.empty((*x.shape[:-1], self.width), x.dtype)
+        out = torch.empty((*x.shape[:-1], self.width), dtype=x.dtype)
         x = as_rows(x)
         if rows := x.shape[0]:
             bias = None if bias is None else pad_columns(bias)

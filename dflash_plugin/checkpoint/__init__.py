@@ -1,0 +1,1 @@
+"""Reads any published draft layout into one `DraftSpec`, and checks it against a target."""

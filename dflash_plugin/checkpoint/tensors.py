@@ -1,0 +1,125 @@
+"""The tensors that a draft must and may have."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from dflash_plugin.checkpoint import source
+from dflash_plugin.checkpoint.errors import DraftError
+from dflash_plugin.checkpoint.spec import DraftSpec
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_ALIASES = {
+    "midlayer.": "layers.0.",
+    "encoder.fc.": "fc.",
+    "encoder.output_norm_enc.": "hidden_norm.",
+}
+_UNUSED = re.compile(r"t2d|verifier_(lm_head|norm)\..*|.*rotary_emb\.\w+")
+
+
+def canonical_name(name: str) -> str | None:
+    """A tensor's name in the z-lab layout, or None if serving does not use it."""
+    name = name.removeprefix("model.")
+    for alias, canonical in _ALIASES.items():
+        if name.startswith(alias):
+            name = canonical + name.removeprefix(alias)
+    return None if _UNUSED.fullmatch(name) else name.replace("_codebook.weight", "_codebook")
+
+
+def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    shapes: dict[str, tuple[int, ...]] = {
+        "fc.weight": (hidden, len(spec.taps or spec.layers) * spec.tap_width),
+        "hidden_norm.weight": (hidden,),
+        "norm.weight": (hidden,),
+    }
+    layer: dict[str, tuple[int, ...]] = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.q_norm.weight": (spec.head_size,),
+        "self_attn.k_norm.weight": (spec.head_size,),
+        "mlp.gate_proj.weight": (inner, hidden),
+        "mlp.up_proj.weight": (inner, hidden),
+        "mlp.down_proj.weight": (hidden, inner),
+    }
+    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+    for name, shape in attention.items():
+        layer[f"self_attn.{name}_proj.weight"] = shape
+        if spec.bias:
+            layer[f"self_attn.{name}_proj.bias"] = shape[:1]
+    if spec.sinks:
+        layer["self_attn.attention_sink_bias"] = (spec.heads,)
+    if second := spec.dflash2:
+        taps, groups = second.conv_kernel_size, hidden // second.conv_group_size
+        for name in ("attention_conv", "mlp_conv"):
+            layer[f"{name}.base_kernel"] = (2, taps, hidden)
+            layer[f"{name}.kernel_projection.weight"] = (2 * taps * groups, hidden)
+        for name in ("predecessor", "successor"):
+            shapes[f"candidate_selector.{name}_codebook"] = (spec.vocab_size, second.selector_rank)
+        shapes["candidate_selector.hidden_projection.weight"] = (second.selector_rank, hidden)
+    if spec.draft_vocab_size < spec.vocab_size:
+        shapes["d2t"] = (spec.draft_vocab_size,)
+    if spec.draft_vocab_size < spec.vocab_size or spec.keeps_own_head:
+        shapes["lm_head.weight"] = (spec.draft_vocab_size, hidden)
+    for index in range(len(spec.layers)):
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+    return shapes
+
+
+class TensorCheck:
+    """Holds a checkpoint's tensors to its config, one at a time."""
+
+    def __init__(self, spec: DraftSpec, origin: str) -> None:
+        self._origin, self._missing = origin, required_shapes(spec)
+        self._allowed = {
+            "embed_tokens.weight": (spec.vocab_size, spec.hidden_size),
+            "lm_head.weight": (spec.draft_vocab_size, spec.hidden_size),
+            "d2t": (spec.draft_vocab_size,),
+            **self._missing,
+        }
+
+    def add(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._allowed:
+            self._refuse(f"it has a tensor {name}, which its config does not call for")
+        if shape != self._allowed[name]:
+            hint = ", one tap's width for each of target_layer_ids" * (name == "fc.weight")
+            wanted = list(self._allowed[name])
+            self._refuse(f"{name} has shape {list(shape)} where its config gives {wanted}{hint}")
+        self._missing.pop(name, None)
+
+    def finish(self) -> None:
+        if names := list(self._missing):
+            self._refuse(f"it lacks {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1))
+
+    def _refuse(self, fault: str) -> None:
+        raise DraftError(f"{self._origin}: {fault}. Use the config and weights of one checkpoint.")
+
+
+def stored_shapes(files: list[Path]) -> Shapes:
+    """From the files' headers alone."""
+    shapes = {}
+    for path in files:
+        try:
+            with safe_open(path, "numpy") as file:
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    if name := canonical_name(stored):
+                        shapes[name] = tuple(file.get_slice(stored).get_shape())
+        except (OSError, SafetensorError) as error:
+            fault = "truncated or damaged" if path.exists() else "missing"
+            raise DraftError(f"{path} is {fault} ({error}). Fetch the draft again.") from None
+    return shapes
+
+
+def check_folder(spec: DraftSpec, folder: Path) -> None:
+    """Check any safetensors files in `folder`. Quantized tensors' names and shapes vary."""
+    files = source.weight_files(folder)
+    shapes = stored_shapes(files)
+    if files and not spec.quantization and not (folder / "hf_quant_config.json").exists():
+        check = TensorCheck(spec, str(files[0] if len(files) == 1 else folder))
+        for name, shape in shapes.items():
+            check.add(name, shape)
+        check.finish()

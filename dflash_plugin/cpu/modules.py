@@ -1,0 +1,76 @@
+"""Gives a loaded model's layers their native code."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+
+from dflash_plugin.cpu.native import layers
+from dflash_plugin.cpu.native.matmul import PackedLinear
+
+
+def _norm(module: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    return layers.rms_norm(x, module.weight, module.variance_epsilon, residual)
+
+
+def _rotate(
+    module: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    layers.rotate(positions, query, key, module.head_size, module.cos_sin_cache, module.is_neox_style)
+    return query, key
+
+
+def _pack_on_first_use(head: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    """Whether an embedding table also serves as a head shows only then."""
+    head.cpu_linear = PackedLinear(weight)
+    return head.cpu_linear(x, weight, bias)
+
+
+def _is_packable(module: Any) -> bool:
+    return (
+        isinstance(module, LinearBase)
+        and type(module.quant_method) is UnquantizedLinearMethod
+        and module.weight.dim() == 2
+        and module.weight.numel() > 0
+    )
+
+
+def pack_experts(model: nn.Module) -> bool:
+    """Whether it has any."""
+    found = False
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "w13_weight") and (kernel := getattr(module.quant_method, "moe_kernel", None)):
+            from dflash_plugin.cpu.experts import PackedExperts
+
+            kernel.fused_experts.apply, found = PackedExperts(module), True
+    return found
+
+
+def make_native(model: nn.Module, frees_weights: bool) -> None:
+    module: Any
+    for name, module in model.named_modules():
+        if _is_packable(module):
+            module.cpu_linear = PackedLinear(module.weight)
+            # Models read routers' and latent projections' weights directly.
+            is_read_directly = name.endswith(("gate", "router", "kv_b_proj"))
+            if frees_weights and not is_read_directly:
+                module.weight.data = module.weight.new_empty(0)
+        elif isinstance(module, VocabParallelEmbedding):
+            if type(module.quant_method) is UnquantizedEmbeddingMethod:
+                module.cpu_linear = partial(_pack_on_first_use, module)
+        elif type(module) is RMSNorm and module.variance_size_override is None:
+            module._forward_method = partial(_norm, module)
+        elif type(module) is SiluAndMul:
+            module._forward_method = layers.silu_and_mul
+        elif isinstance(module, RotaryEmbedding) and type(module).forward_native is RotaryEmbedding.forward_native:
+            module._forward_method = partial(_rotate, module)

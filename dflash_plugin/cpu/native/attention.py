@@ -1,0 +1,197 @@
+"""Paged attention that reads the cache where it lies, a tile of keys at a time."""
+
+import numpy as np
+import torch
+
+from dflash_plugin.cpu import tape
+from dflash_plugin.cpu.native.lang import (
+    Floats, Ints, Vector, as_float32, exp, fma, helper, lane_max, lane_sum, load, pair_sums,
+    scratch_floats, splat,
+)  # fmt: skip
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, share
+
+TILE = 32  # Keys, widened to float32 once for all the rows of a chunk.
+CHUNK = 32  # Query tokens.
+SPAN = 64  # Value channels held in registers.
+
+
+@helper
+def _eight_scores(query: Floats, keys: Floats, size: int) -> Vector:
+    query, keys = as_float32(query), as_float32(keys)
+    a = b = c = d = e = f = g = h = splat(0.0, LANES)
+    for i in range(0, size, LANES):
+        q = load(query, i, LANES)
+        a, b = fma(q, load(keys, i, LANES), a), fma(q, load(keys, size + i, LANES), b)
+        c, d = fma(q, load(keys, 2 * size + i, LANES), c), fma(q, load(keys, 3 * size + i, LANES), d)
+        e, f = fma(q, load(keys, 4 * size + i, LANES), e), fma(q, load(keys, 5 * size + i, LANES), f)
+        g, h = fma(q, load(keys, 6 * size + i, LANES), g), fma(q, load(keys, 7 * size + i, LANES), h)
+    left = pair_sums(pair_sums(a, b), pair_sums(c, d))
+    return pair_sums(left, pair_sums(pair_sums(e, f), pair_sums(g, h)))
+
+
+@helper
+def _absorb(mixed: Floats, softmax: Floats, scores: Floats, values: Floats, count: int, size: int) -> None:
+    """Add a tile to one row's running softmax, which is its maximum and its denominator."""
+    mixed, softmax = as_float32(mixed), as_float32(softmax)
+    scores, values = as_float32(scores), as_float32(values)
+    top = max(softmax[0], lane_max(load(scores, 0, TILE)))
+    weights = exp(load(scores, 0, TILE) - top)
+    decay = np.float32(1) if top == softmax[0] else np.exp(softmax[0] - top)
+    scores[0], softmax[0], softmax[1] = weights, top, softmax[1] * decay + lane_sum(weights)
+    for first in range(0, size, SPAN):
+        total = load(mixed, first, SPAN) * decay
+        for key in range(count):
+            total = fma(load(values, key * size + first, SPAN), scores[key], total)
+        mixed[first] = total
+
+
+@Kernel
+def _attend(
+    thread: int, threads: int, out: Floats, query: Floats, cache: Floats, page_table: Ints,
+    starts: Ints, seq_lens: Ints, positions: Ints, visible: Ints, sinks: Floats, requests: int,
+    tokens: int, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
+    query_stride: int, query_head_stride: int, page_size: int, page_stride: int, head_stride: int,
+    token_stride: int, table_stride: int, width: int, window: int, causal: int, scale: float,
+    value_scale: float, softcap: float,
+) -> None:  # fmt: skip
+    key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
+    most = min(group, 8)  # Heads at a time.
+    keys, values = scratch_floats(TILE * key_pad), scratch_floats(TILE * value_pad)
+    queries, mixed = scratch_floats(CHUNK * most * key_pad), scratch_floats(CHUNK * most * value_pad)
+    softmax, scores, bias = scratch_floats(2 * CHUNK * most), scratch_floats(TILE), scratch_floats(TILE)
+    fill(keys, 0, TILE * key_pad, 0.0)
+    fill(values, 0, TILE * value_pad, 0.0)
+    turn = thread  # Threads take turns at the shares of the heads, which may be uneven.
+    for request in range(requests):
+        start = starts[request]
+        if start >= tokens:
+            break
+        count = starts[request + 1] - start
+        if count == 0 or (visible and count > width):
+            continue
+        length = seq_lens[request]
+        context = length - count
+        for first_row in range(0, count, CHUNK):
+            rows = min(CHUNK, count - first_row)
+            turn = (turn + 1) % threads
+            head, last_head = heads * turn // threads, heads * (turn + 1) // threads
+            end = min(length, context + first_row + rows) if causal else length
+            oldest = max(context + (0 if visible else first_row) - window + 1, 0) if window else 0
+            while head < last_head:
+                together = min(last_head - head, group - head % group, most)
+                for line in range(rows * together):
+                    token, q = start + first_row + line // together, queries + line * key_pad
+                    fill(q, key_size, key_pad, 0.0)
+                    copy(q, query + (token * query_stride + (head + line % together) * query_head_stride), key_size)
+                    fill(mixed, line * value_pad, (line + 1) * value_pad, 0.0)
+                    softmax[2 * line] = max(sinks[head + line % together], -1e30) if sinks else -1e30
+                    softmax[2 * line + 1] = 1.0 if sinks else 0.0
+
+                for first in range(oldest - oldest % TILE, end, TILE):
+                    present = min(TILE, end - first)
+                    page, offset = first // page_size, first % page_size
+                    for key in range(present):
+                        place = page_table[request * table_stride + page] * page_stride
+                        entry = cache + (place + head // group * head_stride + offset * token_stride)
+                        if first + key >= oldest:  # A page before the window may have been reused.
+                            copy(keys + key * key_pad, entry, key_size)
+                            copy(values + key * value_pad, entry + value_offset, value_size)
+                        page, offset = (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
+                    for row in range(rows):
+                        token = start + first_row + row
+                        position = positions[token] if visible else context + first_row + row
+                        is_open = first + TILE <= (context if visible else position if causal else end)
+                        if window and (position - first >= window or first + TILE - position > window):
+                            is_open = False
+                        reach = present
+                        if not is_open:
+                            reach = 0
+                            for key in range(TILE):
+                                index = first + key
+                                seen = key < present and (not causal or index <= context + first_row + row)
+                                if seen and visible and index >= context:
+                                    seen = visible[token * width + index - context] != 0
+                                    index = positions[start + index - context]
+                                seen = seen and (not window or abs(position - index) < window)
+                                bias[key], reach = (0.0, key + 1) if seen else (NEG_INF, reach)
+                        for line in range(row * together, (row + 1) * together if reach else 0):
+                            for key in range(0, TILE, LANES):
+                                found = splat(0.0, LANES)
+                                if key < reach:
+                                    found = _eight_scores(queries + line * key_pad, keys + key * key_pad, key_pad)
+                                found = found * scale
+                                if softcap:
+                                    doubled = exp(found * (2 / softcap))
+                                    found = (doubled - 1.0) / (doubled + 1.0) * softcap
+                                scores[key] = found if is_open else found + load(bias, key, LANES)
+                            _absorb(mixed + line * value_pad, softmax + 2 * line, scores, values, reach, value_pad)
+
+                for line in range(rows * together):
+                    result = mixed + line * value_pad
+                    factor = value_scale / max(softmax[2 * line + 1], 1e-30)
+                    for i in range(0, value_pad, LANES):
+                        result[i] = load(result, i, LANES) * factor
+                    row = (start + first_row + line // together) * heads + head + line % together
+                    copy(out + row * value_size, result, value_size)
+                head += together
+
+
+def paged_attention(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    starts: torch.Tensor,
+    seq_lens: torch.Tensor,
+    positions: torch.Tensor | None = None,
+    visible: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    scale: float = 1.0,
+    window: int = 0,
+    softcap: float = 0.0,
+    causal: bool = True,
+    value_scale: float = 1.0,
+    value_offset: int | None = None,
+) -> None:
+    """As `dflash_kernels.tree_attention`, with the mask optional. Values follow keys by default."""
+    requests = seq_lens.shape[0]
+    if tape.is_recording():
+        # One tape serves any number of requests: the buffer behind `starts` marks their end.
+        requests = starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
+    _attend(
+        out, query, cache, page_table, starts, seq_lens, positions, visible, sinks, requests,
+        *query.shape, out.shape[2], query.shape[2] if value_offset is None else value_offset,
+        query.shape[1] // cache.shape[1], *query.stride()[:2], cache.shape[2], *cache.stride()[:3],
+        page_table.stride(0), 0 if visible is None else visible.shape[1], window, causal, scale,
+        value_scale, softcap,
+    )  # fmt: skip
+
+
+tree_attention = paged_attention
+
+
+@Kernel
+def _write(
+    thread: int, threads: int, cache: Floats, key: Floats, value: Floats, slots: Ints, tokens: int,
+    heads: int, key_size: int, value_size: int, key_stride: int, key_head_stride: int,
+    value_stride: int, value_head_stride: int, page_size: int, page_stride: int, head_stride: int,
+    token_stride: int,
+) -> None:  # fmt: skip
+    for token in share(tokens, thread, threads):
+        slot = slots[token]
+        for head in range(heads if slot >= 0 else 0):
+            entry = cache + (slot // page_size * page_stride + head * head_stride + slot % page_size * token_stride)
+            copy(entry, key + (token * key_stride + head * key_head_stride), key_size)
+            copy(entry + key_size, value + (token * value_stride + head * value_head_stride), value_size)
+
+
+def write_cache(cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
+    """A slot of -1 writes nothing."""
+    if cache.dtype == torch.uint8:  # Bytes are copied four at a time.
+        cache, key, value = (x.view(torch.float32) for x in (cache, key, value))
+    _write(
+        cache, key, value, slots, min(key.shape[0], slots.shape[0]), *key.shape[1:], value.shape[2],
+        *key.stride()[:2], *value.stride()[:2], cache.shape[2], *cache.stride()[:3],
+        parallel=key.shape[0] > 64,
+    )  # fmt: skip

@@ -1,0 +1,255 @@
+"""The draft pass's kernels. `dflash_kernels` has the specification of each, under the same name."""
+
+import numpy as np
+import torch
+
+from dflash_kernels.paged import PagedCaches
+from dflash_plugin.cpu.native.lang import (
+    Floats, Ints, fma, helper, load, pair_sums, pointer_at, prefetch_at, scratch_floats, splat,
+)  # fmt: skip
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.layers import normalise, rotate_head
+from dflash_plugin.cpu.native.rows import LANES, NEG_INF, argmax, copy, dot, fill, logsumexp, round_up, share
+
+Tensor = torch.Tensor
+
+
+@helper
+def cache_entry(layer: Ints, slot: int, like: Floats) -> Floats:
+    """Where `slot` starts in the layer that this row of a `PagedCaches` table describes."""
+    return pointer_at(layer[0], like) + (slot // layer[2] * layer[5] + slot % layer[2] * layer[7])
+
+
+@Kernel
+def _context_inputs(
+    rows: Ints, positions: Ints, slots: Ints, starts: Ints, seq_lens: Ints, states: Ints,
+    num_sampled: Ints, num_rejected: Ints, paths: Ints, page_table: Ints, page_size: int,
+    page_stride: int, max_position: int, requests: int, path_width: int, table_stride: int,
+) -> None:  # fmt: skip
+    for request in range(requests):
+        start, count = starts[request], starts[request + 1] - starts[request]
+        for i in range(count):
+            position, page = seq_lens[request] - count + i, 0
+            if i < count - num_rejected[request]:
+                page = page_table[request * table_stride + position // page_size]
+            slots[start + i] = page * page_stride + position % page_size if page > 0 else -1
+            positions[start + i] = min(position, max_position)
+            on_path = 0 < i < num_sampled[request]
+            rows[start + i] = start + (paths[states[request] * path_width + i] if on_path else i)
+
+
+def context_inputs(
+    rows: Tensor, positions: Tensor, slots: Tensor, starts: Tensor, seq_lens: Tensor, states: Tensor,
+    num_sampled: Tensor, num_rejected: Tensor, paths: Tensor, page_table: Tensor, page_size: int,
+    page_stride: int, max_position: int,
+) -> None:  # fmt: skip
+    _context_inputs(
+        rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected, paths,
+        page_table, page_size, page_stride, max_position, states.shape[0], paths.stride(0),
+        page_table.stride(0),
+    )  # fmt: skip
+
+
+@Kernel
+def _store_context(
+    thread: int, threads: int, kv: Floats, key_norms: Floats, cos_sin: Floats, positions: Ints,
+    slots: Ints, table: Ints, eps: float, value_scale: float, neox: int, tokens: int, layers: int,
+    heads: int, size: int, rotary: int, slots_stride: int,
+) -> None:  # fmt: skip
+    values = scratch_floats(size)
+    for row in share(tokens * layers, thread, threads):
+        token, layer = row // layers, row % layers
+        slot = slots[table[layer * 8 + 1] * slots_stride + token] if table else 0
+        for head in range(heads if slot >= 0 else 0):
+            key = kv + (row * 2 * heads + head) * size
+            key_out, value_out = key, key + heads * size
+            if table:
+                key_out = cache_entry(table + layer * 8, slot, kv) + head * table[layer * 8 + 6]
+                value_out = key_out + size
+            copy(values, key, size)
+            normalise(values, values, key_norms + layer * size, size, eps)
+            rotate_head(values, cos_sin + positions[token] * rotary, rotary // 2, neox)
+            copy(key_out, values, size)
+            for i in range(size):
+                value_out[i] = key[heads * size + i] * value_scale
+
+
+def store_context(
+    kv: Tensor, key_norms: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor,
+    caches: PagedCaches | None, eps: float, value_scale: float, neox: bool,
+) -> None:  # fmt: skip
+    tokens, layers, _, heads, size = kv.shape
+    _store_context(
+        kv, key_norms, cos_sin, positions, slots, caches and caches.table, eps, value_scale, neox,
+        tokens, layers, heads, size, cos_sin.shape[1], slots.stride(0), parallel=tokens > 32,
+    )  # fmt: skip
+
+
+@Kernel
+def _block_inputs(
+    ids: Ints, positions: Ints, slots: Ints, lengths: Ints, drafting: Ints, seq_lens: Ints,
+    states: Ints, num_sampled: Ints, num_rejected: Ints, anchors: Ints, owned_pages: Ints,
+    page_table: Ints, page_size: int, page_stride: int, max_position: int, max_length: int,
+    mask_id: int, padded: int, rows: int, requests: int, table_stride: int,
+) -> None:  # fmt: skip
+    for request in range(padded):
+        is_real = request < requests
+        context = seq_lens[request] - num_rejected[request] if is_real else 0
+        state = drafting[request] = states[request] if is_real and num_sampled[request] > 0 else -1
+        limit = min(owned_pages[state] * page_size, max_length) if state >= 0 else 0
+        lengths[request] = min(context + rows, max_length) * is_real
+        for i in range(rows):
+            row, position = request * rows + i, context + i
+            page = page_table[request * table_stride + position // page_size] if position < limit else 0
+            ids[row] = anchors[state] if i == 0 and state >= 0 else mask_id
+            positions[row] = min(position, max_position) * is_real
+            slots[row] = page * page_stride + position % page_size if page > 0 else -1
+
+
+def block_inputs(
+    ids: Tensor, positions: Tensor, slots: Tensor, lengths: Tensor, drafting: Tensor,
+    seq_lens: Tensor, states: Tensor, num_sampled: Tensor, num_rejected: Tensor, anchors: Tensor,
+    owned_pages: Tensor, page_table: Tensor, page_size: int, page_stride: int, max_position: int,
+    max_length: int, mask_id: int,
+) -> None:  # fmt: skip
+    _block_inputs(
+        ids, positions, slots, lengths, drafting, seq_lens, states, num_sampled, num_rejected,
+        anchors, owned_pages, page_table, page_size, page_stride, max_position, max_length, mask_id,
+        *ids.shape, states.shape[0], page_table.stride(0),
+    )  # fmt: skip
+
+
+@Kernel
+def _block_conv(
+    thread: int, threads: int, out: Floats, x: Floats, base: Floats, deltas: Floats, block: int,
+    rows: int, channels: int, taps: int, groups: int, deltas_stride: int,
+) -> None:  # fmt: skip
+    total, size = scratch_floats(channels), channels // groups
+    for row in share(rows, thread, threads):
+        fill(total, 0, channels, 0.0)
+        for tap in range(min(taps, row % block + 1)):
+            source, weights = x + (row - tap) * channels, base + tap * channels
+            for group in range(groups):
+                delta = deltas[row * deltas_stride + tap * groups + group]
+                first, whole = group * size, (group + 1) * size - size % LANES
+                for i in range(first, whole, LANES):
+                    total[i] = fma(load(weights, i, LANES) + delta, load(source, i, LANES), load(total, i, LANES))
+                for i in range(whole, first + size):
+                    total[i] += (weights[i] + delta) * source[i]
+        copy(out + row * channels, total, channels)
+
+
+def block_conv(out: Tensor, x: Tensor, base: Tensor, deltas: Tensor, block: int) -> None:
+    _block_conv(out, x, base, deltas, block, *x.shape, *deltas.shape[1:], deltas.stride(0))
+
+
+@Kernel
+def _lattice(
+    thread: int, threads: int, scores: Floats, ids: Ints, logits: Floats, gates: Floats,
+    anchors: Ints, predecessors: Floats, successors: Floats, requests: int, depth: int, count: int,
+    rank: int, anchors_stride: int,
+) -> None:  # fmt: skip
+    gated, after = scratch_floats(rank), scratch_floats(count * rank)
+    whole = rank - rank % LANES
+    for row in share(requests * depth, thread, threads):
+        for b in range(count):
+            copy(after + b * rank, successors + ids[row * count + b] * rank, rank)
+        for a in range(count):
+            token = ids[(row - 1) * count + a] if row % depth else anchors[row // depth * anchors_stride]
+            for i in range(0, whole, LANES):
+                gated[i] = load(predecessors, token * rank + i, LANES) * load(gates, row * rank + i, LANES)
+            for i in range(whole, rank):
+                gated[i] = predecessors[token * rank + i] * gates[row * rank + i]
+            for b in range(count):
+                scores[(row * count + a) * count + b] = logits[row * count + b] + dot(gated, after + b * rank, rank)
+
+
+def lattice(
+    scores: Tensor, ids: Tensor, logits: Tensor, gates: Tensor, anchors: Tensor,
+    predecessors: Tensor, successors: Tensor,
+) -> None:  # fmt: skip
+    _lattice(scores, ids, logits, gates, anchors, predecessors, successors, *ids.shape, gates.shape[2], anchors.stride(0))
+
+
+@Kernel
+def _walk_lattice(
+    tokens: Ints, scores: Floats, ids: Ints, drafting: Ints, temperatures: Floats, seeds: Ints,
+    lengths: Ints, draft_logits: Floats, written_ids: Ints, requests: int, depth: int, count: int,
+    tokens_stride: int, state_stride: int, step_stride: int,
+) -> None:  # fmt: skip
+    for request in range(requests):
+        state, choice = drafting[request], 0
+        for step in range(depth):
+            candidates = ids + (request * depth + step) * count
+            row = scores + ((request * depth + step) * count + choice) * count
+            choice = argmax(row, count)
+            if draft_logits and state >= 0:
+                temperature = temperatures[state]
+                if temperature > 0:
+                    bits = (seeds[state] ^ seeds[state] >> 32) & 0x7FFFFFFF
+                    for _ in range(3):
+                        bits = (bits + lengths[state] + step) * 0x2C1B3C6D & 0x7FFFFFFF
+                        bits ^= bits >> 15
+                    left, total = (bits >> 7) / 2**24, logsumexp(row, count, temperature)
+                    choice = 0
+                    for i in range(count - 1):
+                        left -= np.exp(row[i] / temperature - total)
+                        choice += left >= 0
+                logits = draft_logits + (state * state_stride + step * step_stride)
+                written = written_ids + (state * depth + step) * count
+                for i in range(count):
+                    logits[written[i]] = NEG_INF
+                for i in range(count):
+                    logits[candidates[i]], written[i] = row[i], candidates[i]
+            tokens[request * tokens_stride + step] = candidates[choice]
+
+
+def walk_lattice(
+    tokens: Tensor, scores: Tensor, ids: Tensor, drafting: Tensor, temperatures: Tensor,
+    seeds: Tensor, lengths: Tensor, draft_logits: Tensor | None, written_ids: Tensor | None,
+) -> None:  # fmt: skip
+    strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
+    _walk_lattice(
+        tokens, scores, ids, drafting, temperatures, seeds, lengths, draft_logits, written_ids,
+        *ids.shape, tokens.stride(0), *strides,
+    )  # fmt: skip
+
+
+@Kernel
+def _shortlist_logits(
+    thread: int, threads: int, logits: Floats, hidden: Floats, head: Floats, listed: Ints,
+    rows: int, width: int, count: int, head_stride: int,
+) -> None:  # fmt: skip
+    """Four rows by two tokens at a time."""
+    size = round_up(width, LANES)
+    inputs, weights, sums = scratch_floats(16 * size), scratch_floats(2 * size), scratch_floats(LANES)
+    fill(inputs, 0, 16 * size, 0.0)
+    fill(weights, 0, 2 * size, 0.0)
+    for first_row in range(0, rows, 16):
+        present = min(16, rows - first_row)
+        for row in range(present):
+            copy(inputs + row * size, hidden + (first_row + row) * width, width)
+        for pair in share((count + 1) // 2, thread, threads):
+            for j in range(2):
+                coming = head + listed[min(2 * pair + j + 4, count - 1)] * head_stride
+                for i in range(0, width, 32):
+                    prefetch_at(coming + i)
+                copy(weights + j * size, head + listed[min(2 * pair + j, count - 1)] * head_stride, width)
+            for row in range(0, present, 4):
+                x = inputs + row * size
+                a = b = c = d = e = f = g = h = splat(0.0, LANES)
+                for i in range(0, size, LANES):
+                    u, v = load(weights, i, LANES), load(weights, size + i, LANES)
+                    p, q = load(x, i, LANES), load(x, size + i, LANES)
+                    r, s = load(x, 2 * size + i, LANES), load(x, 3 * size + i, LANES)
+                    a, b, c, d = fma(p, u, a), fma(p, v, b), fma(q, u, c), fma(q, v, d)
+                    e, f, g, h = fma(r, u, e), fma(r, v, f), fma(s, u, g), fma(s, v, h)
+                left = pair_sums(pair_sums(a, b), pair_sums(c, d))
+                sums[0] = pair_sums(left, pair_sums(pair_sums(e, f), pair_sums(g, h)))
+                for i in range(min(4, present - row)):
+                    for j in range(min(2, count - 2 * pair)):
+                        logits[(first_row + row + i) * count + 2 * pair + j] = sums[2 * i + j]
+
+
+def shortlist_logits(logits: Tensor, hidden: Tensor, head: Tensor, listed: Tensor) -> None:
+    _shortlist_logits(logits, hidden, head, listed, *hidden.shape, listed.shape[0], head.stride(0))

@@ -1,0 +1,121 @@
+"""Norm, rotary embedding and gated activation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from dflash_plugin.cpu.native.lang import Floats, Ints, as_float32, exp, helper, load, scratch_floats
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.matmul import as_rows
+from dflash_plugin.cpu.native.rows import LANES, copy, dot, share
+
+_PARALLEL = 8192  # Elements, below which a second thread costs more than it saves.
+
+
+@helper
+def normalise(out: Floats, values: Floats, weight: Floats, size: int, eps: np.float32) -> None:
+    values = as_float32(values)
+    scale = np.float32(1) / np.sqrt(dot(values, values, size) / np.float32(size) + eps)
+    whole = size - size % LANES
+    for i in range(0, whole, LANES):
+        out[i] = load(values, i, LANES) * scale * load(weight, i, LANES)
+    for i in range(whole, size):
+        out[i] = values[i] * scale * weight[i]
+
+
+@helper
+def rotate_head(x: Floats, cos_sin: Floats, half: int, neox: int) -> None:
+    whole = half - half % LANES if neox else 0
+    for i in range(0, whole, LANES):
+        cos, sin = load(cos_sin, i, LANES), load(cos_sin, half + i, LANES)
+        left, right = load(x, i, LANES), load(x, half + i, LANES)
+        x[i], x[half + i] = left * cos - right * sin, right * cos + left * sin
+    for i in range(whole, half):
+        first, second = (i, half + i) if neox else (2 * i, 2 * i + 1)
+        u, v = x[first], x[second]
+        x[first] = u * cos_sin[i] - v * cos_sin[half + i]
+        x[second] = v * cos_sin[i] + u * cos_sin[half + i]
+
+
+@Kernel
+def _rms_norm(
+    thread: int, threads: int, out: Floats, summed: Floats, x: Floats, residual: Floats,
+    weight: Floats, outer: int, inner: int, size: int, outer_stride: int, inner_stride: int,
+    weight_stride: int, eps: float,
+) -> None:  # fmt: skip
+    values = scratch_floats(size)
+    whole = size - size % LANES
+    for row in share(outer * inner, thread, threads):
+        copy(values, x + (row // inner * outer_stride + row % inner * inner_stride), size)
+        if residual:
+            for i in range(0, whole, LANES):
+                values[i] = load(values, i, LANES) + load(residual, row * size + i, LANES)
+            for i in range(whole, size):
+                values[i] += residual[row * size + i]
+            copy(summed + row * size, values, size)
+        normalise(out + row * size, values, weight + row // inner * weight_stride, size, eps)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None) -> Any:
+    """With `residual` it also returns the sum. A 2-D `weight` has a row for each `x[i]`."""
+    out = torch.empty(x.shape, dtype=x.dtype)
+    summed = None if residual is None else torch.empty(x.shape, dtype=x.dtype)
+    if x.numel():
+        rows = x if x.dim() == 3 else x.reshape(x.shape[0] if x.dim() > 1 else 1, -1, x.shape[-1])
+        rows = rows if rows.stride(2) == 1 else rows.contiguous()
+        _rms_norm(
+            out, summed, rows, residual if residual is None else residual.contiguous(), weight,
+            *rows.shape, *rows.stride()[:2], weight.stride(0) * (weight.dim() == 2), eps,
+            parallel=x.numel() > _PARALLEL,
+        )  # fmt: skip
+    return out if summed is None else (out, summed)
+
+
+@Kernel
+def _rotate(
+    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: int, heads: int,
+    token_stride: int, head_stride: int, width: int, neox: int,
+) -> None:  # fmt: skip
+    for token in share(tokens, thread, threads):
+        angles = cos_sin + positions[token] * width
+        for head in range(heads):
+            rotate_head(x + (token * token_stride + head * head_stride), angles, width // 2, neox)
+
+
+def rotate(
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    head_size: int,
+    cos_sin: torch.Tensor,
+    neox: bool,
+) -> None:
+    """In place."""
+    positions = positions.reshape(-1).contiguous()
+    for x in (query, key):
+        if x is not None and x.numel():
+            heads = x.view(positions.shape[0], -1, head_size)
+            sizes = (*heads.shape[:2], *heads.stride()[:2], cos_sin.shape[1])
+            _rotate(heads, positions, cos_sin, *sizes, neox, parallel=x.numel() > _PARALLEL)
+
+
+@Kernel
+def _silu_and_mul(
+    thread: int, threads: int, out: Floats, x: Floats, rows: int, size: int, stride: int
+) -> None:
+    whole = size - size % LANES
+    for row in share(rows, thread, threads):
+        gates, result = x + row * stride, out + row * size
+        for i in range(0, whole, LANES):
+            gate = load(gates, i, LANES)
+            result[i] = gate / (exp(gate * -1.0) + 1.0) * load(gates, size + i, LANES)
+        for i in range(whole, size):
+            result[i] = gates[i] / (1 + np.exp(-gates[i])) * gates[size + i]
+
+
+def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
+    rows = as_rows(x)
+    _silu_and_mul(out, rows, rows.shape[0], out.shape[-1], rows.stride(0), parallel=x.numel() > _PARALLEL)
+    return out

@@ -1,0 +1,186 @@
+"""The tree kernels. `dflash_kernels` has the specification of each, under the same name."""
+
+import numpy as np
+import torch
+
+from dflash_kernels.lookup import MAX_MATCH
+from dflash_kernels.paged import PagedCaches
+from dflash_plugin.cpu.native.draft import cache_entry
+from dflash_plugin.cpu.native.lang import Floats, Ints, helper, scratch_floats, scratch_ints
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import argmax, copy, fill, share
+
+Tensor = torch.Tensor
+
+
+@helper
+def latest_match(text: Ints, length: int, most: int) -> tuple[int, int]:
+    """The size and end of the longest, then latest, earlier occurrence of the text's ending."""
+    best, best_end = 0, 0
+    for end in range(length - 1, 0, -1):
+        if text[end - 1] == text[length - 1]:
+            size = 1
+            while size < min(most, end) and text[end - 1 - size] == text[length - 1 - size]:
+                size += 1
+            if size > best:
+                best, best_end = size, end
+                if size == most:
+                    break
+    return best, best_end
+
+
+@Kernel
+def _lookup(
+    thread: int, threads: int, copies: Ints, matches: Ints, drafting: Ints, history: Ints,
+    lengths: Ints, requests: int, count: int, stride: int,
+) -> None:  # fmt: skip
+    for request in share(requests, thread, threads):
+        state = drafting[request]
+        text, length = history + state * stride, min(lengths[state], stride) if state >= 0 else 0
+        matches[request], end = latest_match(text, length, MAX_MATCH)
+        for i in range(count):
+            copies[request * count + i] = text[end + i % (length - end)] if end else -1
+
+
+def lookup(copies: Tensor, matches: Tensor, drafting: Tensor, history: Tensor, lengths: Tensor) -> None:
+    _lookup(copies, matches, drafting, history, lengths, *copies.shape, history.stride(0))
+
+
+@Kernel
+def _build_tree(
+    thread: int, threads: int, tokens: Ints, parents: Ints, probs: Floats, drafting: Ints,
+    branching: Ints, ids: Ints, edges: Floats, copies: Ints, copy_probs: Floats, p_min: float,
+    n_min: int, requests: int, nodes: int, max_depth: int, count: int, request_stride: int,
+    depth_stride: int, column_stride: int,
+) -> None:  # fmt: skip
+    one, zero, columns = np.float32(1), np.float32(0), count + 1
+    children, offers = scratch_floats(nodes * columns), scratch_floats(nodes)  # Path probabilities.
+    depths, copied_columns = scratch_ints(nodes), scratch_ints(nodes)
+    for request in share(requests, thread, threads):
+        state, size = drafting[request], 0
+        prob, depth, column, copying, deepest = one, 0, 0, True, 0
+        for row in range(nodes if state >= 0 else 0):
+            weights, own, rest = children + row * columns, -1, one
+            chance = copy_probs[request * nodes + depth] if copying else zero
+            fill(weights, 0, columns, 0.0)
+            if depth < max_depth:
+                place = request * request_stride + depth * depth_stride + column % count * column_stride
+                copy(weights, edges + place, count)
+            if chance > 0:
+                own = count
+                for c in range(count - 1, -1, -1) if depth < max_depth else range(0):
+                    if ids[(request * max_depth + depth) * count + c] == copies[request * nodes + depth]:
+                        own = c
+                rest = max(one - weights[own], np.float32(1e-3))
+            for c in range(columns):
+                weight = weights[c]
+                if own >= 0:
+                    weight = chance if c == own else min(weight / rest, one) * (one - chance)
+                weights[c] = prob * weight if weight >= p_min else zero
+            if not branching[state]:
+                fill(offers, 0, row, 0.0)
+            offers[row], depths[row], copied_columns[row] = weights[argmax(weights, columns)], depth, own
+
+            parent = argmax(offers, row + 1)
+            prob, weights = offers[parent], children + parent * columns
+            if not prob > 0:
+                break
+            column, step = argmax(weights, columns), depths[parent]
+            weights[column] = 0.0
+            offers[parent] = weights[argmax(weights, columns)]
+            depth, copying, size = step + 1, column == copied_columns[parent], row + 1
+            deepest = max(deepest, depth)
+            drafted = (request * max_depth + step) * count + column
+            tokens[request * nodes + row] = copies[request * nodes + step] if copying else ids[drafted]
+            parents[state * nodes + row], probs[state * nodes + row] = parent, prob
+        for row in range(size if deepest >= n_min else 0, nodes):
+            tokens[request * nodes + row] = -1
+            if state >= 0:
+                parents[state * nodes + row], probs[state * nodes + row] = 0, 0.0
+
+
+def build_tree(
+    tokens: Tensor, parents: Tensor, probs: Tensor, drafting: Tensor, branching: Tensor, ids: Tensor,
+    edges: Tensor, copies: Tensor, copy_probs: Tensor, p_min: float, n_min: int,
+) -> None:  # fmt: skip
+    _build_tree(
+        tokens, parents, probs, drafting, branching, ids, edges, copies, copy_probs, p_min, n_min,
+        *tokens.shape, *ids.shape[1:], *edges.stride()[:3],
+    )  # fmt: skip
+
+
+@Kernel
+def _lay_out_tree(
+    visible: Ints, positions: Ints, starts: Ints, seq_lens: Ints, states: Ints, prompt_lens: Ints,
+    parents: Ints, requests: int, width: int,
+) -> None:  # fmt: skip
+    for request in range(requests):
+        state, start, count = states[request], starts[request], starts[request + 1] - starts[request]
+        root = seq_lens[request] - count
+        for row in range(count if count <= width else 0):
+            parent = row - 1
+            if row and root >= prompt_lens[state]:
+                parent = parents[state * (width - 1) + row - 1]
+            for column in range(width):
+                inherited = visible[(start + parent) * width + column] if row else 0
+                visible[(start + row) * width + column] = 1 if column == row else inherited
+            positions[start + row] = positions[start + parent] + 1 if row else root
+
+
+def lay_out_tree(
+    visible: Tensor, positions: Tensor, starts: Tensor, seq_lens: Tensor, states: Tensor,
+    prompt_lens: Tensor, parents: Tensor,
+) -> None:  # fmt: skip
+    _lay_out_tree(visible, positions, starts, seq_lens, states, prompt_lens, parents, states.shape[0], visible.shape[1])
+
+
+@Kernel
+def _walk_tree(
+    emitted: Ints, num_emitted: Ints, paths: Ints, samples: Ints, positions: Ints, starts: Ints,
+    states: Ints, prompt_lens: Ints, tokens: Ints, parents: Ints, requests: int, width: int,
+) -> None:  # fmt: skip
+    for request in range(requests):
+        state, start = states[request], starts[request]
+        rows = starts[request + 1] - start if positions[start] >= prompt_lens[state] else 1
+        path, length = paths + state * width, 1
+        for i in range(width):
+            path[i] = i
+        for row in range(1, rows):
+            node, last = state * (width - 1) + row - 1, path[length - 1]
+            if parents[node] == last and tokens[node] == samples[start + last]:
+                path[length], length = row, length + 1
+        for i in range(width):
+            emitted[request * width + i] = samples[start + path[i]] if i < length else -1
+        num_emitted[request] = length
+
+
+def walk_tree(
+    emitted: Tensor, num_emitted: Tensor, paths: Tensor, samples: Tensor, positions: Tensor,
+    starts: Tensor, states: Tensor, prompt_lens: Tensor, tokens: Tensor, parents: Tensor,
+) -> None:  # fmt: skip
+    _walk_tree(emitted, num_emitted, paths, samples, positions, starts, states, prompt_lens, tokens, parents, *emitted.shape)
+
+
+@Kernel
+def _move_path(
+    thread: int, threads: int, table: Ints, like: Floats, slots: Ints, starts: Ints, states: Ints,
+    num_emitted: Ints, paths: Ints, layers: int, requests: int, slots_stride: int, width: int,
+) -> None:  # fmt: skip
+    for index in share(layers, thread, threads):
+        layer = table + index * 8
+        for request in range(requests):
+            own = slots + (layer[1] * slots_stride + starts[request])
+            for depth in range(1, num_emitted[request]):
+                row = paths[states[request] * width + depth]
+                to, source = cache_entry(layer, own[depth], like), cache_entry(layer, own[row], like)
+                for head in range(layer[3] if row != depth else 0):
+                    copy(to + head * layer[6], source + head * layer[6], layer[4])
+
+
+def move_path(
+    caches: PagedCaches, slots: Tensor, starts: Tensor, states: Tensor, num_emitted: Tensor, paths: Tensor
+) -> None:
+    _move_path(
+        caches.table, caches.tensors[0], slots, starts, states, num_emitted, paths,
+        len(caches.tensors), states.shape[0], slots.stride(0), paths.stride(0),
+    )  # fmt: skip

@@ -1,0 +1,111 @@
+"""The CPU worker: the GPU's own model runner, on native layers."""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401 (its stand-ins for streams must come first)
+
+# isort: split
+import os
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from dflash_plugin.cpu import modules, operators, overrides
+from dflash_plugin.cpu.activation import uses_native_kernels
+from dflash_plugin.cpu.native.ahead import compile_all
+from dflash_plugin.cpu.native.truncation import rank_logits
+from dflash_plugin.cpu.replay import Replayed, forward_key
+from dflash_plugin.engine.config import PluginConfig, is_recurrent
+from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.runner import TreeRunner
+
+_USUAL_CACHE_BYTES = 2 << 30
+
+
+class CpuWorker(CPUWorker):
+    model_runner: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        operators.supply_extension()
+        overrides.install()
+        super().__init__(*args, **kwargs)
+        parallel = self.parallel_config
+        self._neighbours = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+        self._threads = torch.get_num_threads()
+        if "OMP_NUM_THREADS" not in os.environ:
+            self._threads = min(max(self._threads // self._neighbours, 1), startup_omp_num_threads(self._neighbours))
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        torch.set_num_threads(self._threads)
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        spec = self.speculative_config
+        is_ours = spec is not None and isinstance(spec.speculator_config, PluginConfig)
+        self.model_runner = (TreeRunner if is_ours else GPUModelRunner)(self.vllm_config, self.device)
+
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        torch.set_num_threads(self._threads)  # A GPU worker has just gone down to one.
+        operators.supply_gated_delta()
+        runner = self.model_runner
+        models = torch.nn.ModuleList(filter(None, [runner.get_model(), runner.get_draft_model()]))
+        has_experts = modules.pack_experts(models)
+        if self.compilation_config.mode:  # The user has asked torch.compile for the layers.
+            return
+        modules.make_native(models, frees_weights=self.lora_config is None)
+        if not uses_native_kernels():
+            return
+        if isinstance(runner, TreeRunner):
+            runner.speculator.head.rank = rank_logits
+        if not self.model_config.enforce_eager and self.parallel_config.world_size == 1:
+            config = self.model_config
+            is_static = not (has_experts or config.use_mla or is_recurrent(config) or self.lora_config)
+            self._replay_steps(includes_target=is_static)
+
+    def _replay_steps(self, includes_target: bool) -> None:
+        runner = self.model_runner
+        is_ours = isinstance(runner, TreeRunner)
+        on_record = runner.trimmer.ignore_this_step if is_ours else lambda: None
+        key = partial(forward_key, runner.decode_query_len)
+        if includes_target:
+            runner.model.forward = Replayed(runner.model.forward, key, on_record)
+        if is_ours:
+            runner.speculator.draft = Replayed(runner.speculator.draft, int, on_record)
+            runner.speculator.look_up = Replayed(runner.speculator.look_up, int, on_record)
+        elif self.speculative_config and self.speculative_config.method == "dflash":
+            draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
+            if draft is not None:
+                draft.forward = Replayed(draft.forward, key, on_record)
+
+    def determine_available_memory(self) -> int:
+        """Enough for two requests of full length or 2 GiB, within a third of what is free."""
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is not None:
+            return cache.kv_cache_memory_bytes
+        if cache.gpu_memory_utilization is not None:
+            return super().determine_available_memory()
+        specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
+        length = self.model_config.max_model_len + 2 * cache.block_size
+        slots = self.model_runner.decode_query_len + 2  # A recurrent layer's, for each request.
+        pages = [length // spec.block_size if hasattr(spec, "num_kv_heads") else slots for spec in specs]
+        request = 2 * sum(count * spec.page_size_bytes for count, spec in zip(pages, specs, strict=True))
+        wanted = min(max(request, _USUAL_CACHE_BYTES), request * self.scheduler_config.max_num_seqs)
+        size = min(wanted, psutil.virtual_memory().available // (3 * self._neighbours))
+        logger.info("The KV cache takes %.2f GiB; --kv-cache-memory-bytes changes that.", size / 2**30)
+        return size
+
+    def _should_warm_up_model(self) -> bool:
+        return False
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        compile_all()
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)

@@ -1,0 +1,1 @@
+"""The algorithm, with no engine in it: candidates, lookup, trees and the budget."""

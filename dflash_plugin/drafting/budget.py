@@ -1,0 +1,86 @@
+"""Chooses the nodes that pay for their rows, and whether the draft pass pays for itself.
+
+A second is worth the tokens that an average second has lately given. A choice is worth its
+expected tokens less that price for its time, and the best one maximises tokens per second.
+"""
+
+import numpy as np
+
+from dflash_plugin.drafting.costs import Load, StepCosts
+
+_FIRST_ROWS = (0, 4, 12, 0, 8, 2)  # Extra rows in the first steps at a load, to measure them.
+_PROBE_EVERY, _PROBE_ROWS = 64, 3
+_RETRY_SHARE = 0.004  # Of the time, spent on draft passes that are not expected to pay.
+_LONGEST_REST = 512
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.costs = StepCosts()
+        self._steps: dict[int, int] = {}  # By octave of the number of requests.
+        self._octave = 0
+        self._tokens = self._seconds = 0.0  # Decaying sums at the present load.
+        self._draft_gain = 0.0  # A running mean, in tokens for each request.
+        self._rest = 0
+
+    @property
+    def wants_draft(self) -> bool:
+        return self._rest <= 0
+
+    def widths(
+        self,
+        probs: np.ndarray,  # [requests, nodes]: path probabilities, descending
+        contexts: np.ndarray,  # [requests], in thousands of tokens
+        load: Load,  # The step with no nodes in it.
+        draft_seconds: float,  # What the draft pass behind `probs` took; 0 if there was none.
+        probs_without_draft: np.ndarray,
+    ) -> np.ndarray:
+        """The nodes to verify for each request."""
+        if (octave := len(probs).bit_length()) != self._octave:
+            self._rest = 0 if octave < self._octave else self._rest
+            self._octave, self._tokens, self._seconds, self._draft_gain = octave, 0.0, 0.0, 0.5
+        step = self._steps[octave] = self._steps.get(octave, 0) + 1
+        self._rest -= 1
+        owners, gains, extra = self._ranked(probs, contexts, load)
+        if step <= len(_FIRST_ROWS) and self.costs.observations < 64:
+            return np.bincount(owners[: _FIRST_ROWS[step - 1]], minlength=len(probs))
+
+        tokens = len(probs) + gains
+        seconds = max(self.costs.of(load), 1e-6) + draft_seconds + extra
+        rate = self._tokens / self._seconds if self._seconds else (tokens / seconds).max()
+        worth = gains - rate * extra
+        count = int(worth.argmax())
+        if load.requests == len(probs):  # A prompt's time says nothing of the rate.
+            decay = max(0.97 ** len(probs), 0.7)
+            self._tokens = decay * self._tokens + tokens[count]
+            self._seconds = decay * self._seconds + seconds[count]
+        if draft_seconds:
+            _, gains, extra = self._ranked(probs_without_draft, contexts, load)
+            gain = worth[count] - rate * draft_seconds - (gains - rate * extra).max()
+            self._judge_draft(gain, len(probs), rate * seconds[count])
+        count += _PROBE_ROWS * (step % _PROBE_EVERY == 0)  # Or a cost set too high would stay so.
+        return np.bincount(owners[:count], minlength=len(probs))
+
+    def _ranked(
+        self, probs: np.ndarray, contexts: np.ndarray, load: Load
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each node's request, best value first; then the tokens and seconds of the first n."""
+        owners, nodes = probs.nonzero()
+        chances = probs[owners, nodes]
+        by_rows = self.costs.of_more_rows(load.rows, len(owners))
+        attention = self.costs.per_attended * contexts[owners]
+        if len(probs) > 1:
+            per_row = by_rows[-1] / max(len(owners), 1) + 1e-9
+            order = np.argsort(-chances / (per_row + attention), kind="stable")
+            owners, chances, attention = owners[order], chances[order], attention[order]
+        gains = np.zeros(len(owners) + 1)
+        gains[1:] = chances.cumsum()
+        by_rows[1:] += attention.cumsum()
+        return owners, gains, by_rows
+
+    def _judge_draft(self, gain: float, requests: int, step_worth: float) -> None:
+        weight = requests / (requests + 24)
+        self._draft_gain += weight * (gain / requests - self._draft_gain)
+        if self._draft_gain < 0:
+            lost_share = -self._draft_gain * requests / step_worth
+            self._rest = min(int(lost_share / _RETRY_SHARE), _LONGEST_REST)

@@ -1,0 +1,1 @@
+"""The adapter to vLLM: config, draft model, proposer, runner and tree attention."""

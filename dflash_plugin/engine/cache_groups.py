@@ -1,0 +1,40 @@
+"""Where layers keep their keys and values."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.utils import AttentionGroup
+
+# These keep [pages, heads, page size, key and value], which our kernels read and write.
+_KNOWN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CPU_ATTN"}
+
+
+def has_plain_cache(layer: Attention) -> bool:
+    return (
+        layer.attn_backend.get_name() in _KNOWN_BACKENDS
+        and layer.kv_cache_torch_dtype == layer.dtype
+        and layer.head_size_v == layer.head_size
+    )
+
+
+def groups_of(layers: Sequence[Attention], config: KVCacheConfig) -> list[int]:
+    by_name = {name: i for i, group in enumerate(config.kv_cache_groups) for name in group.layer_names}
+    return [by_name[layer.layer_name] for layer in layers]
+
+
+class Paging(NamedTuple):
+    """One KV cache group's page table for the batch, as the input kernels take it."""
+
+    page_table: torch.Tensor
+    page_size: int
+    page_stride: int
+
+    @classmethod
+    def of(cls, group: AttentionGroup, tables: BlockTables) -> "Paging":
+        size = tables.block_sizes[group.kv_cache_group_id]
+        stride = group.kernel_block_stride * (group.kernel_block_size or 0) or size
+        return cls(tables.input_block_tables[group.kv_cache_group_id], size, stride)

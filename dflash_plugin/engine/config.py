@@ -1,0 +1,167 @@
+"""Checks the pair and settles the options, before any weight loads."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig, SpeculativeConfig
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+
+from dflash_kernels.build_tree import MAX_CANDIDATES
+from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
+from dflash_plugin.checkpoint.pair import check_pair
+from dflash_plugin.checkpoint.parse import parse_draft
+from dflash_plugin.checkpoint.spec import DraftSpec, Layer
+from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
+from dflash_plugin.drafting.options import CPU_DEFAULTS, MAX_NODES, Options, parse_options
+from dflash_plugin.engine.hand_over import reason_in_settings
+from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.registration import built_in_name
+
+_WORKER = "dflash_plugin.engine.worker.TreeWorker"
+
+
+def draft_of(spec: SpeculativeConfig) -> DraftSpec:
+    return parse_draft(spec.draft_model_config.hf_config.to_dict(), spec.model)
+
+
+def options_of(spec: SpeculativeConfig) -> Options:
+    return Options(**spec.speculator_options)
+
+
+def layers_of(draft: DraftSpec, options: Options) -> list[Layer]:
+    """The draft's layers, with `draft_window` applied."""
+    limit = options.draft_window
+    return [replace(x, window=min(x.window or limit, limit)) if limit else x for x in draft.layers]
+
+
+def is_recurrent(target: ModelConfig) -> bool:
+    return bool(target.is_hybrid or target.is_attention_free or target.has_inner_state)
+
+
+def _target_of(config: ModelConfig) -> TargetSpec:
+    return TargetSpec(
+        family=config.hf_text_config.model_type,
+        hidden_size=config.get_hidden_size(),
+        layers=config.get_total_num_hidden_layers(),
+        vocab_size=config.get_vocab_size(),
+        dtype=str(config.dtype).removeprefix("torch."),
+        streams=getattr(config.hf_text_config, "hc_mult", 1),
+    )
+
+
+class PluginConfig(DFlashSpeculatorConfig):
+    speculator_class = "dflash_plugin.engine.proposer.Proposer"
+    supported_options = frozenset({"speculator_options"})
+    adaptive_verification_uses_draft_logits = False
+
+    @classmethod
+    def apply_options(cls, spec: SpeculativeConfig) -> None:
+        defaults = CPU_DEFAULTS if current_platform.is_cpu() else Options()
+        options = parse_options(spec.speculator_options, defaults)
+        try:
+            if reason := reason_in_settings(spec):
+                raise BuiltInOnly(reason)
+            draft = draft_of(spec)
+            if draft.dflash2 and draft.dflash2.selector_top_k > MAX_CANDIDATES:
+                raise BuiltInOnly(f"selector_top_k is above {MAX_CANDIDATES}")
+        except BuiltInOnly as why:
+            return _hand_over(spec, str(why))
+        options = replace(options, depth=options.depth or spec.num_speculative_tokens)
+        _check_and_fit(spec, draft, options.depth)
+        options = _choose_layout(spec, draft, _restrict(spec, options))
+        spec.speculator_options = asdict(options)
+        spec.num_speculative_tokens = _count_nodes(spec.target_model_config, options)
+        if current_platform.is_cuda():
+            spec.enable_adaptive_verification = options.budget == "auto"
+            _choose_worker(spec.target_parallel_config, options)
+
+    @property
+    def num_query_tokens(self) -> int:
+        return options_of(self.spec_config).depth + (not self.sample_from_anchor)
+
+    @property
+    def prefer_dense_token_history(self) -> bool:
+        """Lookup scans the history, which vLLM otherwise leaves in host memory."""
+        return options_of(self.spec_config).lookup
+
+
+def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
+    ignored = " speculator_options is ignored." * bool(spec.speculator_options)
+    logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
+    config = spec.draft_model_config.hf_config
+    config.architectures = [built_in_name(config.architectures[0])]
+    spec.update_arch_()
+    spec.speculator_options = None
+
+
+def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> None:
+    if depth > MAX_NODES:
+        raise ValueError(f"num_speculative_tokens is {depth}; set it to {draft.trained_depth}.")
+    target = _target_of(spec.target_model_config)
+    findings = check_pair(draft, target, depth, spec.target_parallel_config.tensor_parallel_size)
+    if errors := [finding for finding in findings if finding.level == "error"]:
+        faults = " ".join([*(e.message for e in errors), *dict.fromkeys(e.fix for e in errors)])
+        raise DraftError(f"{spec.model} does not fit {spec.target_model_config.model}. {faults}")
+    for finding in findings:
+        logger.warning("dflash-plugin: %s", finding)
+
+    draft, config = fit_to_target(draft, target), spec.draft_model_config
+    config.hf_config.dflash_config = draft.to_config()["dflash_config"]
+    config.hf_config.eagle_aux_hidden_state_layer_ids = sorted({t + 1 for t in draft.taps or ()})
+    if config.dtype == torch.float16 and not config.quantization:
+        config.dtype = torch.bfloat16
+
+
+def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
+    """Turn off what would be wrong, or cannot work, with the other settings."""
+    if spec.draft_sample_method != "greedy" or spec.rejection_sample_method != "standard":
+        if options != options.plain():
+            logger.info(
+                "dflash-plugin drafts plain chains: vLLM's sampler judges them, as the sample "
+                "methods ask, and a cut or a looked-up token would bias it."
+            )
+        return options.plain()
+    if options.budget == "auto" and current_platform.is_cuda() and spec.target_model_config.enforce_eager:
+        logger.warning('dflash-plugin uses budget "fixed": on a GPU, "auto" needs CUDA graphs.')
+        return replace(options, budget="fixed")
+    return options
+
+
+def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) -> Options:
+    layers, layout = layers_of(draft, options), options.block_layout
+    if layout == "auto":  # Left to choose a backend, vLLM takes one that can do `block`.
+        backend = spec.attention_backend
+        is_causal = all(layer.causal for layer in layers)
+        can_block = is_causal or backend is None or backend.get_class().supports_non_causal()
+        layout = "block" if can_block else "rows"
+    if layout == "rows" and any(layer.window and not layer.causal for layer in layers):
+        raise ValueError(
+            'block_layout "rows" cannot express this draft\'s two-sided window. Use "block", '
+            "with an attention backend that has non-causal attention."
+        )
+    return replace(options, block_layout=layout)
+
+
+def _count_nodes(target: ModelConfig, options: Options) -> int:
+    """The slots that the scheduler reserves for each request."""
+    if is_recurrent(target):  # Each slot would hold a whole state.
+        return min(options.tree_nodes or options.depth, options.depth)
+    if not options.tree_nodes and options.lookup and options.budget == "auto":
+        return max(options.depth, CPU_DEFAULTS.tree_nodes)  # Unused rows cost nothing.
+    return options.tree_nodes or options.depth
+
+
+def _choose_worker(parallel: Any, options: Options) -> None:
+    is_free = parallel.worker_cls in ("auto", "vllm.v1.worker.gpu_worker.Worker", _WORKER)
+    if is_free and "checkpoint" not in str(parallel.distributed_executor_backend).lower():
+        parallel.worker_cls = _WORKER
+    elif options.builds_trees:
+        raise ValueError(
+            f"These speculator_options need the plugin's worker, but worker_cls is "
+            f"{parallel.worker_cls!r} and the executor {parallel.distributed_executor_backend!r}. "
+            "Drop that setting, or the options."
+        )
+    else:
+        logger.info("dflash-plugin keeps your worker, so vLLM's sampler verifies the drafts.")

@@ -1,0 +1,131 @@
+"""The draft's transformer. Its submodules are named as the checkpoint's tensors are."""
+
+import torch
+from torch import nn
+from vllm.compilation.decorators import support_torch_compile
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.activation import get_act_and_mul_fn
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import (
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.model_loader.weight_utils import make_attention_sink
+
+from dflash_plugin.checkpoint.spec import DraftSpec, Layer
+from dflash_plugin.engine.config import draft_of, layers_of, options_of
+from dflash_plugin.engine.model.dflash2 import BlockConv, Selector
+
+
+class BlockAttention(nn.Module):
+    def __init__(self, config: VllmConfig, spec: DraftSpec, layer: Layer, prefix: str) -> None:
+        super().__init__()
+        self.causal, self.head_size, self.value_scale = layer.causal, spec.head_size, spec.value_scale
+        shared = {"bias": spec.bias, "quant_config": config.quant_config, "return_bias": False}
+        self.qkv_proj = QKVParallelLinear(
+            spec.hidden_size, spec.head_size, spec.heads, spec.kv_heads, **shared,
+            prefix=f"{prefix}.qkv_proj",
+        )  # fmt: skip
+        self.o_proj = RowParallelLinear(
+            spec.heads * spec.head_size, spec.hidden_size, **shared, prefix=f"{prefix}.o_proj"
+        )
+        self.heads, self.kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads
+        self.q_norm = RMSNorm(spec.head_size, spec.eps)
+        self.k_norm = RMSNorm(spec.head_size, spec.eps)
+        self.rotary_emb = get_rope(spec.head_size, spec.max_positions, spec.neox, dict(spec.rope))
+        self.attention_sink_bias = make_attention_sink(self.heads) if spec.sinks else None
+        self.attn = Attention(
+            self.heads, spec.head_size, spec.head_size**-0.5, self.kv_heads,
+            cache_config=config.cache_config, quant_config=config.quant_config,
+            per_layer_sliding_window=layer.window, sinks=self.attention_sink_bias,
+            prefix=f"{prefix}.attn",
+        )  # fmt: skip
+
+    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv_proj(x).unflatten(1, (-1, self.head_size))
+        q, k, v = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
+        q, k = self.rotary_emb(positions, self.q_norm(q).flatten(1), self.k_norm(k).flatten(1))
+        v = v if self.value_scale == 1 else v * self.value_scale
+        return self.o_proj(self.attn(q, k, v.flatten(1)))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: VllmConfig, spec: DraftSpec, prefix: str) -> None:
+        super().__init__()
+        shared = {"bias": False, "quant_config": config.quant_config, "return_bias": False}
+        self.gate_up_proj = MergedColumnParallelLinear(
+            spec.hidden_size, [spec.intermediate_size] * 2, **shared, prefix=f"{prefix}.gate_up_proj"
+        )
+        self.down_proj = RowParallelLinear(
+            spec.intermediate_size, spec.hidden_size, **shared, prefix=f"{prefix}.down_proj"
+        )
+        self.activation = get_act_and_mul_fn(spec.activation)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.activation(self.gate_up_proj(x)))
+
+
+class DraftLayer(nn.Module):
+    def __init__(self, config: VllmConfig, spec: DraftSpec, layer: Layer, prefix: str) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps)
+        self.self_attn = BlockAttention(config, spec, layer, f"{prefix}.self_attn")
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps)
+        self.mlp = GatedMLP(config, spec, f"{prefix}.mlp")
+        block = config.speculative_config.speculator_config.num_query_tokens
+        self.attention_conv, self.mlp_conv = (
+            spec.dflash2 and BlockConv(spec.hidden_size, spec.dflash2, block, f"{prefix}.{name}")
+            for name in ("attention_conv", "mlp_conv")
+        )
+
+    @staticmethod
+    def _within(
+        conv: BlockConv | None, sublayer: nn.Module, x: torch.Tensor, *more: torch.Tensor
+    ) -> torch.Tensor:
+        if conv is None:
+            return sublayer(x, *more)
+        deltas = conv.deltas(x)
+        return conv(sublayer(conv(x, deltas, 0), *more), deltas, 1)
+
+    def forward(
+        self, x: torch.Tensor, residual: torch.Tensor | None, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if residual is None:
+            x, residual = self.input_layernorm(x), x
+        else:
+            x, residual = self.input_layernorm(x, residual)
+        x = self._within(self.attention_conv, self.self_attn, x, positions)
+        x, summed = self.post_attention_layernorm(x, residual)
+        return self._within(self.mlp_conv, self.mlp, x), summed
+
+
+@support_torch_compile
+class Backbone(nn.Module):
+    def __init__(self, *, vllm_config: VllmConfig, first_layer: int, prefix: str = "") -> None:
+        """vLLM tells layers apart by their numbers, so ours follow the target's."""
+        super().__init__()
+        spec = draft_of(vllm_config.speculative_config)
+        layers = layers_of(spec, options_of(vllm_config.speculative_config))
+        self.layers = nn.ModuleList(
+            DraftLayer(vllm_config, spec, layer, f"{prefix}.layers.{index}")
+            for index, layer in enumerate(layers, first_layer)
+        )
+        self.norm = RMSNorm(spec.hidden_size, spec.eps)
+        self.fc = ReplicatedLinear(
+            len(spec.taps or ()) * spec.tap_width, spec.hidden_size, bias=False, return_bias=False,
+            quant_config=vllm_config.quant_config, prefix=f"{prefix}.fc",
+        )  # fmt: skip
+        self.hidden_norm = RMSNorm(spec.hidden_size, spec.eps)
+        self.candidate_selector = spec.dflash2 and Selector(
+            spec.hidden_size, spec.vocab_size, spec.dflash2, f"{prefix}.candidate_selector"
+        )
+
+    def forward(self, embeddings: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        x, residual = embeddings, None
+        for layer in self.layers:
+            x, residual = layer(x, residual, positions)
+        return self.norm(x, residual)[0]

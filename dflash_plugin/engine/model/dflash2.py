@@ -1,0 +1,64 @@
+"""The modules that DFlash2 adds."""
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.linear import ReplicatedLinear
+
+from dflash_kernels.block_conv import block_conv
+from dflash_kernels.lattice import lattice
+from dflash_plugin.checkpoint.spec import DFlash2
+
+
+def _convolve(x: torch.Tensor, base: torch.Tensor, deltas: torch.Tensor, block: int) -> torch.Tensor:
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    block_conv(out, x.contiguous(), base, deltas, block)
+    return out
+
+
+_convolve_op = torch.library.custom_op("dflash_plugin::block_conv", _convolve, mutates_args=())
+_convolve_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+
+def _frozen(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class BlockConv(nn.Module):
+    """The convolutions before (side 0) and after (side 1) a sublayer."""
+
+    def __init__(self, hidden_size: int, sizes: DFlash2, block: int, prefix: str) -> None:
+        super().__init__()
+        self.block, self.taps = block, sizes.conv_kernel_size
+        self.groups = hidden_size // sizes.conv_group_size
+        self.base_kernel = _frozen(2, self.taps, hidden_size)
+        self.kernel_projection = ReplicatedLinear(
+            hidden_size, 2 * self.taps * self.groups, bias=False, return_bias=False,
+            prefix=f"{prefix}.kernel_projection",
+        )  # fmt: skip
+
+    def deltas(self, x: torch.Tensor) -> torch.Tensor:
+        return self.kernel_projection(x).view(-1, 2, self.taps, self.groups)
+
+    def forward(self, x: torch.Tensor, deltas: torch.Tensor, side: int) -> torch.Tensor:
+        convolve = _convolve_op if torch.compiler.is_compiling() else _convolve
+        return convolve(x, self.base_kernel[side], deltas[:, side], self.block)
+
+
+class Selector(nn.Module):
+    def __init__(self, hidden_size: int, vocab_size: int, sizes: DFlash2, prefix: str) -> None:
+        super().__init__()
+        self.predecessor_codebook = _frozen(vocab_size, sizes.selector_rank)
+        self.successor_codebook = _frozen(vocab_size, sizes.selector_rank)
+        self.hidden_projection = ReplicatedLinear(
+            hidden_size, sizes.selector_rank, bias=False, return_bias=False,
+            prefix=f"{prefix}.hidden_projection",
+        )  # fmt: skip
+
+    def forward(
+        self, hidden: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, anchors: torch.Tensor
+    ) -> torch.Tensor:
+        """Scores [requests, depth, predecessor, candidate] for ids [requests, depth, candidates]."""
+        scores = logits.new_empty((*ids.shape, ids.shape[2]))
+        gates = self.hidden_projection(hidden).view(*ids.shape[:2], -1)
+        lattice(scores, ids, logits, gates, anchors, self.predecessor_codebook, self.successor_codebook)
+        return scores

@@ -1,0 +1,24 @@
+"""Puts our draft model in place of vLLM's, and keeps vLLM's under another name."""
+
+from vllm import ModelRegistry
+
+from dflash_plugin.engine.patches import read_drafts_first
+
+BUILT_IN = {
+    "DFlashDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
+    "DFlash2DraftModel": "qwen3_dflash2:DFlash2Qwen3ForCausalLM",
+}
+
+
+def built_in_name(architecture: str) -> str:
+    return f"{architecture}BuiltIn"
+
+
+def register_with_vllm() -> None:
+    for architecture, location in BUILT_IN.items():
+        ModelRegistry.register_model(
+            built_in_name(architecture), f"vllm.model_executor.models.{location}"
+        )
+        # Named through the package, vLLM's cached facts about it follow a change to any file.
+        ModelRegistry.register_model(architecture, "dflash_plugin.engine.model:DFlashDraft")
+    read_drafts_first()

@@ -1,0 +1,62 @@
+"""What a worker checks and says as it starts."""
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from dflash_kernels import checks
+from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.drafting.options import Options
+from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.model import DFlashDraft
+
+
+def check_kernels(config: VllmConfig, draft: DraftSpec, options: Options, device: torch.device) -> None:
+    ops = checks.CHAIN_OPS + checks.DFLASH2_OPS * bool(draft.dflash2)
+    ops += checks.TREE_OPS * (options != options.plain())
+    faults = checks.replace_faulty(ops, config.speculative_config.draft_model_config.dtype, device)
+    for op, fault in faults.items():
+        logger.warning(
+            "dflash-plugin: kernel %s failed its check on this device (%s). Its PyTorch reference "
+            "runs instead, without CUDA graphs, which is much slower. Please report this.", op, fault,
+        )  # fmt: skip
+    any_faults = torch.tensor([len(faults)])
+    torch.distributed.all_reduce(any_faults, group=get_tp_group().cpu_group)
+    if any_faults:
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def _kv_cost(draft: DFlashDraft, cache_config: KVCacheConfig) -> str:
+    """What the draft's layers hold for a request."""
+    windows = {a.attn.layer_name: a.attn.sliding_window for a in draft.attentions}
+    per_token = {
+        name: spec.page_size_bytes / spec.block_size
+        for group in cache_config.kv_cache_groups
+        for name, spec in group.kv_cache_specs.items()
+        if hasattr(spec, "num_kv_heads")
+    }
+    target = sum(size for name, size in per_token.items() if name not in windows)
+    growing = sum(per_token[name] for name, window in windows.items() if not window)
+    bounded = sum(per_token[name] * window for name, window in windows.items() if window)
+    parts = [
+        f"{growing / 1024:.1f} KiB per token (+{growing / max(target, 1):.0%})" * bool(growing),
+        f"up to {bounded / 2**20:.2f} MiB per request" * bool(bounded),
+    ]
+    return " and ".join(filter(None, parts))
+
+
+def announce(draft: DFlashDraft, options: Options, nodes: int, cache_config: KVCacheConfig) -> None:
+    logger.info_once(
+        f"dflash-plugin active: {'DFlash2' if draft.spec.dflash2 else 'DFlash'}, "
+        f"{options.depth} draft tokens, up to {nodes} verified, block_layout={options.block_layout}, "
+        f"tree_nodes={options.tree_nodes}, lookup={str(options.lookup).lower()}, "
+        f"budget={options.budget}, p_min={options.p_min}, n_min={options.n_min}, "
+        f"draft_window={options.draft_window or 'none'}, draft_head={options.draft_head}; "
+        f"the draft's KV takes {_kv_cost(draft, cache_config)}"
+    )
+
+
+def warn_once_per_engine(message: str) -> None:
+    if get_tp_group().rank_in_group == 0:
+        logger.warning_once(message, scope="process")

@@ -1,0 +1,172 @@
+"""Builds the tree of the most probable paths, best first.
+
+Row 0 of a tree is its root, and node i is row i + 1. Nodes come in descending path probability,
+so parents precede children and every prefix is the best tree of its size. Ties go to the earlier
+parent, then to the earlier candidate.
+"""
+
+import heapq
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.op import Op
+
+MAX_CANDIDATES = 62  # With the copied token, one bit each of an int64.
+
+
+def reference(
+    tokens: torch.Tensor,  # out [requests, nodes]: -1 past the last node
+    parents: torch.Tensor,  # out [states, nodes]: the parent's row
+    probs: torch.Tensor,  # out [states, nodes]: the path's probability
+    drafting: torch.Tensor,  # [requests]: the state index, or -1
+    branching: torch.Tensor,  # [states]: false builds a chain
+    ids: torch.Tensor,  # [requests, depth, candidates]; the depth may be 0
+    edges: torch.Tensor,  # [requests, depth, predecessor, candidates]: probabilities
+    copies: torch.Tensor,  # [requests, nodes]: one more path, from lookup
+    copy_probs: torch.Tensor,  # [requests, nodes]: of each token given those before; 0 ends it
+    p_min: float,  # No edge is less probable than this.
+    n_min: int,  # A tree that is not this deep is dropped.
+) -> None:
+    tokens.fill_(-1)
+    count, one = ids.shape[2], np.float32(1)
+
+    def children(request: int, depth: int, column: int, copying: bool) -> list[tuple]:
+        """(column, token, probability, whether it follows the copy) for each child."""
+        found = {}
+        if depth < ids.shape[1]:
+            weights = edges[request, depth, column % count].cpu().numpy()
+            found = dict(enumerate(zip(ids[request, depth].tolist(), weights, strict=True)))
+        share = np.float32(copy_probs[request, depth].item() if copying else 0)
+        if not share > 0:
+            return [(c, token, weight, False) for c, (token, weight) in found.items()]
+        copied = int(copies[request, depth])
+        own = next((c for c, (token, _) in found.items() if token == copied), count)
+        rest = max(one - found.pop(own, (0, np.float32(0)))[1], np.float32(1e-3))
+        others = [(c, t, min(w / rest, one) * (one - share), False) for c, (t, w) in found.items()]
+        return [*others, (own, copied, share, True)]
+
+    for request, state in enumerate(drafting.tolist()):
+        if state < 0:
+            continue
+        parents[state], probs[state] = 0, 0
+        frontier: list[tuple] = []
+        prob, depth, column, copying, deepest = one, 0, 0, True, 0
+        for row in range(tokens.shape[1]):
+            if not branching[state]:
+                frontier.clear()
+            for c, token, weight, follows in children(request, depth, column, copying):
+                if weight >= p_min and prob * weight > 0:
+                    heapq.heappush(frontier, (-prob * weight, row, c, token, depth + 1, follows))
+            if not frontier:
+                break
+            negated, parent, column, token, depth, copying = heapq.heappop(frontier)
+            prob, deepest = -negated, max(deepest, depth)
+            tokens[request, row], parents[state, row], probs[state, row] = token, parent, float(prob)
+        if deepest < n_min:
+            tokens[request], parents[state], probs[state] = -1, 0, 0
+
+
+@triton.jit
+def _best_child(
+    ids, edges, depth_stride, column_stride, copies, copy_probs, p_min, prob, place, taken,
+    DEPTH: tl.constexpr, COUNT: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A node's best child outside `taken`. A place is depth << 8 | column << 1 | copying."""
+    depth, lane = place >> 8, tl.arange(0, BLOCK)
+    drafted = (lane < COUNT) & (depth < DEPTH)
+    row = edges + depth * depth_stride + (place >> 1 & 127) % COUNT * column_stride
+    weights = tl.load(row + lane, drafted, 0.0)
+    share = tl.load(copy_probs + depth, (place % 2 == 1) & (depth < NODES), 0.0)
+    own = tl.full([], -1, tl.int32)
+    if share > 0:
+        same = tl.load(ids + depth * COUNT + lane, drafted, -2) == tl.load(copies + depth)
+        own = tl.min(tl.where(same, lane, COUNT), 0)
+        rest = tl.maximum(1 - tl.sum(tl.where(lane == own, weights, 0.0), 0), 1e-3)
+        others = tl.minimum(tl.div_rn(weights, tl.zeros_like(weights) + rest), 1.0) * (1 - share)
+        weights = tl.where(lane == own, share, others)
+    is_open = (weights >= p_min) & (taken >> lane.to(tl.int64) & 1 == 0)
+    best, column = tl.max(tl.where(is_open, prob * weights, 0.0), 0, return_indices=True)
+    return best, ((depth + 1) << 8 | column << 1 | (column == own).to(tl.int32)).to(tl.int32)
+
+
+@triton.jit
+def _kernel(
+    tokens, parents, probs, drafting, branching, ids, edges, request_stride, depth_stride,
+    column_stride, copies, copy_probs, p_min, n_min, DEPTH: tl.constexpr, COUNT: tl.constexpr,
+    NODES: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    request = tl.program_id(0)
+    state = tl.load(drafting + request)
+    rows = tl.arange(0, BLOCK_ROWS)
+    is_node = (rows > 0) & (rows <= NODES)
+    if state < 0:
+        tl.store(tokens + request * NODES + rows - 1, -1, is_node)
+        return
+    ids += request * DEPTH * COUNT
+    edges += request * request_stride
+    copies += request * NODES
+    copy_probs += request * NODES
+    branches = tl.load(branching + state) != 0
+
+    # Each row offers its best child not yet taken.
+    row_probs, places = tl.where(rows == 0, 1.0, 0.0), tl.where(rows == 0, 1, 0)
+    row_parents, taken = tl.zeros([BLOCK_ROWS], tl.int32), tl.zeros([BLOCK_ROWS], tl.int64)
+    offers, offered = tl.zeros([BLOCK_ROWS], tl.float32), tl.zeros([BLOCK_ROWS], tl.int32)
+    prob, place = tl.full([], 1, tl.float32), tl.full([], 1, tl.int32)
+    for row in range(NODES):
+        if prob > 0:
+            offer, child = _best_child(
+                ids, edges, depth_stride, column_stride, copies, copy_probs, p_min,
+                prob, place, tl.zeros([], tl.int64), DEPTH, COUNT, NODES, BLOCK,
+            )  # fmt: skip
+            offers = tl.where(rows == row, offer, tl.where(branches, offers, 0.0))
+            offered = tl.where(rows == row, child, offered)
+            prob, parent = tl.max(offers, 0, return_indices=True)
+            is_parent, is_new = rows == parent, rows == tl.where(prob > 0, row + 1, -1)
+            place = tl.sum(tl.where(is_parent, offered, 0), 0).to(tl.int32)
+            row_probs, places = tl.where(is_new, prob, row_probs), tl.where(is_new, place, places)
+            row_parents = tl.where(is_new, parent, row_parents).to(tl.int32)
+            taken |= is_parent.to(tl.int64) << (place >> 1 & 127).to(tl.int64)
+            offer, child = _best_child(
+                ids, edges, depth_stride, column_stride, copies, copy_probs, p_min,
+                tl.sum(tl.where(is_parent, row_probs, 0.0), 0),
+                tl.sum(tl.where(is_parent, places, 0), 0),
+                tl.sum(tl.where(is_parent, taken, 0), 0), DEPTH, COUNT, NODES, BLOCK,
+            )  # fmt: skip
+            offers = tl.where(is_parent, offer, offers)
+            offered = tl.where(is_parent, child, offered)
+
+    kept = is_node & (row_probs > 0) & (tl.max(places, 0) >> 8 >= n_min)
+    step, copied = (places >> 8) - 1, places % 2 == 1
+    drafted = tl.load(ids + step * COUNT + (places >> 1 & 127), kept & ~copied, -1)
+    token = tl.where(copied, tl.load(copies + step, kept & copied, -1), drafted)
+    tl.store(tokens + request * NODES + rows - 1, token, is_node)
+    tl.store(parents + state * NODES + rows - 1, tl.where(kept, row_parents, 0), is_node)
+    tl.store(probs + state * NODES + rows - 1, tl.where(kept, row_probs, 0.0), is_node)
+
+
+def launch(
+    tokens: torch.Tensor,
+    parents: torch.Tensor,
+    probs: torch.Tensor,
+    drafting: torch.Tensor,
+    branching: torch.Tensor,
+    ids: torch.Tensor,
+    edges: torch.Tensor,
+    copies: torch.Tensor,
+    copy_probs: torch.Tensor,
+    p_min: float,
+    n_min: int,
+) -> None:
+    (requests, nodes), (_, depth, count) = tokens.shape, ids.shape
+    _kernel[(requests,)](
+        tokens, parents, probs, drafting, branching, ids, edges, *edges.stride()[:3],
+        copies, copy_probs, float(p_min), n_min, depth, count, nodes,
+        triton.next_power_of_2(count + 1), triton.next_power_of_2(nodes + 1), num_warps=1,
+    )  # fmt: skip
+
+
+build_tree = Op(launch, reference)

@@ -1,0 +1,69 @@
+"""Holds each kernel to its reference."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from dflash_kernels.block_conv import block_conv
+from dflash_kernels.block_inputs import block_inputs
+from dflash_kernels.build_tree import build_tree
+from dflash_kernels.context_inputs import context_inputs
+from dflash_kernels.examples import Arguments, Examples, Shape
+from dflash_kernels.lattice import lattice
+from dflash_kernels.lay_out_tree import lay_out_tree
+from dflash_kernels.lookup import lookup
+from dflash_kernels.move_path import move_path
+from dflash_kernels.op import Implementation, Op
+from dflash_kernels.paged import PagedCaches
+from dflash_kernels.shortlist_logits import shortlist_logits
+from dflash_kernels.store_context import store_context
+from dflash_kernels.tree_attention import tree_attention
+from dflash_kernels.walk_lattice import walk_lattice
+from dflash_kernels.walk_tree import walk_tree
+
+CHAIN_OPS = (context_inputs, store_context, block_inputs, walk_tree)
+DFLASH2_OPS = (block_conv, lattice, walk_lattice)
+TREE_OPS = (shortlist_logits, lookup, build_tree, lay_out_tree, tree_attention, move_path)
+ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS)
+
+
+def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:
+    return getattr(Examples(shape, seed, device), op.name)()
+
+
+def tensors_of(arguments: Arguments) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in arguments.items():
+        if isinstance(value, PagedCaches):
+            yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(value.tensors))
+        elif isinstance(value, torch.Tensor):
+            yield name, value
+
+
+def compare(
+    op: Op, implementation: Implementation, shape: Shape, seed: int, device: str | torch.device
+) -> None:
+    """Raise AssertionError unless every argument ends as the reference leaves it."""
+    actual, expected = (example(op, shape, seed, device) for _ in range(2))
+    implementation(**actual)
+    op.reference(**expected)
+    for (name, got), (_, wanted) in zip(tensors_of(actual), tensors_of(expected), strict=True):
+        tolerance = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}.get(got.dtype, 0)
+        torch.testing.assert_close(
+            got, wanted, rtol=tolerance, atol=tolerance, msg=f"{op}: {name}: {{}}".format
+        )
+
+
+def replace_faulty(ops: tuple[Op, ...], dtype: torch.dtype, device: torch.device) -> dict[Op, str]:
+    """Switch each kernel that fails on this device to its reference, and say how it failed."""
+    faults = {}
+    odd = Shape.small(1, dtype)
+    shapes = (odd, replace(odd, requests=2, nodes=15, context=150, head_size=128, odd=False))
+    for op in ops:
+        try:
+            for shape in shapes:
+                compare(op, op.implementation, shape, 0, device)
+        except Exception as error:  # A compiler's errors have no common base class.
+            op.implementation = op.reference
+            faults[op] = str(error).strip().partition("\n")[0] or type(error).__name__
+    return faults

@@ -1,0 +1,87 @@
+"""Finds which of the target's rows become draft context, and where in the cache they go."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.op import Op
+
+_BLOCK = 256
+
+
+def reference(
+    rows: torch.Tensor,  # out [tokens]: the target row that holds each context token
+    positions: torch.Tensor,  # out [tokens]
+    slots: torch.Tensor,  # out [tokens]: -1 for a rejected row, and for the null page
+    starts: torch.Tensor,  # [requests + 1]: the target's first row of each request
+    seq_lens: torch.Tensor,  # [requests]: the target's, with this step's rows
+    states: torch.Tensor,  # [requests]: each request's index in per-request state
+    num_sampled: torch.Tensor,  # [requests]
+    num_rejected: torch.Tensor,  # [requests]
+    paths: torch.Tensor,  # [states, rows of a tree]: the accepted rows, if any draft was accepted
+    page_table: torch.Tensor,  # [requests, pages]
+    page_size: int,
+    page_stride: int,  # Slots from one page to the next.
+    max_position: int,
+) -> None:
+    for request, state in enumerate(states.tolist()):
+        start, end = starts[request : request + 2].tolist()
+        local = torch.arange(end - start, device=rows.device)
+        position = seq_lens[request] - (end - start) + local
+        page = page_table[request, (position // page_size).clamp(max=page_table.shape[1] - 1)]
+        kept = (local < end - start - num_rejected[request]) & (page > 0)
+        slots[start:end] = torch.where(kept, page.long() * page_stride + position % page_size, -1)
+        positions[start:end] = position.clamp(max=max_position)
+        rows[start:end] = start + local
+        if (accepted := int(num_sampled[request])) > 1:
+            rows[start : start + accepted] = start + paths[state, :accepted]
+
+
+@triton.jit
+def _kernel(
+    rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected, paths, path_width,
+    page_table, table_stride, page_size, page_stride, max_position, BLOCK: tl.constexpr,
+):  # fmt: skip
+    request = tl.program_id(0)
+    start = tl.load(starts + request)
+    count = tl.load(starts + request + 1) - start
+    first_position = tl.load(seq_lens + request) - count
+    kept_count = count - tl.load(num_rejected + request)
+    accepted = tl.load(num_sampled + request)
+    path = paths + tl.load(states + request) * path_width
+    for chunk in range(0, count, BLOCK):
+        local = chunk + tl.arange(0, BLOCK)
+        inside, position = local < count, first_position + local
+        entry = page_table + request * table_stride + position // page_size
+        page = tl.load(entry, local < kept_count, 0).to(tl.int64)
+        slot = tl.where(page > 0, page * page_stride + position % page_size, -1)
+        on_path = (local < accepted) & (accepted > 1)
+        row = tl.where(on_path, tl.load(path + local, on_path, 0), local)
+        tl.store(slots + start + local, slot, inside)
+        tl.store(positions + start + local, tl.minimum(position, max_position), inside)
+        tl.store(rows + start + local, start + row, inside)
+
+
+def launch(
+    rows: torch.Tensor,
+    positions: torch.Tensor,
+    slots: torch.Tensor,
+    starts: torch.Tensor,
+    seq_lens: torch.Tensor,
+    states: torch.Tensor,
+    num_sampled: torch.Tensor,
+    num_rejected: torch.Tensor,
+    paths: torch.Tensor,
+    page_table: torch.Tensor,
+    page_size: int,
+    page_stride: int,
+    max_position: int,
+) -> None:
+    _kernel[(len(states),)](
+        rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected,
+        paths, paths.stride(0), page_table, page_table.stride(0), page_size, page_stride,
+        max_position, _BLOCK,
+    )  # fmt: skip
+
+
+context_inputs = Op(launch, reference)

@@ -1,0 +1,258 @@
+"""Valid random arguments for every kernel, for checks and benchmarks."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dflash_kernels.paged import PagedCaches
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The defaults are Qwen3-8B's, with its published draft."""
+
+    requests: int = 1
+    context: int = 1024
+    nodes: int = 63
+    depth: int = 15
+    candidates: int = 16
+    layers: int = 36
+    draft_layers: int = 5
+    kv_heads: int = 8
+    group: int = 4
+    head_size: int = 128
+    hidden: int = 4096
+    vocabulary: int = 151936
+    rank: int = 256
+    page_size: int = 16
+    dtype: torch.dtype = torch.bfloat16
+    odd: bool = False  # Also vary lengths and options, and include the edge cases.
+
+    @classmethod
+    def small(cls, seed: int, dtype: torch.dtype = torch.float32) -> "Shape":
+        pick = random.Random(seed).choice
+        return cls(
+            pick([1, 2, 3]), pick([3, 40, 150]), pick([1, 2, 7, 19]), pick([1, 3, 6]),
+            pick([1, 3, 8]), pick([1, 3]), pick([1, 2]), pick([1, 3]), pick([1, 3]),
+            pick([16, 24, 64]), pick([48, 112]), pick([24, 100]), pick([8, 72]), pick([4, 16]),
+            dtype, odd=True,
+        )  # fmt: skip
+
+
+class Examples:
+    """One method for each kernel, named after it. The same seed gives the same arguments."""
+
+    def __init__(self, shape: Shape, seed: int, device: str | torch.device) -> None:
+        self.shape, self.device = shape, device
+        self._random = random.Random(seed)
+        self._generator = torch.Generator(device).manual_seed(seed)
+        s = shape
+        self.state_count = s.requests + 2
+        self.states = self._ints(self._random.sample(range(self.state_count), s.requests)).long()
+        self.counts = [self._vary(s.nodes + 1, 1, s.nodes, s.nodes + 3) for _ in self.states]
+        self.contexts = [self._vary(s.context, 1, s.context // 2) for _ in self.states]
+        self.starts = self._ints([0, *self.counts]).cumsum(0).int()
+        self.seq_lens = self._ints(self.counts) + self._ints(self.contexts)
+        self.tokens = sum(self.counts)
+        self.pages = (s.context + s.nodes + s.depth + 4) // s.page_size + 1
+        order = self._random.sample(range(1, s.requests * self.pages + 1), s.requests * self.pages)
+        self.page_table = self._ints(order).view(s.requests, self.pages)
+        links = [self._random.randint(i // 2, i) for _ in range(s.requests + 2) for i in range(s.nodes)]
+        self.parents = self._ints(links).view(-1, s.nodes)
+        self.prompt_lens = self._ints([self._vary(0, 0, 10**6) for _ in range(self.state_count)])
+        self.drafting = self._ints([self._vary(i, i, i, -1) for i in self.states.tolist()]).long()
+
+    def _vary(self, usual: Any, *others: Any) -> Any:
+        return self._random.choice([usual, *others]) if self.shape.odd else usual
+
+    def _ints(self, values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _below(self, bound: int, *size: int) -> torch.Tensor:
+        return torch.randint(bound, size, generator=self._generator, device=self.device)
+
+    def _normal(self, *size: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        values = torch.randn(size, generator=self._generator, device=self.device)
+        return values.to(dtype or self.shape.dtype)
+
+    def _cache(self) -> torch.Tensor:
+        s, pages = self.shape, self.shape.requests * self.pages + 1
+        cache = self._normal(pages, s.page_size, s.kv_heads, 2 * s.head_size).transpose(1, 2)
+        return self._vary(cache, cache.contiguous())
+
+    def _slots(self) -> torch.Tensor:
+        """Two groups of distinct slots."""
+        size = self.shape.page_size
+        slots = range(size, (self.shape.requests * self.pages + 1) * size)
+        return self._ints([self._random.sample(slots, self.tokens) for _ in range(2)]).long()
+
+    def _candidates(self, depth: int) -> torch.Tensor:
+        s = self.shape
+        ids = [self._random.sample(range(s.vocabulary), s.candidates) for _ in range(s.requests * depth)]
+        return self._ints(ids).long().view(s.requests, depth, s.candidates)
+
+    def _accepted(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """(num_sampled, paths)"""
+        width = self.shape.nodes + 1
+        paths = torch.arange(width, dtype=torch.int32, device=self.device).repeat(self.state_count, 1)
+        sampled = []
+        for state, count in zip(self.states.tolist(), self.counts, strict=True):
+            rows = range(1, count if count <= width else 1)
+            path = [0, *sorted(self._random.sample(rows, min(len(rows), self._vary(5, 0, 2))))]
+            paths[state, : len(path)] = self._ints(path)
+            sampled.append(self._vary(len(path), len(path), 0))
+        return self._ints(sampled), paths
+
+    def _paging(self, num_sampled: torch.Tensor) -> Arguments:
+        size = self.shape.page_size
+        self.page_table[0, -1] = self._vary(self.page_table[0, -1], 0)
+        rejected = (self._ints(self.counts) - num_sampled) * (num_sampled > 0)
+        return dict(
+            seq_lens=self.seq_lens, states=self.states, num_sampled=num_sampled,
+            num_rejected=rejected, page_table=self.page_table, page_size=size,
+            page_stride=self._vary(size, 2 * size), max_position=self._vary(10**6, self.shape.context),
+        )  # fmt: skip
+
+    def store_context(self) -> Arguments:
+        s, slots = self.shape, self._slots()
+        slots[0, 0] = self._vary(slots[0, 0], -1)
+        layers = range(s.draft_layers)
+        caches = PagedCaches([self._cache() for _ in layers], [i % 2 for i in layers])
+        return dict(
+            kv=self._normal(self.tokens, s.draft_layers, 2, s.kv_heads, s.head_size),
+            key_norms=self._normal(s.draft_layers, s.head_size),
+            cos_sin=self._normal(64, self._vary(s.head_size, s.head_size // 2)),
+            positions=self._below(64, self.tokens), slots=slots, caches=self._vary(caches, caches, None),
+            eps=1e-6, value_scale=self._vary(1.0, 0.6), neox=self._vary(True, False),
+        )  # fmt: skip
+
+    def context_inputs(self) -> Arguments:
+        num_sampled, paths = self._accepted()
+        outputs = {name: self._below(9, self.tokens) for name in ("rows", "positions", "slots")}
+        return dict(**outputs, starts=self.starts, paths=paths, **self._paging(num_sampled))
+
+    def block_inputs(self) -> Arguments:
+        s = self.shape
+        size = (s.requests + self._vary(0, 2), s.depth + 1)
+        owned = [self._vary(self.pages, s.context // s.page_size) for _ in range(self.state_count)]
+        return dict(
+            ids=self._below(9, *size).int(), positions=self._below(9, *size),
+            slots=self._below(9, *size), lengths=self._below(9, size[0]).int(),
+            drafting=self._below(9, size[0]), anchors=self._below(s.vocabulary, self.state_count),
+            owned_pages=self._ints(owned), max_length=self._vary(10**6, s.context + 2), mask_id=5,
+            **self._paging(self._accepted()[0]),
+        )  # fmt: skip
+
+    def block_conv(self) -> Arguments:
+        s, taps, size = self.shape, self._vary(2, 1, 3), self._vary(16, 4)
+        rows = s.requests * (s.depth + 1)
+        return dict(
+            out=self._normal(rows, s.hidden), x=self._normal(rows, s.hidden),
+            base=self._normal(taps, s.hidden),
+            deltas=self._normal(rows, 2, taps, s.hidden // size)[:, 1], block=s.depth + 1,
+        )  # fmt: skip
+
+    def lattice(self) -> Arguments:
+        s = self.shape
+        size = (s.requests, s.depth, s.candidates)
+        return dict(
+            scores=self._normal(*size, s.candidates, dtype=torch.float32),
+            ids=self._candidates(s.depth), logits=self._normal(*size, dtype=torch.float32),
+            gates=self._normal(s.requests, s.depth, s.rank),
+            anchors=self._below(s.vocabulary, s.requests, 3).int()[:, 0],
+            predecessors=self._normal(s.vocabulary, s.rank), successors=self._normal(s.vocabulary, s.rank),
+        )  # fmt: skip
+
+    def walk_lattice(self) -> Arguments:
+        s, states = self.shape, self.state_count
+        sampled = self._vary(False, True, True)
+        logits = self._normal(states, s.depth + 1, s.vocabulary, dtype=torch.float32)
+        return dict(
+            tokens=self._below(9, s.requests, s.depth + 1),
+            scores=self._normal(s.requests, s.depth, s.candidates, s.candidates, dtype=torch.float32),
+            ids=self._candidates(s.depth), drafting=self.drafting,
+            temperatures=self._below(3, states) * 0.7, seeds=self._below(2**62, states) - 2**61,
+            lengths=self._below(999, states).int(), draft_logits=logits if sampled else None,
+            written_ids=self._below(s.vocabulary, states, s.depth, s.candidates) if sampled else None,
+        )  # fmt: skip
+
+    def shortlist_logits(self) -> Arguments:
+        s = self.shape
+        rows, count = s.requests * s.depth, s.vocabulary // self._vary(6, 1)
+        return dict(
+            logits=self._normal(rows, count, dtype=torch.float32), hidden=self._normal(rows, s.hidden),
+            head=self._normal(s.vocabulary, s.hidden), listed=self._below(s.vocabulary, count),
+        )  # fmt: skip
+
+    def lookup(self) -> Arguments:
+        s = self.shape
+        length = s.context * self._vary(1, 9)
+        history = self._below(self._vary(500, 1, 2, 5), self.state_count, length).int()
+        lengths = [self._vary(length, 1, length // 2) for _ in range(self.state_count)]
+        return dict(
+            copies=self._below(9, s.requests, s.nodes), matches=self._below(9, s.requests),
+            drafting=self.drafting, history=history, lengths=self._ints(lengths),
+        )  # fmt: skip
+
+    def build_tree(self) -> Arguments:
+        s = self.shape
+        depth, predecessors = self._vary(s.depth, s.depth, s.depth, 0), self._vary(1, s.candidates)
+        ids = self._candidates(depth)
+        logits = self._normal(s.requests, depth, predecessors, s.candidates + 1, dtype=torch.float32)
+        edges = (2 * self._vary(logits, logits.round())).softmax(-1)[..., :-1]  # Rounding makes ties.
+        copies = self._below(s.vocabulary, s.requests, s.nodes)
+        copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
+        return dict(
+            tokens=self._below(9, s.requests, s.nodes), parents=self.parents,
+            probs=self._normal(self.state_count, s.nodes, dtype=torch.float32), drafting=self.drafting,
+            branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(), ids=ids,
+            edges=edges.expand(-1, -1, s.candidates, -1), copies=copies,
+            copy_probs=self._below(8, s.requests, s.nodes) / 8,
+            p_min=self._vary(0.0, 0.0, 0.2), n_min=self._vary(0, 0, 3),
+        )  # fmt: skip
+
+    def lay_out_tree(self) -> Arguments:
+        return dict(
+            visible=self._below(2, self.tokens, self.shape.nodes + 1).to(torch.uint8),
+            positions=self._below(9, self.tokens), starts=self.starts, seq_lens=self.seq_lens,
+            states=self.states, prompt_lens=self.prompt_lens, parents=self.parents,
+        )  # fmt: skip
+
+    def tree_attention(self) -> Arguments:
+        from dflash_kernels.lay_out_tree import reference as lay_out
+
+        s, layout = self.shape, self.lay_out_tree()
+        lay_out(**layout)
+        heads = s.kv_heads * s.group
+        return dict(
+            out=self._normal(self.tokens, heads, s.head_size),
+            query=self._normal(self.tokens, heads + 2, s.head_size)[:, :heads], cache=self._cache(),
+            page_table=self.page_table, starts=self.starts, seq_lens=self.seq_lens,
+            positions=layout["positions"], visible=layout["visible"],
+            sinks=self._vary(None, self._normal(heads)), scale=s.head_size**-0.5,
+            window=self._vary(0, 2, 70), softcap=self._vary(0.0, 1.5),
+        )  # fmt: skip
+
+    def walk_tree(self) -> Arguments:
+        s = self.shape
+        starts = self._ints([0, *(min(count, s.nodes + 1) for count in self.counts)]).cumsum(0)
+        rows = int(starts[-1])
+        return dict(
+            emitted=self._below(9, s.requests, s.nodes + 1), num_emitted=self._below(9, s.requests).int(),
+            paths=self._accepted()[1], samples=self._below(2, rows), positions=self._below(9, rows),
+            starts=starts.int(), states=self.states, prompt_lens=self.prompt_lens,
+            tokens=self._below(2, self.state_count, s.nodes), parents=self.parents,
+        )  # fmt: skip
+
+    def move_path(self) -> Arguments:
+        num_emitted, paths = self._accepted()
+        layers = range(self.shape.layers)
+        return dict(
+            caches=PagedCaches([self._cache() for _ in layers], [i % 2 for i in layers]),
+            slots=self._slots(), starts=self.starts, states=self.states, num_emitted=num_emitted,
+            paths=paths,
+        )  # fmt: skip

@@ -1,0 +1,64 @@
+"""Moves the accepted path's keys and values to consecutive slots, in all layers.
+
+Keys were rotated for their depth, which is their final position. A row only moves towards the
+root, so going down the path never overwrites one that is still to move.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.op import Op
+from dflash_kernels.paged import PagedCaches, entry_pointer
+
+
+def reference(
+    caches: PagedCaches,
+    slots: torch.Tensor,  # [groups, tokens]
+    starts: torch.Tensor,  # [requests + 1]
+    states: torch.Tensor,  # [requests]
+    num_emitted: torch.Tensor,  # [requests]
+    paths: torch.Tensor,  # [states, rows of a tree]
+) -> None:
+    for request, state in enumerate(states.tolist()):
+        for depth, row in enumerate(paths[state, : num_emitted[request]].tolist()):
+            for layer, group in enumerate(caches.groups if row != depth else ()):
+                to, source = slots[group, starts[request] :][[depth, row]].tolist()
+                caches.entry(layer, to).copy_(caches.entry(layer, source))
+
+
+@triton.jit
+def _kernel(
+    table, like, slots, slots_stride, starts, states, num_emitted, paths, path_width,
+    BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    request, layer = tl.program_id(0), table + tl.program_id(1) * 8
+    slots += tl.load(layer + 1) * slots_stride + tl.load(starts + request)
+    path = paths + tl.load(states + request) * path_width
+    head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    inside = (head < tl.load(layer + 3)) & (channel < tl.load(layer + 4))
+    offsets = head * tl.load(layer + 6) + channel
+    for depth in range(1, tl.load(num_emitted + request)):
+        row = tl.load(path + depth)
+        if row != depth:
+            entry = tl.load(entry_pointer(layer, tl.load(slots + row), like) + offsets, inside)
+            tl.store(entry_pointer(layer, tl.load(slots + depth), like) + offsets, entry, inside)
+            tl.debug_barrier()
+
+
+def launch(
+    caches: PagedCaches,
+    slots: torch.Tensor,
+    starts: torch.Tensor,
+    states: torch.Tensor,
+    num_emitted: torch.Tensor,
+    paths: torch.Tensor,
+) -> None:
+    _kernel[len(states), len(caches.tensors)](
+        caches.table, caches.tensors[0], slots, slots.stride(0), starts, states, num_emitted,
+        paths, paths.stride(0),
+        triton.next_power_of_2(caches.heads), triton.next_power_of_2(caches.width),
+    )  # fmt: skip
+
+
+move_path = Op(launch, reference)

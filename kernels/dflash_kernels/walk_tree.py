@@ -1,0 +1,79 @@
+"""Follows the target's own samples down the tree, for as long as a child carries them."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.op import Op
+
+
+def reference(
+    emitted: torch.Tensor,  # out [requests, rows of a tree]: -1 past the last
+    num_emitted: torch.Tensor,  # out [requests]
+    paths: torch.Tensor,  # out [states, rows of a tree]: the accepted rows; past them, i is i
+    samples: torch.Tensor,  # [rows]: the target's token after each row
+    positions: torch.Tensor,  # [rows]
+    starts: torch.Tensor,  # [requests + 1]
+    states: torch.Tensor,  # [requests]
+    prompt_lens: torch.Tensor,  # [states]: drafts after a root inside the prompt are padding
+    tokens: torch.Tensor,  # [states, nodes]
+    parents: torch.Tensor,  # [states, nodes]
+) -> None:
+    emitted.fill_(-1)
+    for request, state in enumerate(states.tolist()):
+        start, end = starts[request : request + 2].tolist()
+        nodes = end - start - 1 if positions[start] >= prompt_lens[state] else 0
+        path = [0]
+        for node in range(nodes):
+            if parents[state, node] == path[-1] and tokens[state, node] == samples[start + path[-1]]:
+                path.append(node + 1)
+        num_emitted[request] = len(path)
+        emitted[request, : len(path)] = samples[start:end][path]
+        paths[state] = torch.tensor([*path, *range(len(path), paths.shape[1])])
+
+
+@triton.jit
+def _kernel(
+    emitted, num_emitted, paths, samples, positions, starts, states, prompt_lens, tokens, parents,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    request = tl.program_id(0)
+    state, start = tl.load(states + request), tl.load(starts + request)
+    count = tl.load(starts + request + 1) - start
+    rows = tl.arange(0, BLOCK)
+    is_node = (rows > 0) & (rows < count)
+    is_node &= tl.load(positions + start) >= tl.load(prompt_lens + state)
+    parent = tl.load(parents + state * (WIDTH - 1) + rows - 1, is_node, 0)
+    token = tl.load(tokens + state * (WIDTH - 1) + rows - 1, is_node, -1)
+    chosen = is_node & (token == tl.load(samples + start + parent, is_node, 0))
+    path, row, length = rows, tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    while row < BLOCK:
+        path = tl.where(rows == length, row, path)
+        length += 1
+        row = tl.min(tl.where(chosen & (parent == row), rows, BLOCK), 0)
+    sample = tl.load(samples + start + path, rows < length, -1)
+    tl.store(emitted + request * WIDTH + rows, sample, rows < WIDTH)
+    tl.store(paths + state * WIDTH + rows, path, rows < WIDTH)
+    tl.store(num_emitted + request, length)
+
+
+def launch(
+    emitted: torch.Tensor,
+    num_emitted: torch.Tensor,
+    paths: torch.Tensor,
+    samples: torch.Tensor,
+    positions: torch.Tensor,
+    starts: torch.Tensor,
+    states: torch.Tensor,
+    prompt_lens: torch.Tensor,
+    tokens: torch.Tensor,
+    parents: torch.Tensor,
+) -> None:
+    requests, width = emitted.shape
+    _kernel[(requests,)](
+        emitted, num_emitted, paths, samples, positions, starts, states, prompt_lens, tokens,
+        parents, width, triton.next_power_of_2(width), num_warps=1,
+    )  # fmt: skip
+
+
+walk_tree = Op(launch, reference)
