@@ -1,6 +1,7 @@
 """Gives a loaded model's layers their native code."""
 
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,6 +28,26 @@ def _rotate(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     layers.rotate(positions, query, key, module.head_size, module.cos_sin_cache, module.is_neox_style)
     return query, key
+
+
+def _rotate_both(
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    cos, sin = cos.contiguous(), sin.contiguous()
+    return layers.rotate_halves(query, cos, sin), layers.rotate_halves(key, cos, sin)
+
+
+def _rotate_natively_in(attention: Any) -> None:
+    """vLLM runs Llama on transformers' code, where rotary is a function and not a layer."""
+    forward = getattr(attention.forward, "__func__", None)
+    if forward is not None and "apply_rotary_pos_emb" in forward.__code__.co_names:
+        names = {**forward.__globals__, "apply_rotary_pos_emb": _rotate_both}
+        own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+        attention.forward = MethodType(own, attention)
+
+
+def _computes_as(module: nn.Module, layer: Any) -> bool:
+    return isinstance(module, layer) and type(module).forward_native is layer.forward_native
 
 
 def _pack_on_first_use(head: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
@@ -68,9 +89,11 @@ def make_native(model: nn.Module, frees_weights: bool) -> None:
         elif isinstance(module, VocabParallelEmbedding):
             if type(module.quant_method) is UnquantizedEmbeddingMethod:
                 module.cpu_linear = partial(_pack_on_first_use, module)
-        elif type(module) is RMSNorm and module.variance_size_override is None:
+        elif _computes_as(module, RMSNorm) and module.variance_size_override is None:
             module._forward_method = partial(_norm, module)
-        elif type(module) is SiluAndMul:
+        elif _computes_as(module, SiluAndMul):
             module._forward_method = layers.silu_and_mul
-        elif isinstance(module, RotaryEmbedding) and type(module).forward_native is RotaryEmbedding.forward_native:
+        elif _computes_as(module, RotaryEmbedding):
             module._forward_method = partial(_rotate, module)
+        elif type(module).__name__ == "LlamaAttention":
+            _rotate_natively_in(module)

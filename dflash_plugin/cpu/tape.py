@@ -6,7 +6,7 @@ host, no shapes that depend on them, and Python values stay as they were when re
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+_VIEWS = {aten.view, aten.slice, aten.select, aten.transpose}  # Common, and never a copy.
+_WITH_OUT = {"cat", "stack", "index_select", "sum"}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 _recording: "Tape | None" = None
@@ -90,6 +92,19 @@ def _rerun(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None
         output.copy_(result)
 
 
+def _step(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Callable[[], object]:
+    """The quickest call that writes `op`'s results to `outputs`."""
+    name = op.overloadpacket.__name__
+    if name == "to":
+        return partial(outputs[0].copy_, args[0])
+    if (name in _WITH_OUT or torch.Tag.pointwise in op.tags) and len(outputs) == 1:
+        with suppress(AttributeError, TypeError, RuntimeError):  # It has no such form.
+            step = partial(getattr(torch, name), *args, **kwargs, out=outputs[0])
+            step()
+            return step
+    return partial(_rerun, op, args, kwargs, outputs)
+
+
 class _NoExports(TorchFunctionMode):
     """These two never reach the dispatcher."""
 
@@ -130,7 +145,7 @@ class Tape(TorchDispatchMode):
             raise HostRead(f"{op} needs a tensor's value on the host")
         with _recording_on(None):  # A custom operator is replayed whole.
             result = op(*args, **kwargs)
-        if op.overloadpacket in _ALLOCATIONS or (op.is_view and op._schema.name in _PURE_VIEWS):
+        if op.overloadpacket in _ALLOCATIONS or op.overloadpacket in _VIEWS:
             return result
         inputs = {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
@@ -138,9 +153,5 @@ class Tape(TorchDispatchMode):
         if op._schema.is_mutable or is_fresh:
             # Aliases pin the memory and the shapes as they are now.
             args, kwargs, outputs = tree_map_only(torch.Tensor, aten.alias, (args, kwargs, outputs))
-            self.add(partial(_rerun, op, args, kwargs, outputs) if is_fresh else partial(op, *args, **kwargs))
+            self.add(_step(op, args, kwargs, outputs) if is_fresh else partial(op, *args, **kwargs))
         return result
-
-
-# The commonest operators that never copy, which spares them the search for their storage.
-_PURE_VIEWS = {"aten::view", "aten::slice", "aten::select", "aten::split_with_sizes"}

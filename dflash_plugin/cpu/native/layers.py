@@ -101,6 +101,29 @@ def rotate(
 
 
 @Kernel
+def _rotate_halves(
+    thread: int, threads: int, out: Floats, x: Floats, cos: Floats, sin: Floats, heads: int,
+    tokens: int, size: int, head_stride: int, token_stride: int,
+) -> None:  # fmt: skip
+    angles = scratch_floats(size)
+    for token in share(tokens, thread, threads):
+        copy(angles, cos + token * size, size // 2)
+        copy(angles + size // 2, sin + token * size, size // 2)
+        for head in range(heads):
+            result = out + (token * heads + head) * size
+            copy(result, x + (token * token_stride + head * head_stride), size)
+            rotate_head(result, angles, size // 2, True)
+
+
+def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """As transformers lays them out: x is [1, heads, tokens, size] and the angles [1, tokens, size]."""
+    _, heads, tokens, size = x.shape
+    out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
+    _rotate_halves(out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], parallel=x.numel() > _PARALLEL)
+    return out.transpose(1, 2)
+
+
+@Kernel
 def _silu_and_mul(
     thread: int, threads: int, out: Floats, x: Floats, rows: int, size: int, stride: int
 ) -> None:
