@@ -21,6 +21,10 @@ def _setting(name: str, *choices: str) -> str:
     return value
 
 
+def cpu_mode() -> str:
+    return _setting("DFLASH_PLUGIN_CPU", "auto", "1", "0")
+
+
 def uses_native_kernels() -> bool:
     return _setting("DFLASH_PLUGIN_CPU_KERNELS", "native", "interpret") == "native"
 
@@ -45,7 +49,7 @@ def _other_platform() -> str | None:
 
 @cache
 def activate() -> str | None:
-    mode = _setting("DFLASH_PLUGIN_CPU", "auto", "1", "0")
+    mode = cpu_mode()
     kernels = "native" if uses_native_kernels() else "interpreted"
     if mode == "0" or (mode == "auto" and _other_platform()):
         return None

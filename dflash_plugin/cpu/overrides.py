@@ -5,6 +5,7 @@ arguments of these.
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -12,28 +13,49 @@ from typing import Any
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from dflash_kernels.checks import ALL_OPS
 from dflash_plugin.cpu.activation import uses_native_kernels
-from dflash_plugin.cpu.native import attention, baselines, batch, draft, sampling, trees, truncation
+from dflash_plugin.cpu.native import baselines, batch, recurrent_states, request_options, sampling, truncation
+from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.ops import use_native_ops
+from dflash_plugin.drafting.trees import TreeBuilder
+from dflash_plugin.engine.head import DraftHead
 
-_RUNNER = "vllm.v1.worker.gpu."
+_RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
 KERNELS = {
-    "input_batch._prepare_prefill_inputs_kernel": batch.prompt_inputs,
-    "input_batch._prepare_pos_seq_lens_kernel": batch.positions_and_lengths,
-    "input_batch._combine_sampled_and_draft_tokens_kernel": batch.decode_inputs,
-    "input_batch._get_num_sampled_and_rejected_kernel": batch.count_rejected,
-    "input_batch._post_update_kernel": batch.commit_tokens,
-    "input_batch._expand_idx_mapping_kernel": batch.expand_states,
-    "block_table._gather_block_tables_kernel": batch.gather_tables,
-    "block_table._compute_slot_mappings_kernel": batch.map_slots,
-    "buffer_utils._apply_write_kernel": batch.staged_writes,
-    "spec_decode.rejection_sampler._gather_draft_sampled_kernel": batch.gather_drafts,
-    "sample.gumbel._temperature_kernel": sampling.divide_by_temperature,
-    "sample.min_p._min_p_kernel": truncation.min_p,
-    "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
-    "spec_decode.ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
-    "spec_decode.ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
+    _RUNNER + "input_batch._prepare_prefill_inputs_kernel": batch.prompt_inputs,
+    _RUNNER + "input_batch._prepare_pos_seq_lens_kernel": batch.positions_and_lengths,
+    _RUNNER + "input_batch._combine_sampled_and_draft_tokens_kernel": batch.decode_inputs,
+    _RUNNER + "input_batch._get_num_sampled_and_rejected_kernel": batch.count_rejected,
+    _RUNNER + "input_batch._post_update_kernel": batch.commit_tokens,
+    _RUNNER + "input_batch._expand_idx_mapping_kernel": batch.expand_states,
+    _RUNNER + "block_table._gather_block_tables_kernel": batch.gather_tables,
+    _RUNNER + "block_table._compute_slot_mappings_kernel": batch.map_slots,
+    _RUNNER + "buffer_utils._apply_write_kernel": batch.staged_writes,
+    _RUNNER + "spec_decode.rejection_sampler._gather_draft_sampled_kernel": batch.gather_drafts,
+    _RUNNER + "sample.gumbel._temperature_kernel": sampling.divide_by_temperature,
+    _RUNNER + "sample.min_p._min_p_kernel": truncation.min_p,
+    _RUNNER + "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
+    _RUNNER + "spec_decode.ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
+    _RUNNER + "spec_decode.ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
+    _RUNNER + "sample.logprob._topk_log_softmax_kernel": request_options.log_probs,
+    _RUNNER + "sample.logprob._ranks_kernel": request_options.ranks,
+    _RUNNER + "spec_decode.rejection_sampler._flatten_sampled_kernel": request_options.flatten_emitted,
+    _RUNNER + "sample.penalties._penalties_kernel": request_options.penalise,
+    _RUNNER + "structured_outputs._apply_grammar_bitmask_kernel": request_options.apply_grammar,
+    _RUNNER + "model_states.mamba_hybrid._scatter_num_accepted_kernel": recurrent_states.note_accepted,
+    _STATES + "preprocess_mamba_align_fused_kernel": recurrent_states.choose_pages,
+    _STATES + "precopy_mamba_align_fused_kernel": recurrent_states.carry_states,
+    _STATES + "postprocess_mamba_fused_kernel": recurrent_states.keep_boundary_states,
+}
+# The native kernels assume these arguments, where a kernel has them.
+_USUAL = {
+    "cp_size": 1,
+    "has_idx_mapping": True,
+    "precomputed_new_computed": True,
+    "conv_state_dim_first": False,
+    "zero_temporal_token_bias": False,
+    "skip_temporal_state_copy": False,
 }
 LAUNCHERS = {
     _RUNNER + "sample.gumbel.gumbel_sample": sampling.gumbel_sample,
@@ -43,24 +65,23 @@ LAUNCHERS = {
 }
 
 
-def native_of(op: Any) -> Callable[..., None]:
-    return next(getattr(m, op.name) for m in (attention, draft, trees) if hasattr(m, op.name))
-
-
 class _InPlaceOfKernel:
     """A native parameter takes the Triton argument of its name, or the grid's `programs_N`."""
 
     def __init__(self, native: Kernel, original: Any) -> None:
         self._native, self._original = native, original
         self._names = [name.lower().removesuffix("_ptr") for name in original.arg_names]
+        self._assumed = _USUAL.keys() & self._names
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
             given = dict(zip(self._names, args, strict=False))
             given.update((name.lower().removesuffix("_ptr"), value) for name, value in kwargs.items())
-            given["programs_0"], given["programs_1"] = grid[0], grid[-1]
+            programs = grid({"BLOCK_SIZE": 1}) if callable(grid) else grid  # Only rows matter then.
+            given["programs_0"], given["programs_1"] = (*programs, 1)[:2]
             contents = given.get("write_contents")
-            if given.get("cp_size", 1) > 1 or (contents is not None and contents.is_floating_point()):
+            is_rare = any(given.get(name, _USUAL[name]) != _USUAL[name] for name in self._assumed)
+            if is_rare or (contents is not None and contents.is_floating_point()):
                 return self._original[grid](*args, **kwargs)
             if "output_stride" in given:  # A number for one tensor, and a table for several.
                 given["output_strides"] = given["output_stride"] if given["multi_group"] else None
@@ -90,11 +111,13 @@ def _in_place_of_launcher(native: Callable[..., Any], original: Callable[..., An
 def install() -> None:
     if not uses_native_kernels():
         return
-    for op in ALL_OPS:
-        op.implementation = native_of(op)
+    use_native_ops()
+    TreeBuilder.calibration_class = NativeCalibration
+    DraftHead.rank = staticmethod(truncation.rank_logits)
     overrides: dict[str, Any] = {}
     for name, kernel in KERNELS.items():
-        overrides[_RUNNER + name] = _InPlaceOfKernel(kernel, resolve_obj_by_qualname(_RUNNER + name))
+        overrides[name] = _InPlaceOfKernel(kernel, resolve_obj_by_qualname(name))
     for name, function in LAUNCHERS.items():
         overrides[name] = _in_place_of_launcher(function, resolve_obj_by_qualname(name))
-    register_kernels(overrides)
+    with warnings.catch_warnings(action="ignore"):  # It touches every deprecated name there is.
+        register_kernels(overrides)

@@ -15,10 +15,9 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from dflash_plugin.cpu import modules, operators, overrides
+from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
-from dflash_plugin.cpu.native.truncation import rank_logits
 from dflash_plugin.cpu.replay import Replayed, forward_key
 from dflash_plugin.engine.config import PluginConfig, is_recurrent
 from dflash_plugin.engine.log import logger
@@ -32,7 +31,6 @@ class CpuWorker(CPUWorker):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         operators.supply_extension()
-        overrides.install()
         super().__init__(*args, **kwargs)
         parallel = self.parallel_config
         self._neighbours = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
@@ -61,12 +59,8 @@ class CpuWorker(CPUWorker):
         if self.compilation_config.mode:  # The user has asked torch.compile for the layers.
             return
         modules.make_native(models, frees_weights=self.lora_config is None)
-        if not uses_native_kernels():
-            return
-        if isinstance(runner, TreeRunner):
-            runner.speculator.head.rank = rank_logits
-        if not self.model_config.enforce_eager and self.parallel_config.world_size == 1:
-            config = self.model_config
+        config = self.model_config
+        if uses_native_kernels() and not config.enforce_eager and self.parallel_config.world_size == 1:
             is_static = not (has_experts or config.use_mla or is_recurrent(config) or self.lora_config)
             self._replay_steps(includes_target=is_static)
 

@@ -4,6 +4,8 @@ A second is worth the tokens that an average second has lately given. A choice i
 expected tokens less that price for its time, and the best one maximises tokens per second.
 """
 
+from collections import deque
+
 import numpy as np
 
 from dflash_plugin.drafting.costs import Load, StepCosts
@@ -18,6 +20,7 @@ class Budget:
     def __init__(self) -> None:
         self.costs = StepCosts()
         self._steps: dict[int, int] = {}  # By octave of the number of requests.
+        self._draft_times: dict[int, deque[float]] = {}
         self._octave = 0
         self._tokens = self._seconds = 0.0  # Decaying sums at the present load.
         self._draft_gain = 0.0  # A running mean, in tokens for each request.
@@ -41,6 +44,10 @@ class Budget:
             self._octave, self._tokens, self._seconds, self._draft_gain = octave, 0.0, 0.0, 0.5
         step = self._steps[octave] = self._steps.get(octave, 0) + 1
         self._rest -= 1
+        if draft_seconds:  # The least of the last few, as a first run or a stall says little.
+            recent = self._draft_times.setdefault(octave, deque(maxlen=4))
+            recent.append(draft_seconds / len(probs))
+            draft_seconds = min(recent) * len(probs) * (len(recent) > 1)
         owners, gains, extra = self._ranked(probs, contexts, load)
         if step <= len(_FIRST_ROWS) and self.costs.observations < 64:
             return np.bincount(owners[: _FIRST_ROWS[step - 1]], minlength=len(probs))
@@ -84,3 +91,4 @@ class Budget:
         if self._draft_gain < 0:
             lost_share = -self._draft_gain * requests / step_worth
             self._rest = min(int(lost_share / _RETRY_SHARE), _LONGEST_REST)
+            self._draft_gain /= 2  # The traffic may have changed by then.

@@ -22,11 +22,15 @@ class Trees:
 
 
 class TreeBuilder:
+    calibration_class = Calibration  # A platform may have a faster one.
+
     def __init__(
         self, trees: Trees, texts: Texts, options: Options, candidates: int, is_lattice: bool
     ) -> None:
         self._trees, self._texts, self._options = trees, texts, options
-        self.calibration = Calibration(texts, trees.nodes, options.depth, candidates, is_lattice)
+        self.calibration = self.calibration_class(texts, trees.nodes, options.depth, candidates, is_lattice)
+        self._copies = torch.full_like(trees.parents, -1, dtype=torch.int64)
+        self._matches = torch.zeros_like(trees.branching, dtype=torch.int64)
 
     def build(
         self,
@@ -36,11 +40,11 @@ class TreeBuilder:
         edges: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates]: probabilities
     ) -> None:
         trees, options = self._trees, self._options
-        copies, matches = torch.empty_like(tokens), torch.zeros_like(drafting)
+        copies, matches = self._copies[: len(tokens)], self._matches[: len(tokens)]
         if options.lookup:
             lookup(copies, matches, drafting, self._texts.tokens, self._texts.lengths)
         self.calibration.settle(drafting)
-        edges, copy_probs = self.calibration.weigh(drafting, ids, edges.nan_to_num(), copies, matches)
+        edges, copy_probs = self.calibration.weigh(drafting, ids, edges, copies, matches)
         build_tree(
             tokens, trees.parents, trees.probs, drafting, trees.branching, ids,
             edges.expand(-1, -1, ids.shape[2], -1), copies, copy_probs, options.p_min, options.n_min,

@@ -21,9 +21,10 @@ def rank_logits(logits: torch.Tensor, count: int, with_totals: bool) -> Ranking:
 
 
 class DraftHead:
+    rank = staticmethod(rank_logits)  # A platform may have a faster one.
+
     def __init__(self, draft: DFlashDraft, kind: str, count: int) -> None:
         self._draft, self._count = draft, count
-        self.rank = rank_logits  # A platform may have a faster one.
         head, spec = draft.lm_head, draft.spec
         self._first_id = head.shard_indices.org_vocab_start_index
         self._columns = head.shard_indices.num_org_elements

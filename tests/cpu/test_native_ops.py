@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dflash_kernels.checks import ALL_OPS, compare
 from dflash_kernels.examples import Shape
-from dflash_plugin.cpu.overrides import native_of
+from dflash_plugin.cpu.native.ops import native_of
 
 
 @pytest.mark.parametrize("op", ALL_OPS, ids=repr)

@@ -264,6 +264,17 @@ def prefetch_at(_: Any, pointer: Any) -> Any:
     return emit_as(types.void(pointer), lambda b, p: prefetch(b, p, I64(0)))
 
 
+@intrinsic
+def move_bytes(_: Any, to: Any, source: Any, count: Any) -> Any:
+    """memmove, between raw addresses."""
+
+    def body(b: ir.IRBuilder, to: ir.Value, source: ir.Value, count: ir.Value) -> None:
+        to, source = (b.inttoptr(at, I8.as_pointer()) for at in (to, source))
+        cgutils.raw_memmove(b, to, source, count, 1)
+
+    return emit_as(types.void(types.int64, types.int64, types.int64), body)
+
+
 def _scratch(kind: PointerType, element: ir.Type, tag: int) -> Any:
     def body(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
         space = b.alloca(element, count)

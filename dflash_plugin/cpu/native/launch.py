@@ -9,7 +9,9 @@ import ctypes
 import hashlib
 import inspect
 import os
+import re
 import struct
+import sys
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -38,13 +40,17 @@ _openmp.GOMP_parallel.restype = None
 
 
 @cache
-def _cache_dir() -> str:
-    """numba notices a change to a kernel's own file only, so key the cache on all of them."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
+def _digest(module: str) -> bytes:
+    """Of a module's source, and of that of our modules that it takes names from."""
+    text = Path(sys.modules[module].__file__ or "").read_text()
+    imported = sorted(set(re.findall(r"^from (dflash_\S+) import", text, re.MULTILINE)))
+    return hashlib.sha256(text.encode() + b"".join(map(_digest, imported))).digest()
+
+
+def _cache_dir(module: str) -> str:
+    """numba notices a change to a kernel's own file, but not to the helpers that it calls."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return str(root / "dflash-plugin" / "kernels" / digest.hexdigest()[:16])
+    return str(root / "dflash-plugin" / "kernels" / _digest(module).hex()[:16])
 
 
 @cache
@@ -97,7 +103,7 @@ class Kernel:
     def _compiled(self) -> Any:
         team = [types.int64] * 2 * self._threaded
         signature = types.void(*team, *(_NUMBA_TYPES.get(k, types.float32) for k in self._kinds))
-        users_dir, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_dir()
+        users_dir, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_dir(self._function.__module__)
         try:
             return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
         finally:

@@ -1,0 +1,3 @@
+from dflash_plugin.cli import main
+
+raise SystemExit(main())

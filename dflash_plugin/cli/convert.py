@@ -1,0 +1,33 @@
+"""Write a draft of any supported layout, GGUF included, as a z-lab safetensors folder."""
+
+import argparse
+from pathlib import Path
+
+from dflash_plugin.checkpoint import source
+from dflash_plugin.checkpoint.errors import BuiltInOnly
+from dflash_plugin.cli.errors import CommandError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a .gguf file, a folder, or an id on the hub")
+    parser.add_argument("destination", metavar="DST", type=Path, help="the folder to create")
+    parser.add_argument("--overwrite", action="store_true", help="replace a draft that is in DST")
+    parser.add_argument("--revision", help="of SRC on the hub")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from dflash_plugin.checkpoint.from_gguf import read_gguf
+    from dflash_plugin.checkpoint.stored import check_destination, read_safetensors, write_draft
+
+    path, destination = source.local_path(arguments.source), arguments.destination
+    if path and path.resolve().is_relative_to(destination.resolve()):
+        raise CommandError(f"{destination} holds the source. Choose another folder.")
+    check_destination(destination, arguments.overwrite)
+    try:
+        is_gguf = path is not None and source.is_gguf(path)
+        draft = read_gguf(path) if path and is_gguf else read_safetensors(arguments.source, arguments.revision)
+    except BuiltInOnly as why:
+        raise CommandError(f"{arguments.source} cannot be converted, because {why}.") from None
+    write_draft(draft, destination, arguments.overwrite)
+    print(f"Wrote {destination}. Serve it with num_speculative_tokens {draft.spec.trained_depth}.")
+    return 0

@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """A failure that the user can mend. It is printed with no traceback."""

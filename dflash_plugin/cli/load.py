@@ -1,0 +1,67 @@
+"""Puts a server under load, with vLLM's benchmark client."""
+
+import asyncio
+import statistics
+import time
+from typing import Any
+
+import aiohttp
+from vllm.benchmarks.lib.endpoint_request_func import (
+    RequestFuncInput,
+    RequestFuncOutput,
+    async_request_openai_chat_completions,
+)
+
+from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts import Conversation
+from dflash_plugin.cli.server import Server, StepCounter
+
+
+def send_all(
+    server: Server, conversations: list[Conversation], concurrency: int, temperature: float, length: int
+) -> list[RequestFuncOutput]:
+    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, seed: int) -> RequestFuncOutput:
+        request = RequestFuncInput(
+            "", f"{server.url}/v1/chat/completions", 0, length, server.model,
+            extra_body={"messages": conversations[seed], "temperature": temperature, "seed": seed},
+        )  # fmt: skip
+        async with turn:
+            return await async_request_openai_chat_completions(request, session)
+
+    async def send_each() -> list[RequestFuncOutput]:
+        turn, connector = asyncio.Semaphore(concurrency), aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+            return await asyncio.gather(*(send(session, turn, i) for i in range(len(conversations))))
+
+    replies = asyncio.run(send_each())
+    for number, reply in enumerate(replies, 1):
+        if not reply.success:
+            cause = reply.error.strip().rpartition("\n")[2]
+            raise CommandError(f"Prompt {number} failed ({cause}). Is it longer than --max-model-len?")
+    return replies
+
+
+def measure(
+    server: Server, sets: dict[str, list[Conversation]], concurrency: int, temperature: float, length: int
+) -> dict[str, Any]:
+    """Rates are geometric means over the sets. Sets too small for the load are run as one."""
+    if concurrency > min(map(len, sets.values())):
+        pooled = [messages for conversations in sets.values() for messages in conversations]
+        sets = {"all": pooled * -(-concurrency // len(pooled))}
+    by_set, replies = {}, []
+    for name, conversations in sets.items():
+        counter, started = StepCounter(server), time.perf_counter()
+        answers = send_all(server, conversations, concurrency, temperature, length)
+        speed = sum(reply.output_tokens for reply in answers) / (time.perf_counter() - started)
+        by_set[name] = {"tokens_per_second": speed, "tokens_per_step": counter.tokens_per_step()}
+        replies += answers
+    decode_seconds = sum(reply.latency - reply.ttft for reply in replies)
+    return {
+        **{
+            key: statistics.geometric_mean(figures[key] for figures in by_set.values())
+            for key in ("tokens_per_second", "tokens_per_step")
+        },
+        "first_token_ms": 1000 * statistics.mean(reply.ttft for reply in replies),
+        "per_token_ms": 1000 * decode_seconds / max(sum(reply.output_tokens - 1 for reply in replies), 1),
+        "sets": by_set,
+    }

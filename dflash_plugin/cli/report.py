@@ -1,0 +1,129 @@
+"""`bench`'s results, as JSON, a Markdown table and a plot."""
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dflash_plugin.cli.errors import CommandError
+
+VERSION = 1
+_FIGURES = ("tokens_per_second", "first_token_ms", "per_token_ms", "tokens_per_step")
+
+
+class Row(NamedTuple):
+    """The means over the repeats of one system at one load."""
+
+    system: str
+    concurrency: int
+    temperature: float
+    spread: float | None  # Half the range of tokens/s.
+    tokens_per_second: float
+    first_token_ms: float
+    per_token_ms: float
+    tokens_per_step: float
+
+
+def _hardware() -> dict[str, Any]:
+    cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    gpus = []
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        gpus = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
+    return {"cpu": cpu[1] if cpu else platform.machine(), "cores": len(os.sched_getaffinity(0)), "gpus": gpus}
+
+
+def _as_text(name: str) -> str:
+    """So that Markdown shows it as it is."""
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(name.split()))
+
+
+class Report:
+    def __init__(self, folder: Path, target: str) -> None:
+        if (folder / "bench.json").exists():
+            raise CommandError(f"{folder} holds results already. Choose another --result-dir.")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.runs: list[dict[str, Any]] = []
+        self._content = {
+            "version": VERSION,
+            "command": shlex.join(["dflash-plugin", *sys.argv[1:]]),
+            "target": target,
+            "hardware": _hardware(),
+            "versions": {name: metadata.version(name) for name in ("dflash-plugin", "vllm", "torch")},
+            "runs": self.runs,
+        }
+
+    def add(
+        self, system: str, speculative: Any, command: str, concurrency: int, temperature: float, figures: dict[str, Any]
+    ) -> None:
+        """Saves at once, so that a killed run keeps what it finished."""
+        run = {"system": system, "speculative_config": speculative, "server_command": command}
+        self.runs.append(run | {"concurrency": concurrency, "temperature": temperature} | figures)
+        for name, text in (("bench.json", json.dumps(self._content, indent=2)), ("bench.md", self.table())):
+            (partial := self.folder / f".{name}").write_text(text + "\n")
+            partial.replace(self.folder / name)
+
+    def rows(self) -> list[Row]:
+        groups = defaultdict(list)
+        for run in self.runs:
+            groups[run["system"], run["concurrency"], run["temperature"]].append(run)
+        rows = []
+        for key, runs in sorted(groups.items(), key=lambda item: item[0][1:]):
+            speeds = [run["tokens_per_second"] for run in runs]
+            spread = (max(speeds) - min(speeds)) / 2 if len(runs) > 1 else None
+            rows.append(Row(*key, spread, *(statistics.mean(run[name] for run in runs) for name in _FIGURES)))
+        return rows
+
+    def table(self) -> str:
+        rows = self.rows()
+        plain = {row[1:3]: row.tokens_per_second for row in rows if row.system == "plain"}
+        lines = [
+            "| Concurrency | Temperature | System | Tokens/s | Speed-up | First token, ms | Per token, ms | Tokens per step |",
+            "|--:|--:|---|--:|--:|--:|--:|--:|",
+        ]
+        for row in rows:
+            spread = "" if row.spread is None else f" ± {row.spread:.1f}"
+            speed_up = f"{row.tokens_per_second / plain[row[1:3]]:.2f}x" if row[1:3] in plain else ""
+            lines.append(
+                f"| {row.concurrency} | {row.temperature:g} | {_as_text(row.system)} "
+                f"| {row.tokens_per_second:.1f}{spread} | {speed_up} | {row.first_token_ms:.0f} "
+                f"| {row.per_token_ms:.1f} | {row.tokens_per_step:.2f} |"
+            )
+        return "\n".join(lines)
+
+    def best(self) -> tuple[str, Any]:
+        """The system with the highest geometric mean over the loads, and its config."""
+        speeds = defaultdict(list)
+        for row in self.rows():
+            speeds[row.system].append(row.tokens_per_second)
+        name = max(speeds, key=lambda system: statistics.geometric_mean(speeds[system]))
+        return name, next(run["speculative_config"] for run in self.runs if run["system"] == name)
+
+    def finish(self) -> None:
+        from matplotlib.figure import Figure
+
+        by_load = defaultdict(list)
+        for row in self.rows():
+            by_load[row.concurrency, row.temperature].append(row)
+        heights = [len(rows) + 2 for rows in by_load.values()]
+        figure = Figure(figsize=(7, 0.3 * sum(heights) + 0.4), layout="constrained")
+        panels = figure.subplots(len(by_load), squeeze=False, height_ratios=heights)[:, 0]
+        for axes, ((concurrency, temperature), rows) in zip(panels, by_load.items(), strict=True):
+            colours = ["#8c8c8c" if r.system.startswith(("plain", "ngram", "built-in")) else "#2468b4" for r in rows]
+            speeds, spreads = [row.tokens_per_second for row in rows], [row.spread or 0 for row in rows]
+            axes.bar_label(axes.barh(range(len(rows)), speeds, xerr=spreads, color=colours), fmt="%.0f", padding=3)
+            axes.set_yticks(range(len(rows)), [row.system for row in rows], parse_math=False)
+            axes.set_title(f"Tokens/s at concurrency {concurrency}, temperature {temperature:g}", loc="left", size=10)
+            axes.invert_yaxis()
+            axes.spines[["top", "right"]].set_visible(False)
+        figure.savefig(self.folder / "bench.png", dpi=110)

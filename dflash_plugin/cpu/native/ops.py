@@ -1,0 +1,14 @@
+"""The native version of each kernel in `dflash_kernels`."""
+
+from dflash_kernels.checks import ALL_OPS
+from dflash_kernels.op import Implementation, Op
+from dflash_plugin.cpu.native import attention, draft, trees
+
+
+def native_of(op: Op) -> Implementation:
+    return next(getattr(m, op.name) for m in (attention, draft, trees) if hasattr(m, op.name))
+
+
+def use_native_ops() -> None:
+    for op in ALL_OPS:
+        op.implementation = native_of(op)

@@ -1,0 +1,81 @@
+"""Log-probabilities, penalties and grammars. Parameters are named after the Triton arguments."""
+
+import numpy as np
+
+from dflash_plugin.cpu.native.lang import Floats, Ints, scratch_ints
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import NEG_INF, logsumexp, share
+
+
+@Kernel
+def log_probs(
+    thread: int, threads: int, programs_0: int, output: Floats, logits: Floats, logits_stride: int,
+    topk_ids: Ints, topk_ids_stride: int, topk: int, vocab_size: int,
+) -> None:  # fmt: skip
+    for row in share(programs_0, thread, threads):
+        values = logits + row * logits_stride
+        total = logsumexp(values, vocab_size, np.float32(1))
+        for i in range(topk):
+            output[row * topk + i] = values[topk_ids[row * topk_ids_stride + i]] - total
+
+
+@Kernel
+def ranks(
+    thread: int, threads: int, programs_0: int, output: Ints, logits: Floats, logits_stride: int,
+    token_ids: Ints, vocab_size: int,
+) -> None:  # fmt: skip
+    for row in share(programs_0, thread, threads):
+        values, rank = logits + row * logits_stride, 0
+        own = values[token_ids[row]]
+        for i in range(vocab_size):
+            rank += values[i] >= own
+        output[row] = rank
+
+
+@Kernel
+def flatten_emitted(
+    programs_0: int, flat_sampled: Ints, sampled: Ints, sampled_stride: int, num_sampled: Ints,
+    cu_num_logits: Ints,
+) -> None:  # fmt: skip
+    for request in range(programs_0):
+        for i in range(num_sampled[request]):
+            flat_sampled[cu_num_logits[request] + i] = sampled[request * sampled_stride + i]
+
+
+@Kernel
+def penalise(
+    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int,
+    expanded_idx_mapping: Ints, token_ids: Ints, expanded_local_pos: Ints, repetition_penalty: Floats,
+    frequency_penalty: Floats, presence_penalty: Floats, prompt_bin_mask: Ints,
+    prompt_bin_mask_stride: int, output_bin_counts: Ints, output_bin_counts_stride: int, vocab_size: int,
+) -> None:  # fmt: skip
+    counts = scratch_ints(vocab_size)
+    for row in share(programs_0, thread, threads):
+        state, values = expanded_idx_mapping[row], logits + row * logits_stride
+        repetition, frequency, presence = repetition_penalty[state], frequency_penalty[state], presence_penalty[state]
+        if repetition == 1 and frequency == 0 and presence == 0:
+            continue
+        for token in range(vocab_size):
+            counts[token] = output_bin_counts[state * output_bin_counts_stride + token]
+        for earlier in range(row - expanded_local_pos[row] + 1, row + 1):
+            if token_ids[earlier] >= 0:
+                counts[token_ids[earlier]] += 1
+        for token in range(vocab_size):
+            if counts[token] or prompt_bin_mask[state * prompt_bin_mask_stride + token // 32] >> token % 32 & 1:
+                values[token] *= np.float32(1) / repetition if values[token] > 0 else repetition
+                values[token] -= frequency * np.float32(counts[token])
+                values[token] -= presence * np.float32(counts[token] > 0)
+
+
+@Kernel
+def apply_grammar(
+    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int,
+    logits_indices: Ints, cu_num_logits: Ints, bitmask: Ints, bitmask_stride: int, vocab_size: int,
+    mask_stride: int,
+) -> None:  # fmt: skip
+    for mask in range(thread, programs_0, threads):
+        request = logits_indices[mask] // mask_stride
+        row = cu_num_logits[request] + logits_indices[mask] % mask_stride
+        for token in range(vocab_size if row < cu_num_logits[request + 1] else 0):
+            if token // 32 >= bitmask_stride or not bitmask[mask * bitmask_stride + token // 32] >> token % 32 & 1:
+                logits[row * logits_stride + token] = NEG_INF

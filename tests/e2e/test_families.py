@@ -1,0 +1,49 @@
+"""Each target family, in float32: transformers' text, and the authors' proposals."""
+
+import pytest
+
+from tests.support.engine import TREES, dflash, engine, greedy
+from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
+from tests.support.pairs import tiny_pair
+from tests.support.tiny_models import DEPTH, prompts
+
+PROMPTS = prompts(3, 17, 32, 45)
+CHAINS_ONLY = {"hybrid": "recurrent", "hybrid_moe": "recurrent", "mla": "MLA", "kimi": "MLA"}
+FAMILIES = ["dense", "window", "moe", *CHAINS_ONLY]
+
+
+def arguments(family):
+    return {"language_model_only": True} if family == "kimi" else {}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_and_proposals_equal_the_oracles(family):
+    pair = tiny_pair(family)
+    oracle = AuthorsOracle(pair.text_model, pair.draft)
+    with engine(pair.target, dflash(pair.draft), **arguments(family)) as e:
+        assert e.said("dflash-plugin active")
+        outputs = e.generate(PROMPTS)
+        for output in outputs:
+            assert_greedy(pair.text_model, output)
+            assert_proposals(oracle, output, e.proposals(output))
+        assert e.tokens_per_step(outputs) >= 2
+        lengths = {length for output in outputs for length in e.step_lengths(output)}
+        assert DEPTH + 1 in lengths and min(lengths) <= DEPTH
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
+    pair = tiny_pair(family)
+    settings = [greedy(60), *(greedy(60, temperature=0.9, seed=7, **cut) for cut in ({}, {"top_k": 5}, {"top_p": 0.8}))]
+    with engine(pair.target, **arguments(family)) as e:
+        expected = e.generate(PROMPTS, settings)
+    assert_greedy(pair.text_model, expected[0])
+    with engine(pair.target, dflash(pair.draft, TREES), **arguments(family)) as e:
+        outputs = e.generate(PROMPTS, settings)
+        for output, wanted in zip(outputs, expected, strict=True):
+            assert output.outputs[0].token_ids == wanted.outputs[0].token_ids
+            assert output.outputs[0].cumulative_logprob == pytest.approx(wanted.outputs[0].cumulative_logprob, abs=2e-3)
+        assert e.tokens_per_step(outputs) >= 2
+        assert max(e.widths(outputs[0])) == (DEPTH if family.startswith("hybrid") else TREES["tree_nodes"])
+        assert len(e.said("verifies chains, not trees")) == (family in CHAINS_ONLY)
+        assert all(CHAINS_ONLY[family] in line for line in e.said("verifies chains, not trees"))

@@ -1,0 +1,118 @@
+"""The real vLLM engine in this process, with a record of what its proposer did."""
+
+import logging
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from tests.support.tiny_models import DEPTH, MAX_LENGTH
+
+PLAIN = {"tree_nodes": 0, "lookup": False, "budget": "fixed", "draft_head": "full"}
+TREES = {"tree_nodes": 11, "lookup": True, "budget": "fixed"}
+TINY = dict(
+    dtype="float32", max_model_len=MAX_LENGTH, max_num_seqs=4, block_size=16, max_num_batched_tokens=512,
+    kv_cache_memory_bytes=16 << 20,
+)  # fmt: skip
+
+
+def dflash(draft, options=PLAIN, depth=DEPTH, **more):
+    config = {"method": "dflash", "model": str(draft), "num_speculative_tokens": depth}
+    return config | ({} if options is None else {"speculator_options": options}) | more
+
+
+def greedy(tokens=40, **more):
+    from vllm import SamplingParams
+
+    return SamplingParams(**{"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, **more})
+
+
+@contextmanager
+def vllm_log():
+    """The messages that vLLM's loggers emit, those that it says only once included."""
+    from vllm import logger
+
+    for said_once in vars(logger).values():
+        getattr(said_once, "cache_clear", lambda: None)()
+    lines, make_record = [], logging.getLogRecordFactory()
+
+    def keep(*args, **kwargs):  # vLLM replaces its loggers' handlers as an engine starts.
+        lines.append((record := make_record(*args, **kwargs)).getMessage())
+        return record
+
+    logging.setLogRecordFactory(keep)
+    try:
+        yield lines
+    finally:
+        logging.setLogRecordFactory(make_record)
+
+
+class Engine:
+    def __init__(self, llm, log):
+        self.llm, self.log = llm, log
+        self.core = llm.llm_engine.engine_core.engine_core
+        self.runner = self.core.model_executor.driver_worker.worker.model_runner
+        self._proposals, self._steps = defaultdict(dict), defaultdict(list)
+        if self.runner.speculator is not None:
+            self._propose, self.runner.speculator.propose = self.runner.speculator.propose, self._record
+
+    def _record(self, *args, **kwargs):
+        tokens = self._propose(*args, **kwargs)
+        if args:  # Dummy runs pass keywords.
+            batch, sampled, rejected = args[0], args[5].tolist(), args[6].tolist()
+            lengths = self.runner.req_states.total_len.gpu[batch.idx_mapping].tolist()
+            for row, request in enumerate(name.partition("-")[0] for name in batch.req_ids):
+                if sampled[row] and kwargs["num_speculative_tokens"]:
+                    self._proposals[request][lengths[row] - 1] = [t for t in tokens[row].tolist() if t >= 0]
+                if not batch.is_prefilling_np[row]:
+                    self._steps[request].append((sampled[row], sampled[row] + rejected[row] - 1))
+        return tokens
+
+    def generate(self, prompts, params=None, **kwargs):
+        inputs = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+        return self.llm.generate(inputs, params or greedy(), use_tqdm=False, **kwargs)
+
+    def proposals(self, output):
+        return self._proposals[output.request_id]
+
+    def step_lengths(self, output):
+        """Without the step that asynchronous scheduling may run after the last."""
+        lengths, left = [], len(output.outputs[0].token_ids) - 1
+        for length, _ in self._steps[output.request_id]:
+            lengths += [length] * (sum(lengths) < left)
+        return lengths
+
+    def widths(self, output):
+        return [width for _, width in self._steps[output.request_id]]
+
+    def tokens_per_step(self, outputs):
+        lengths = [length for output in outputs for length in self.step_lengths(output)]
+        return sum(lengths) / len(lengths)
+
+    def metric(self, name):
+        return sum(m.value for m in self.llm.get_metrics() if m.name == f"vllm:{name}")
+
+    def said(self, text):
+        return [line for line in self.log if text in line]
+
+
+@contextmanager
+def engine(target, speculative=None, base=TINY, **arguments):
+    from vllm import LLM
+    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+    # vLLM collects garbage a dozen times, which takes longer than the rest of a tiny engine's life.
+    with vllm_log() as log, mock.patch("gc.collect"):
+        running = None
+        try:
+            llm = LLM(str(target), speculative_config=speculative, disable_log_stats=False, **base | arguments)
+            yield (running := Engine(llm, log))
+        finally:
+            if running:
+                llm.llm_engine.engine_core.shutdown()
+                vars(running).clear()
+            llm = None
+            destroy_model_parallel()
+            destroy_distributed_environment()
+            torch.set_grad_enabled(True)

@@ -1,0 +1,87 @@
+"""What the engine should have produced, computed without it."""
+
+from functools import cache
+
+import torch
+from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
+from safetensors.torch import load_file
+
+from dflash_plugin.checkpoint.parse import read_draft
+from dflash_plugin.checkpoint.stored import read_mask_embedding
+from tests.support.tiny_models import load_target
+from tests.support.torch_draft import TorchDraft
+
+
+@cache
+def _run_target(folder, text):
+    with torch.no_grad():
+        return load_target(folder)(torch.tensor([text]), output_hidden_states=True, use_cache=False)
+
+
+def assert_greedy(target_folder, output):
+    """Every token is transformers' choice, with transformers' log-probability if one was asked for."""
+    prompt, (answer,) = list(output.prompt_token_ids), output.outputs
+    tokens = list(answer.token_ids)
+    logprobs = _run_target(target_folder, (*prompt, *tokens)).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    assert tokens == logprobs.argmax(-1).tolist()
+    if answer.logprobs:
+        served = [step[token].logprob for step, token in zip(answer.logprobs, tokens, strict=True)]
+        torch.testing.assert_close(torch.tensor(served), logprobs.amax(-1), atol=2e-4, rtol=0)
+
+
+class AuthorsOracle:
+    """The `dflash` package."""
+
+    def __init__(self, target_folder, draft_folder):
+        self.target_folder, self.target = target_folder, load_target(target_folder)
+        kind = DFlash2DraftModel if read_draft(str(draft_folder)).dflash2 else DFlashDraftModel
+        self.draft = kind.from_pretrained(draft_folder, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def propose(self, text, anchor, depth):
+        states = _run_target(self.target_folder, text).hidden_states
+        block = torch.tensor([[text[anchor]] + [self.draft.mask_token_id] * depth])
+        scale = self.draft.config.dflash_config.get("input_embedding_scale", 1)
+        hidden = self.draft(
+            position_ids=torch.arange(anchor + depth + 1)[None],
+            noise_embedding=self.target.get_input_embeddings()(block) * scale,
+            target_hidden=extract_context_feature(states, self.draft.target_layer_ids)[:, :anchor],
+        )[:, 1:]
+        if isinstance(self.draft, DFlash2DraftModel):
+            return self.draft.propose(hidden, block[:, 0], self.target.lm_head, 0.0)[0][0].tolist()
+        return self.draft.compute_logits(hidden, self.target.lm_head).argmax(-1)[0].tolist()
+
+
+class TorchOracle:
+    """Our own plain reference, for what the authors' package lacks."""
+
+    def __init__(self, target_folder, draft_folder, spec=None, tensors=None):
+        spec, mask = spec or read_draft(str(draft_folder)), draft_folder / "mask_embedding.pt"
+        tensors = tensors or load_file(draft_folder / "model.safetensors")
+        mask_embedding = read_mask_embedding(mask, spec) if mask.exists() else None
+        self.target_folder = target_folder
+        self.draft = TorchDraft(spec, tensors, load_target(target_folder), mask_embedding)
+
+    @torch.no_grad()
+    def propose(self, text, anchor, depth):
+        states = _run_target(self.target_folder, text).hidden_states
+        return self.draft.propose(states, torch.tensor([text]), anchor, depth)
+
+
+def assert_proposals(oracle, output, proposals, limit=None):
+    """`proposals` maps the anchor's position to the tokens. Blocks that reach `limit` are cut short."""
+    text = (*output.prompt_token_ids, *output.outputs[0].token_ids)
+    checked = {p: tokens for p, tokens in proposals.items() if p < len(text) and p + len(tokens) < (limit or 1e9)}
+    assert checked or limit
+    assert checked == {p: oracle.propose(text, p, len(tokens)) for p, tokens in checked.items()}
+
+
+def step_lengths(oracle, text, prompt_length, depth):
+    """The tokens that each verification of a plain chain yields, until the text runs out."""
+    lengths, anchor = [], prompt_length
+    while anchor < len(text) - 1:
+        pairs = zip(oracle.propose(tuple(text), anchor, depth), text[anchor + 1 :], strict=False)
+        agrees = [drafted == true for drafted, true in pairs]
+        lengths.append([*agrees, False].index(False) + 1)
+        anchor += lengths[-1]
+    return lengths

@@ -1,0 +1,45 @@
+"""Folders of tiny models, built on first use and kept for as long as their recipe is unchanged."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support import tiny_models
+
+_HERE = Path(__file__).parent
+_RECIPE = b"".join((_HERE / name).read_bytes() for name in ("tiny_models.py", "torch_draft.py"))
+_CACHE = _HERE.parents[1] / ".pytest_cache" / "models" / hashlib.sha256(_RECIPE).hexdigest()[:12]
+_WRAPPERS = {
+    "kimi": ("mla", tiny_models.wrap_as_kimi),
+    "vision": ("hybrid", tiny_models.wrap_with_vision),
+}
+
+SHARED = _HERE.parents[2] / "shared" / "data"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STARTER = _HERE.parents[1] / "dflash_plugin" / "bundled_draft"
+
+
+class Pair(NamedTuple):
+    target: Path
+    draft: Path
+    text_model: Path  # What transformers runs as the oracle.
+
+
+def _built(name, build):
+    folder, partial = _CACHE / name, _CACHE / f"{name}.partial"
+    if not folder.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        build(partial)
+        partial.rename(folder)
+    return folder
+
+
+def tiny_pair(family):
+    if family in _WRAPPERS:
+        inner, wrap = tiny_pair(_WRAPPERS[family][0]), _WRAPPERS[family][1]
+        return inner._replace(target=_built(family, lambda folder: wrap(inner.target, folder)))
+    target = _built(family, lambda folder: tiny_models.train_target(family, folder))
+    draft = _built(f"{family}-draft", lambda folder: tiny_models.train_draft(target, folder))
+    return Pair(target, draft, target)
