@@ -6,29 +6,22 @@ import time
 from typing import Any
 
 import aiohttp
-from vllm.benchmarks.lib.endpoint_request_func import (
-    RequestFuncInput,
-    RequestFuncOutput,
-    async_request_openai_chat_completions,
-)
 
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import Conversation
 from dflash_plugin.cli.server import Server, StepCounter
+from dflash_plugin.engine.benchmark_client import Reply, timed_chat
 
 
 def send_all(
     server: Server, conversations: list[Conversation], concurrency: int, temperature: float, length: int
-) -> list[RequestFuncOutput]:
-    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, seed: int) -> RequestFuncOutput:
-        request = RequestFuncInput(
-            "", f"{server.url}/v1/chat/completions", 0, length, server.model,
-            extra_body={"messages": conversations[seed], "temperature": temperature, "seed": seed},
-        )  # fmt: skip
+) -> list[Reply]:
+    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, seed: int) -> Reply:
+        body = {"messages": conversations[seed], "temperature": temperature, "seed": seed}
         async with turn:
-            return await async_request_openai_chat_completions(request, session)
+            return await timed_chat(session, server.url, server.model, length, **body)
 
-    async def send_each() -> list[RequestFuncOutput]:
+    async def send_each() -> list[Reply]:
         turn, connector = asyncio.Semaphore(concurrency), aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
             return await asyncio.gather(*(send(session, turn, i) for i in range(len(conversations))))

@@ -73,6 +73,10 @@ class Engine:
         inputs = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
         return self.llm.generate(inputs, params or greedy(), use_tqdm=False, **kwargs)
 
+    def before_each_step(self, action):
+        execute = self.runner.execute_model
+        self.runner.execute_model = lambda *args, **kwargs: (action(), execute(*args, **kwargs))[1]
+
     def proposals(self, output):
         return self._proposals[output.request_id]
 

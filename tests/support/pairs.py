@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import tiny_models
+from tests.support import checkpoints, tiny_models
 
 _HERE = Path(__file__).parent
 _RECIPE = b"".join((_HERE / name).read_bytes() for name in ("tiny_models.py", "torch_draft.py"))
@@ -43,3 +43,15 @@ def tiny_pair(family):
     target = _built(family, lambda folder: tiny_models.train_target(family, folder))
     draft = _built(f"{family}-draft", lambda folder: tiny_models.train_draft(target, folder))
     return Pair(target, draft, target)
+
+
+def for_the_built_in(draft):
+    """A copy that names vLLM's own class, with its taps ascending as that class needs."""
+
+    def build(folder):
+        config, tensors = checkpoints.load(draft)
+        order = sorted(config["dflash_config"]["target_layer_ids"])
+        config, tensors = checkpoints.with_taps_in_order(config, tensors, order)
+        checkpoints.save(folder, config | {"architectures": ["DFlashDraftModelBuiltIn"]}, tensors)
+
+    return _built(f"{draft.name}-built-in", build)

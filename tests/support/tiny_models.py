@@ -1,7 +1,7 @@
 """Tiny targets of each family, and drafts that predict them, trained in seconds.
 
 Their language has one token to a character. Each token follows from the two before it, except
-after a few, where the training text is random. There the target's choice rests on small
+after a few, where the training text tosses a coin. There the target's choice rests on small
 differences, which a draft misses and any fault in the cache disturbs.
 """
 
@@ -59,8 +59,8 @@ def texts(count, length, generator):
     successors = torch.randperm(WORDS, generator=torch.Generator().manual_seed(0))
     words = torch.randint(WORDS, (count, length + 2), generator=generator)
     for i in range(2, length + 2):
-        ruled = successors[(words[:, i - 1] + 7 * (words[:, i - 2] % 2)) % WORDS]
-        words[:, i] = torch.where(words[:, i - 1] % 10 == 0, words[:, i], ruled)
+        coin = words[:, i] % 2 * (words[:, i - 1] % 5 == 0)
+        words[:, i] = successors[(words[:, i - 1] + 7 * (words[:, i - 2] % 2) + 3 * coin) % WORDS]
     return words[:, 2:] + FIRST_WORD
 
 
@@ -103,7 +103,7 @@ def train_target(family, folder):
         batch = texts(*((4, 64) if family.startswith("hybrid") else (8, 48)), generator)
         return model(batch, labels=batch, use_cache=False).loss
 
-    _fit(model.parameters(), loss, 180, 6e-3)
+    _fit(model.parameters(), loss, 140, 6e-3)
     model.save_pretrained(folder)
     _save_tokenizer(folder)
 
@@ -114,7 +114,7 @@ def load_target(folder):
     return model.eval().requires_grad_(False)
 
 
-def train_draft(target_folder, folder, spec=DRAFT):
+def train_draft(target_folder, folder, spec=DRAFT, steps=200):
     target, generator = load_target(target_folder), torch.Generator().manual_seed(0)
     tokens = texts(96, 48, generator)
     states = target(tokens, output_hidden_states=True, use_cache=False).hidden_states
@@ -128,7 +128,7 @@ def train_draft(target_folder, folder, spec=DRAFT):
         labels = tokens[rows].gather(1, (anchors[:, :, None] + 1 + torch.arange(DEPTH)).flatten(1))
         return F.cross_entropy(draft.logits(hidden).flatten(0, 2), labels.flatten())
 
-    _fit(tensors.values(), loss, 200, 1e-2)
+    _fit(tensors.values(), loss, steps, 1e-2)
     write_draft(StoredDraft(spec, {name: x.detach() for name, x in tensors.items()}), folder)
 
 

@@ -1,0 +1,17 @@
+"""vLLM's benchmark client, for one streamed chat completion."""
+
+from typing import Any
+
+import aiohttp
+from vllm.benchmarks.lib.endpoint_request_func import (
+    RequestFuncInput,
+    RequestFuncOutput,
+    async_request_openai_chat_completions,
+)
+
+Reply = RequestFuncOutput
+
+
+async def timed_chat(session: aiohttp.ClientSession, url: str, model: str, length: int, **body: Any) -> Reply:
+    request = RequestFuncInput("", f"{url}/v1/chat/completions", 0, length, model, extra_body=body)
+    return await async_request_openai_chat_completions(request, session)

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from dflash_plugin.cli import main
+from dflash_plugin.cli.check import first_departure
+from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts import read_prompts, read_sets
+from dflash_plugin.cli.report import Report
+
+ASKED = [[{"role": "user", "content": text}] for text in ("Où est $HOME?", "Two\u2028parts")]
+LINES = [json.dumps({"prompt": messages[0]["content"]}, ensure_ascii=False) for messages in ASKED]
+ANSWERED = [{"messages": [*messages, {"role": "assistant", "content": "No."}]} for messages in ASKED]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", "\n".join(LINES)),
+        ("a.JSONL", "\r\n" + "\r\n\r\n".join(LINES) + "\r\n"),
+        ("a", "\n".join(LINES)),
+        ("a.json", json.dumps(ANSWERED, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps({"turns": [m[0]["content"], "And?"]}) for m in ASKED)),
+        ("a.txt", "\r\n\r\n".join(messages[0]["content"] + " " for messages in ASKED)),
+    ],
+)
+def test_prompts_as_people_save_them(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read_prompts(tmp_path / name) == ASKED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n \n", "has no prompts"),
+        (b'{"prompt": "a"}\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
+        (b'{"prompt": "a"}\n{"answer": "b"}\n', "line 2 has no prompt"),
+        (b'{"prompt": "caf\xe9"}', "Save it as UTF-8"),
+    ],
+)
+def test_bad_prompts_name_the_line(content, message, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(CommandError, match=message):
+        read_sets([tmp_path], None)
+
+
+def test_bad_options_fail_before_any_server_starts(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "a", "b", "--add", 'x={"speculator_options": {"lookups": true}}'])
+    assert "Did you mean 'lookup'" in capsys.readouterr().err
+
+
+def test_a_report_keeps_names_as_text_and_never_overwrites(tmp_path):
+    report, name = Report(tmp_path, "target"), "a|<b>$\\oops$"
+    for system, speed in (("plain", 50), (name, 90), (name, 110)):
+        figures = {"tokens_per_second": speed, "first_token_ms": 1, "per_token_ms": 1, "tokens_per_step": 1}
+        report.add(system, {"method": system}, "vllm serve", 1, 0.0, figures)
+    report.finish()
+    assert r"| a\|\<b\>\$\\oops\$ | 100.0 ± 10.0 | 2.00x |" in (tmp_path / "bench.md").read_text()
+    assert report.best() == (name, {"method": name})
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(CommandError, match="holds results already"):
+        Report(tmp_path, "target")
+
+
+def test_a_departures_position_and_margin():
+    def step(token, **others):
+        top = [{"token": t, "logprob": p} for t, p in {token: -0.5, **others}.items()]
+        return {"token": token, "bytes": list(token.encode()), "logprob": -0.5, "top_logprobs": top}
+
+    plain = [step("a"), step("b", c=-0.625, d=-4.5)]
+    assert first_departure(plain, plain) is None
+    assert first_departure(plain, [step("a"), step("c")]) == (1, "'b'", "'c'", 0.125)
+    assert first_departure(plain, [step("a"), step("z")]).margin == 4
+    assert first_departure(plain, plain[:1]) == (1, "'b'", "the end", float("inf"))

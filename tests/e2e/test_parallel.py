@@ -1,0 +1,133 @@
+"""Tensor, data and expert parallelism, in real multi-process servers."""
+
+import json
+import time
+import urllib.request
+from functools import partial
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.server import StepCounter
+from tests.support.engine import PLAIN, dflash, engine, greedy
+from tests.support.oracles import AuthorsOracle, assert_greedy
+from tests.support.pairs import tiny_pair
+from tests.support.serving import complete, serve, together
+from tests.support.tiny_models import DEPTH, VOCAB, prompts
+
+pytestmark = pytest.mark.timeout(420)
+PROMPTS = prompts(5, 18, 40)
+PROBE = ("--worker-cls", "tests.support.probe_worker.ProbeWorker")
+
+
+def steps_of(folder, rank):
+    lines = (folder / rank).read_text().split("\n")[:-1]  # The last may be half written.
+    return [json.loads(line) for line in lines]
+
+
+def assert_authors_proposals(pair, steps):
+    oracle = AuthorsOracle(pair.text_model, pair.draft)
+    proposals = [proposal for step in steps for proposal in step["proposals"]]
+    assert proposals
+    for text, drafted in proposals:
+        assert drafted == oracle.propose(tuple(text), len(text) - 1, DEPTH)
+
+
+def on_rank(server, rank, prompt, tokens):
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    headers = {"Content-Type": "application/json", "X-data-parallel-rank": str(rank)}
+    request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=90) as reply:
+        (choice,) = json.load(reply)["choices"]
+    return SimpleNamespace(prompt_token_ids=prompt, outputs=[SimpleNamespace(token_ids=choice["token_ids"], logprobs=None)])
+
+
+@pytest.mark.parametrize("family", ["dense", "moe", "mla"])
+def test_two_tensor_ranks_propose_what_one_does(family, tmp_path):
+    """The draft has one KV head, so the ranks replicate it."""
+    pair = tiny_pair(family)
+    with engine(pair.target, dflash(pair.draft)) as e:
+        e.generate(PROMPTS, greedy(30))
+        alone = 1 + e.metric("spec_decode_num_accepted_tokens") / e.metric("spec_decode_num_drafts")
+    with serve(pair.target, dflash(pair.draft), "-tp", "2", *PROBE, PROBE_FOLDER=str(tmp_path)) as server:
+        counter = StepCounter(server)
+        for prompt in PROMPTS:
+            assert_greedy(pair.text_model, complete(server, prompt))
+        assert counter.tokens_per_step() == pytest.approx(alone) and alone >= 2
+    first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "0-1")
+    assert first == second
+    assert_authors_proposals(pair, first)
+    gathered = [shape for step in first for operation, shape in step["collectives"] if operation == "all_gather"]
+    assert gathered and all(shape[-1] < VOCAB // 2 for shape in gathered)
+
+
+def test_trees_and_the_budget_on_two_tensor_ranks_with_skewed_clocks_then_a_killed_worker(tmp_path):
+    pair = tiny_pair("dense")
+    sampled = {"temperature": 1.1, "top_k": 9, "seed": 5}
+    with engine(pair.target) as e:
+        expected = list(e.generate(PROMPTS[:1], greedy(80, **sampled))[0].outputs[0].token_ids)
+    with serve(pair.target, dflash(pair.draft, {}), "-tp", "2", *PROBE, PROBE_FOLDER=str(tmp_path)) as server:
+        counter = StepCounter(server)
+        for output in together(*(partial(complete, server, prompt, 150) for prompt in PROMPTS)):
+            assert_greedy(pair.target, output)
+        assert complete(server, PROMPTS[0], 80, **sampled).outputs[0].token_ids == expected
+        assert counter.tokens_per_step() > 1.5
+        assert steps_of(tmp_path, "0-0")[:20] == steps_of(tmp_path, "0-1")[:20]
+
+        workers = [p for p in psutil.Process(server.process.pid).children(True) if "Worker" in " ".join(p.cmdline())]
+        workers[-1].kill()
+        with pytest.raises((CommandError, OSError)):
+            complete(server, PROMPTS[0])
+        server.process.wait(60)
+        assert "died" in server.log
+
+
+def run_uneven_loads(server, pair):
+    """One rank idle; then uneven load; then one rank prefills while the other decodes."""
+    (long,) = prompts(200)
+    outputs = [on_rank(server, 1, PROMPTS[0], 20)]
+    outputs += together(*(partial(on_rank, server, int(i == 0), p, 10 + 8 * i) for i, p in enumerate(PROMPTS)))
+    outputs += together(partial(on_rank, server, 0, PROMPTS[1], 200), lambda: (time.sleep(0.1), on_rank(server, 1, long, 8))[1])
+    for output in outputs:
+        assert_greedy(pair.text_model, output)
+
+
+@pytest.mark.parametrize(("flags", "options"), [((), PLAIN), (("--enable-expert-parallel",), {})], ids=["plain", "ep_trees"])
+def test_two_data_ranks(flags, options, tmp_path):
+    pair, flags = tiny_pair("moe"), ("-dp", "2", "--max-num-batched-tokens", "48", *flags, *PROBE)
+    with serve(pair.target, dflash(pair.draft, options), *flags, PROBE_FOLDER=str(tmp_path)) as server:
+        counter = StepCounter(server)
+        run_uneven_loads(server, pair)
+        assert counter.tokens_per_step() > 1.5
+    first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0")
+    idle = [step for step in first + second if step["idle"]]
+    assert idle and not any(step["wrote"] for step in idle)
+    assert any(b["prefills"] and a["proposals"] and not a["prefills"] for a, b in zip(first, second, strict=False))
+    if options == PLAIN:
+        assert_authors_proposals(pair, first + second)
+
+
+def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
+    pair, flags = tiny_pair("moe"), ("-dp", "2", "-tp", "2", "--max-num-batched-tokens", "48", *PROBE)
+    with serve(pair.target, dflash(pair.draft), *flags, PROBE_FOLDER=str(tmp_path)) as server:
+        run_uneven_loads(server, pair)
+    ranks = [steps_of(tmp_path, name) for name in ("0-0", "0-1", "1-0", "1-1")]
+    steps = list(zip(*ranks, strict=False))
+    assert any(step[0]["idle"] and step[2]["proposals"] and step[0]["collectives"] for step in steps)
+    for step in steps:
+        assert len({tuple(operation for operation, _ in rank["collectives"]) for rank in step}) == 1
+    assert_authors_proposals(pair, ranks[0] + ranks[3])
+
+
+def test_pipeline_parallelism_is_served_by_the_built_in(tmp_path):
+    from tests.support import checkpoints
+
+    pair = tiny_pair("dense")
+    draft = checkpoints.save(tmp_path, *checkpoints.with_taps_in_order(*checkpoints.load(pair.draft), [0, 2]))
+    with serve(pair.target, dflash(draft, None), "-pp", "2") as server:
+        assert "hands over to vLLM's own DFlash, because pipeline parallelism is on" in server.log
+        counter = StepCounter(server)
+        assert_greedy(pair.target, complete(server, PROMPTS[1]))
+        assert counter.tokens_per_step() >= 2

@@ -1,0 +1,69 @@
+"""A stand-in for CUDA graphs: vLLM's own graph managers capture onto tapes and replay them.
+
+A tape refuses host reads and data-dependent shapes, bakes in Python values, and keeps the
+addresses that it saw, as a graph does.
+"""
+
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+from dflash_plugin.cpu import tape
+
+
+class Graph(tape.Tape):
+    replays = 0
+
+    def replay(self):
+        self.replays += 1
+        super().replay()
+
+
+@contextmanager
+def _capturing(graph, *_, **__):
+    with graph.record():
+        yield
+
+
+def use_graph_stand_in(monkeypatch):
+    """Engines started after this capture the target and the draft as they would on a GPU."""
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+    from triton.runtime.interpreter import InterpretedFunction
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    from dflash_plugin.cpu.platform import PortableCpuPlatform
+    from dflash_plugin.cpu.worker import CpuWorker
+
+    launch, update_config = InterpretedFunction.run, PortableCpuPlatform.check_and_update_config
+    warm_up = CpuWorker.compile_or_warm_up_model
+
+    def recorded_launch(kernel, *args, **kwargs):
+        with tape.paused():
+            launch(kernel, *args, **kwargs)
+        tape.note_launch(partial(launch, kernel, *args, **kwargs), args)
+
+    def with_graphs(config):
+        update_config(config)
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        config.compilation_config.decode_cudagraph_capture_request_sizes = [1, 4]
+
+    def warm_up_and_capture(worker):
+        times = warm_up(worker)
+        worker.model_runner.capture_model()
+        return times
+
+    monkeypatch.setattr(InterpretedFunction, "run", recorded_launch)
+    monkeypatch.setattr(PortableCpuPlatform, "check_and_update_config", staticmethod(with_graphs))
+    monkeypatch.setattr(PortableCpuPlatform, "support_static_graph_mode", staticmethod(lambda: True))
+    monkeypatch.setattr(PortableCpuPlatform, "get_global_graph_pool", lambda _: None)
+    monkeypatch.setattr(CpuWorker, "compile_or_warm_up_model", warm_up_and_capture)
+    monkeypatch.setattr(CpuWorker, "_replay_steps", lambda *_, **__: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", _capturing)
+    monkeypatch.setattr(cudagraph_utils, "graph_capture", lambda *_: nullcontext(SimpleNamespace(stream=None)))
+    monkeypatch.setattr(cudagraph_utils, "capture_pool", lambda *_: nullcontext())
+    monkeypatch.setattr(cudagraph_utils, "current_stream", lambda: None)
+    monkeypatch.setattr("vllm.v1.worker.gpu.model_runner.lock_workspace", lambda: None)

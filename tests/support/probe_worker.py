@@ -1,0 +1,55 @@
+"""A worker that writes down what each rank's proposer does, and whose clock is wrong on some ranks."""
+
+import json
+import os
+import random
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from dflash_plugin.cpu.communicator import GlooCommunicator
+from dflash_plugin.cpu.worker import CpuWorker
+from dflash_plugin.engine import trimming
+
+
+class ProbeWorker(CpuWorker):
+    def load_model(self, **kwargs):
+        super().load_model(**kwargs)
+        proposer, collectives = self.model_runner.speculator, []
+        propose, name = proposer.propose, f"{self.parallel_config.data_parallel_index}-{self.rank}"
+        if name != "0-0":
+            trimming.time = SimpleNamespace(perf_counter=lambda: 50 * time.perf_counter() + random.random())
+
+        def noting(operation, run):
+            return lambda communicator, tensor, *args: (
+                collectives.append([operation, list(tensor.shape)]),
+                run(communicator, tensor, *args),
+            )[1]
+
+        for operation in ("all_reduce", "all_gather"):
+            setattr(GlooCommunicator, operation, noting(operation, getattr(GlooCommunicator, operation)))
+
+        def recorded(*args, **kwargs):
+            cache = proposer.model.attentions[0].attn.kv_cache
+            before, batch = cache.clone(), args[0] if args else kwargs["input_batch"]
+            collectives.clear()
+            tokens = propose(*args, **kwargs)
+            texts = proposer.texts.lengths[batch.idx_mapping].tolist()
+            step = {
+                "idle": not args,
+                "prefills": bool(batch.has_prefill),
+                "collectives": collectives,
+                "wrote": not torch.equal(before, cache),
+                "proposals": [
+                    [proposer.texts.tokens[state, :length].tolist(), drafted]
+                    for state, length, drafted, count in zip(batch.idx_mapping, texts, tokens.tolist(), args[5], strict=True)
+                    if count and kwargs["num_speculative_tokens"]
+                ] if args else [],
+            }  # fmt: skip
+            with (Path(os.environ["PROBE_FOLDER"]) / name).open("a") as file:
+                print(json.dumps(step), file=file)
+            return tokens
+
+        proposer.propose = recorded
