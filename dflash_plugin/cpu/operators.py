@@ -1,4 +1,4 @@
-"""The `torch.ops` that vLLM's CPU code expects of its extension."""
+"""What vLLM's code expects of its CPU extension, and of a real Triton backend."""
 
 from functools import cache
 
@@ -33,6 +33,13 @@ def supply_extension() -> None:
         if not hasattr(torch.ops._C, name):  # With a GPU present, the CUDA extension defines some.
             _extension.define(schema)
         _extension.impl(name, function, "CPU" if "Tensor" in schema else "CompositeExplicitAutograd")
+
+
+def supply_device_functions() -> None:
+    """Triton's interpreter lacks libdevice, whose log1p vLLM needs to verify sampled drafts."""
+    from vllm.triton_utils import tl, tldevice
+
+    tldevice.log1p = lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype)
 
 
 def supply_gated_delta() -> None:

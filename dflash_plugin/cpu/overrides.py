@@ -65,18 +65,24 @@ LAUNCHERS = {
 }
 
 
+@cache
+def _plain(name: str) -> str:
+    """BLOCK_SIZE is a tile's size, and must not pass for block_size, which is a page's."""
+    return name if name == "BLOCK_SIZE" else name.lower().removesuffix("_ptr")
+
+
 class _InPlaceOfKernel:
     """A native parameter takes the Triton argument of its name, or the grid's `programs_N`."""
 
     def __init__(self, native: Kernel, original: Any) -> None:
         self._native, self._original = native, original
-        self._names = [name.lower().removesuffix("_ptr") for name in original.arg_names]
+        self._names = [_plain(name) for name in original.arg_names]
         self._assumed = _USUAL.keys() & self._names
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
             given = dict(zip(self._names, args, strict=False))
-            given.update((name.lower().removesuffix("_ptr"), value) for name, value in kwargs.items())
+            given.update((_plain(name), value) for name, value in kwargs.items())
             programs = grid({"BLOCK_SIZE": 1}) if callable(grid) else grid  # Only rows matter then.
             given["programs_0"], given["programs_1"] = (*programs, 1)[:2]
             contents = given.get("write_contents")

@@ -31,6 +31,7 @@ class CpuWorker(CPUWorker):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         operators.supply_extension()
+        operators.supply_device_functions()
         super().__init__(*args, **kwargs)
         parallel = self.parallel_config
         self._neighbours = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)

@@ -14,6 +14,7 @@ _FIRST_ROWS = (0, 4, 12, 0, 8, 2)  # Extra rows in the first steps at a load, to
 _PROBE_EVERY, _PROBE_ROWS = 64, 3
 _RETRY_SHARE = 0.004  # Of the time, spent on draft passes that are not expected to pay.
 _LONGEST_REST = 512
+_LEAST_CHANCE = 0.01  # No row is so cheap that less would pay, whatever noise suggests.
 
 
 class Budget:
@@ -72,7 +73,7 @@ class Budget:
         self, probs: np.ndarray, contexts: np.ndarray, load: Load
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each node's request, best value first; then the tokens and seconds of the first n."""
-        owners, nodes = probs.nonzero()
+        owners, nodes = (probs >= _LEAST_CHANCE).nonzero()
         chances = probs[owners, nodes]
         by_rows = self.costs.of_more_rows(load.rows, len(owners))
         attention = self.costs.per_attended * contexts[owners]
@@ -86,9 +87,9 @@ class Budget:
         return owners, gains, by_rows
 
     def _judge_draft(self, gain: float, requests: int, step_worth: float) -> None:
-        weight = requests / (requests + 24)
+        # After a rest, the old mean is stale.
+        weight = requests / (requests + (3 if self._draft_gain < 0 else 32))
         self._draft_gain += weight * (gain / requests - self._draft_gain)
         if self._draft_gain < 0:
             lost_share = -self._draft_gain * requests / step_worth
             self._rest = min(int(lost_share / _RETRY_SHARE), _LONGEST_REST)
-            self._draft_gain /= 2  # The traffic may have changed by then.

@@ -76,8 +76,8 @@ def test_the_built_in_agrees_with_our_reference(feature, target, tmp_path):
     draft = random_draft(tmp_path, **FEATURES[feature], taps=(0, 2))
     oracle = TorchOracle(target, draft)
     config, tensors = checkpoints.load(draft)
-    checkpoints.save(draft, config | {"architectures": ["DFlashDraftModelBuiltIn"]}, tensors)
-    with engine(target, dflash(draft, None)) as e:
+    theirs = checkpoints.save(tmp_path / "theirs", config | {"architectures": ["DFlashDraftModelBuiltIn"]}, tensors)
+    with engine(target, dflash(theirs, None)) as e:
         assert type(e.runner.speculator).__name__ == "DFlashSpeculator"
         for output in e.generate(PROMPTS, greedy(14)):
             assert_proposals(oracle, output, e.proposals(output))

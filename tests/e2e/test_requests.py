@@ -174,7 +174,7 @@ def test_images_with_m_rope():
 
     pair, results = tiny_pair("vision"), []
     picture = Image.radial_gradient("L").resize((32, 24)).convert("RGB")
-    prompt = {"prompt": "ab<vision><image></vision>cdefg", "multi_modal_data": {"image": picture}}
+    prompt = {"prompt": "ab<|vision_start|><|image_pad|><|vision_end|>cdefg", "multi_modal_data": {"image": picture}}
     for speculative in (None, dflash(pair.draft, PLAIN)):
         with engine(pair.target, speculative, limit_mm_per_prompt={"image": 1, "video": 0}) as e:
             assert e.core.vllm_config.model_config.uses_mrope

@@ -110,9 +110,9 @@ def test_a_last_chunk_is_not_taken_for_a_verify_batch(case, last_chunk):
 def test_a_cache_hit_changes_neither_shared_pages_nor_proposals(case):
     with case.engine() as e:
         (shared,) = prompts(12 * PAGE, seed=5)
-        e.generate([shared + shared[:3]], greedy(4))
+        case.assert_right(e.generate([shared + shared[:3], shared], greedy(8)))
         passes = watch_draft_writes(e)
-        outputs = e.generate([shared, shared + shared[5:6], shared + shared[20:30]], greedy(20))
+        outputs = e.generate([shared + shared[:3], shared + shared[5:6], shared + shared[20:30]], greedy(20))
         case.assert_right(outputs)
         hit = min(output.num_cached_tokens for output in outputs)
         assert hit >= 4 * PAGE
@@ -161,7 +161,7 @@ def test_other_methods_are_untouched(tmp_path):
     pair = tiny_pair("dense")
     config, tensors = checkpoints.load(pair.draft)
     eagle = config | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
-    del eagle["dflash_config"], eagle["layer_types"]
+    del eagle["dflash_config"], eagle["layer_types"], eagle["is_causal"]
     methods = {
         "NgramGPUSpeculator": {"method": "ngram", "prompt_lookup_max": 3},
         "EagleSpeculator": {

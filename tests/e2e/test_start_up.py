@@ -110,14 +110,15 @@ def test_a_sharded_draft_with_a_config_as_people_save_it(pair):
 def test_method_and_depth_may_be_left_out(pair):
     with engine(pair.target, {"model": str(pair.draft), "speculator_options": PLAIN}) as e:
         assert e.said(f"dflash-plugin active: DFlash, {DEPTH} draft tokens")
-        assert e.tokens_per_step(e.generate(prompts(9, 20))) >= 2
+        (output,) = e.generate(prompts(9))
+        assert_proposals(AuthorsOracle(pair.target, pair.draft), output, e.proposals(output))
 
 
 def test_settling_the_options_twice_changes_nothing(pair):
     from vllm.config import replace
 
     first = configure(pair, dflash(pair.draft, {})).speculative_config
-    second = replace(first)
+    second = replace(first, prompt_lookup_min=None, prompt_lookup_max=None)
     assert (second.num_speculative_tokens, second.speculator_config.num_query_tokens) == (31, DEPTH + 1)
     assert second.speculator_options == first.speculator_options
 

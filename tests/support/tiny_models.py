@@ -59,7 +59,7 @@ def texts(count, length, generator):
     successors = torch.randperm(WORDS, generator=torch.Generator().manual_seed(0))
     words = torch.randint(WORDS, (count, length + 2), generator=generator)
     for i in range(2, length + 2):
-        coin = words[:, i] % 2 * (words[:, i - 1] % 5 == 0)
+        coin = words[:, i] % 2 * (words[:, i - 1] % 8 == 0)
         words[:, i] = successors[(words[:, i - 1] + 7 * (words[:, i - 2] % 2) + 3 * coin) % WORDS]
     return words[:, 2:] + FIRST_WORD
 
@@ -82,7 +82,7 @@ def _fit(parameters, loss_of_batch, steps, rate):
 
 def _save_tokenizer(folder):
     characters = string.ascii_letters + string.digits + string.punctuation + " \n"
-    names = ["<unk>", "<mask>", "<end>", "<image>", "<video>", "<vision>", "</vision>", "<spare>", *characters]
+    names = ["<unk>", "<mask>", "<end>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "<spare>", *characters]
     names += [f"<{i}>" for i in range(len(names), VOCAB)]
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [], unk_token="<unk>"))
     tokenizer.decoder = decoders.Fuse()
@@ -103,7 +103,7 @@ def train_target(family, folder):
         batch = texts(*((4, 64) if family.startswith("hybrid") else (8, 48)), generator)
         return model(batch, labels=batch, use_cache=False).loss
 
-    _fit(model.parameters(), loss, 140, 6e-3)
+    _fit(model.parameters(), loss, 160, 6e-3)
     model.save_pretrained(folder)
     _save_tokenizer(folder)
 
@@ -114,7 +114,7 @@ def load_target(folder):
     return model.eval().requires_grad_(False)
 
 
-def train_draft(target_folder, folder, spec=DRAFT, steps=200):
+def train_draft(target_folder, folder, spec=DRAFT, steps=300):
     target, generator = load_target(target_folder), torch.Generator().manual_seed(0)
     tokens = texts(96, 48, generator)
     states = target(tokens, output_hidden_states=True, use_cache=False).hidden_states
@@ -167,12 +167,7 @@ def wrap_with_vision(text_folder, folder):
     model.lm_head.load_state_dict(text.lm_head.state_dict())
     model.save_pretrained(folder)
     _save_tokenizer(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        folder,
-        extra_special_tokens=dict(
-            image_token="<image>", video_token="<video>", vision_start_token="<vision>", vision_end_token="</vision>"
-        ),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sizes = dict(patch_size=4, merge_size=2, size={"shortest_edge": 64, "longest_edge": 1024})
     transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**sizes), tokenizer, transformers.Qwen3VLVideoProcessor(**sizes)

@@ -5,6 +5,7 @@ A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. If the f
 never compete for cores.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import inspect
@@ -34,6 +35,8 @@ _ABSENT = (0, 2)
 
 KERNELS: list["Kernel"] = []
 
+with contextlib.suppress(RuntimeError):  # Without F16C, float16 conversions are calls into this.
+    llvm.load_library_permanently("libgcc_s.so.1")
 _openmp = ctypes.CDLL(torch._C.__file__)
 _openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
 _openmp.GOMP_parallel.restype = None

@@ -14,8 +14,9 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from dflash_plugin.cpu.native import lang
@@ -24,8 +25,8 @@ from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import copy, share
 
 llvm.initialize_native_asmparser()
-CPU_FEATURES = llvm.get_host_cpu_features()
-LANES = 16 if CPU_FEATURES.get("avx512f") else 8
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
 PANEL = 2 * LANES  # Output columns that are stored, and computed, together.
 GROUP = 2 * PANEL
 TILE_ROWS = 6  # 6 x 2 sums, two weights and one input fill 16 vector registers.
@@ -47,7 +48,7 @@ def _load_panel_row(b: ir.IRBuilder, weights: ir.Value, step: ir.Value, tag: int
 
 def _accumulate(b: ir.IRBuilder, total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
     """total + x * y, in place. LLVM's own choice of x86 registers spills and runs 2x slower."""
-    if not CPU_FEATURES.get("fma"):
+    if "+fma" not in _FEATURES.split(","):
         return lang.call_llvm(b, "fmuladd", x, y, total)
     signature = ir.FunctionType(x.type, [x.type] * 3)
     return b.asm(signature, "vfmadd231ps $2, $1, $0", "=v,v,v,0", [x, y, total], True)
