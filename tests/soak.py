@@ -73,12 +73,22 @@ def main():
             wrong += sum(not right for right in pool.map(is_right, indices, timeout=1800))
             sizes.append(round(memory(server)))
         time.sleep(1)
-        preemptions, usage, running = server.metrics("num_preemptions_total", "kv_cache_usage_perc", "num_requests_running")
-        print(f"{wrong} wrong of {arguments.requests}; {preemptions:.0f} preemptions; cache in use at the end {usage:.1%}")
+        preemptions, usage, running = server.metrics(
+            "num_preemptions_total", "kv_cache_usage_perc", "num_requests_running"
+        )
+        print(
+            f"{wrong} wrong of {arguments.requests}; {preemptions:.0f} preemptions; cache in use at the end {usage:.1%}"
+        )
         print(f"{counter.tokens_per_step():.2f} tokens per step; MiB after each quarter: {sizes}")
-        assert not wrong and preemptions and not usage and not running and sizes[-1] < 1.03 * sizes[1]
+        assert (
+            not wrong and preemptions and not usage and not running and sizes[-1] < 1.03 * sizes[1]
+        )
 
-        next(p for p in psutil.Process(server.process.pid).children(True) if "EngineCore" in " ".join(p.cmdline())).kill()
+        next(
+            p
+            for p in psutil.Process(server.process.pid).children(True)
+            if "EngineCore" in " ".join(p.cmdline())
+        ).kill()
         try:
             answer(server, 0)
         except (CommandError, OSError):

@@ -12,14 +12,24 @@ MAY_IMPORT = {
     "dflash_plugin/drafting": {"drafting", "dflash_kernels"},
     "dflash_plugin/engine": {"engine", "drafting", "checkpoint", "dflash_kernels", "vllm"},
     "dflash_plugin/cpu": {"cpu", "engine", "drafting", "dflash_kernels", "vllm"},
-    "dflash_plugin/cli": {"cli", "cpu", "engine", "drafting", "checkpoint", "compatibility", "dflash_kernels"},
+    "dflash_plugin/cli": {
+        "cli",
+        "cpu",
+        "engine",
+        "drafting",
+        "checkpoint",
+        "compatibility",
+        "dflash_kernels",
+    },
 }
 
 
 def imported_by(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            for name in [node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names]:
+            for name in (
+                [node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names]
+            ):
                 if name.startswith(("dflash_", "vllm")):
                     yield name.removeprefix("dflash_plugin.").partition(".")[0]
 

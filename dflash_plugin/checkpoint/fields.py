@@ -56,13 +56,17 @@ class Fields:
 
     def integers(self, key: str, low: int, high: int, default: Any = REQUIRED) -> Any:
         def is_valid(value: Any) -> bool:
-            return isinstance(value, list) and all(type(x) is int and low <= x <= high for x in value)
+            return isinstance(value, list) and all(
+                type(x) is int and low <= x <= high for x in value
+            )
 
         return self._get(key, default, f"a list of whole numbers from {low} to {high}", is_valid)
 
     def number(self, key: str, default: Any = REQUIRED, above: float = 0) -> Any:
         wanted = "a finite number" + (f" above {above}" if math.isfinite(above) else "")
-        return self._get(key, default, wanted, lambda x: type(x) in (int, float) and above < x < 1e30)
+        return self._get(
+            key, default, wanted, lambda x: type(x) in (int, float) and above < x < 1e30
+        )
 
     def flag(self, key: str, default: Any = REQUIRED) -> Any:
         value = self._get(key, default, "true or false", lambda x: x in (True, False))

@@ -30,7 +30,10 @@ _NESTED_KEYS = {
     "logit_scale": "output_multiplier",
     "embedding_scale": "input_embedding_scale",
     **{key: key for key in ("block_size", "final_logit_softcapping", "sample_from_anchor")},
-    **{key: key for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")},
+    **{
+        key: key
+        for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+    },
 }
 _ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
@@ -120,7 +123,9 @@ def _config(
     def translated(keys: dict[str, str]) -> dict[str, Any]:
         return {ours: values[theirs] for theirs, ours in keys.items() if theirs in values}
 
-    mask, tokens = (reader.get_field(f"tokenizer.ggml.{key}") for key in ("mask_token_id", "tokens"))
+    mask, tokens = (
+        reader.get_field(f"tokenizer.ggml.{key}") for key in ("mask_token_id", "tokens")
+    )
     vocab_size = values.get("vocab_size") or (tokens and len(tokens.data))
     if not vocab_size:
         raise DraftError(f"{path} has neither tokenizer.ggml.tokens nor dflash.vocab_size.")
@@ -133,7 +138,9 @@ def _config(
     if config.get("sliding_window") and isinstance(pattern, list):
         config["layer_types"] = ["sliding_attention" if x else "full_attention" for x in pattern]
     if "fc.weight" in tensors and values["target_layers"]:
-        config["target_hidden_size"] = tensors["fc.weight"].shape[-1] // len(values["target_layers"])
+        config["target_hidden_size"] = tensors["fc.weight"].shape[-1] // len(
+            values["target_layers"]
+        )
     return config | {
         "architectures": ["DFlash2DraftModel" if "selector_rank" in values else "DFlashDraftModel"],
         "vocab_size": vocab_size,

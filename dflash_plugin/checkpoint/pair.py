@@ -62,7 +62,9 @@ def _taps(draft: DraftSpec, target: TargetSpec) -> Iterator[Finding]:
     taps = list(fit_to_target(draft, target).taps or ())
     if draft.taps is None:
         message = f"The draft lists no taps, so the authors' default is used: {taps}."
-        yield Finding("warning", "taps", message, "Set dflash_config.target_layer_ids if it differs.")
+        yield Finding(
+            "warning", "taps", message, "Set dflash_config.target_layer_ids if it differs."
+        )
     if beyond := [tap for tap in taps if not -1 <= tap < target.layers]:
         message = f"The draft taps layer {beyond[0]}, but the target has {target.layers} layers."
         yield Finding("error", "taps", message, _OTHER_DRAFT)
@@ -80,7 +82,9 @@ def _settings(
     if target.dtype == "float16":
         outcome = "can overflow in" if draft.quantization else "is computed in bfloat16, not"
         message = f"The draft {outcome} float16, whose range is too small for it."
-        yield Finding("warning", "dtype", message, "Pass --dtype bfloat16 to use one type for both.")
+        yield Finding(
+            "warning", "dtype", message, "Pass --dtype bfloat16 to use one type for both."
+        )
     if draft.heads % ranks or max(draft.kv_heads, ranks) % min(draft.kv_heads, ranks):
         message = (
             f"The draft's {draft.heads} heads and {draft.kv_heads} KV heads cannot be shared "

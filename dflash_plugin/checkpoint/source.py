@@ -50,7 +50,9 @@ def _from_hub(model: str, revision: str | None, patterns: list[str] | None) -> P
     try:
         if patterns is None:
             return Path(huggingface_hub.hf_hub_download(model, CONFIG, revision=revision))
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
+        )
     except Exception as error:  # The hub's and its HTTP client's errors share no base class.
         wanted = repr(model) + (f" at revision {revision!r}" if revision else "")
         reason = str(error).strip().partition("\n")[0]

@@ -87,7 +87,9 @@ class DraftSpec:
             "draft_vocab_size": self.draft_vocab_size,
             "target_hidden_size": self.tap_width,
             "num_target_layers": self.target_layers,
-            "layer_types": ["sliding_attention" if x.window else "full_attention" for x in self.layers],
+            "layer_types": [
+                "sliding_attention" if x.window else "full_attention" for x in self.layers
+            ],
             "sliding_window": window,
             "use_sliding_window": window is not None,
             "is_causal": causal.pop() if len(causal) == 1 else None,

@@ -30,7 +30,9 @@ def read_mask_embedding(path: Path, spec: DraftSpec) -> torch.Tensor:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
-        raise DraftError(f"{path} is damaged, or holds more than tensors. Fetch it again.") from None
+        raise DraftError(
+            f"{path} is damaged, or holds more than tensors. Fetch it again."
+        ) from None
     if isinstance(content, dict):
         if (mask_id := content.get("mask_token_id", spec.mask_id)) != spec.mask_id:
             raise DraftError(
@@ -60,7 +62,9 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if not overwrite:
         raise DraftError(f"{folder} exists. Choose another folder, or pass --overwrite.")
     kept = {".json", ".safetensors", ".pt", ".md"}
-    is_draft = (folder / source.CONFIG).is_file() and all(p.suffix in kept for p in folder.iterdir())
+    is_draft = (folder / source.CONFIG).is_file() and all(
+        p.suffix in kept for p in folder.iterdir()
+    )
     if not is_draft:
         raise DraftError(f"{folder} holds more than a draft, so it is kept. Choose another folder.")
 

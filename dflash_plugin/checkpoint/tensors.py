@@ -46,7 +46,12 @@ def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
         "mlp.up_proj.weight": (inner, hidden),
         "mlp.down_proj.weight": (hidden, inner),
     }
-    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+    attention = {
+        "q": (queries, hidden),
+        "k": (keys, hidden),
+        "v": (keys, hidden),
+        "o": (hidden, queries),
+    }
     for name, shape in attention.items():
         layer[f"self_attn.{name}_proj.weight"] = shape
         if spec.bias:

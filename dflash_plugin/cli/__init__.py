@@ -11,7 +11,9 @@ from dflash_plugin.cli.errors import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("dflash-plugin", description="DFlash speculative decoding for vLLM.")
+    parser = argparse.ArgumentParser(
+        "dflash-plugin", description="DFlash speculative decoding for vLLM."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (demo, doctor, convert, bench, check):
         name = module.__name__.rpartition(".")[2]

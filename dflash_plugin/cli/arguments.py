@@ -20,7 +20,9 @@ def positive(text: str) -> int:
 def speculative_settings(text: str) -> dict[str, Any]:
     try:
         settings = json.loads(text)
-        if not isinstance(settings, dict) or not isinstance(settings.get("speculator_options", {}), dict):
+        if not isinstance(settings, dict) or not isinstance(
+            settings.get("speculator_options", {}), dict
+        ):
             raise ValueError("it and its speculator_options must be JSON objects")
         parse_options(settings.get("speculator_options"), Options())
     except ValueError as error:
@@ -32,7 +34,9 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
     """A pair, how to serve it, and what to ask it."""
     parser.add_argument("target", metavar="TARGET")
     parser.add_argument("draft", metavar="DRAFT")
-    parser.add_argument("--num-speculative-tokens", type=positive, metavar="K", help="default: as trained")
+    parser.add_argument(
+        "--num-speculative-tokens", type=positive, metavar="K", help="default: as trained"
+    )
     parser.add_argument(
         "--speculative-config", type=speculative_settings, default={}, metavar="JSON",
         help="more keys for the plugin's, such as speculator_options",
@@ -46,7 +50,9 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
         help="JSONL or text files of prompts, or folders of them; default: a small built-in set",
     )  # fmt: skip
     parser.add_argument("--num-prompts", type=positive, metavar="N", help="the most from each file")
-    parser.add_argument("--output-len", type=positive, default=128, metavar="N", help="default: 128")
+    parser.add_argument(
+        "--output-len", type=positive, default=128, metavar="N", help="default: 128"
+    )
 
 
 def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -54,7 +60,9 @@ def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
     from dflash_plugin.cli.doctor import pair_findings
 
     depth = arguments.num_speculative_tokens
-    if errors := [f for f in pair_findings(arguments.target, arguments.draft, depth) if f.level == "error"]:
+    if errors := [
+        f for f in pair_findings(arguments.target, arguments.draft, depth) if f.level == "error"
+    ]:
         raise CommandError(" ".join(map(str, errors)))
     depth = depth or read_draft(arguments.draft).trained_depth
     return {"method": "dflash", "model": arguments.draft, "num_speculative_tokens": depth}

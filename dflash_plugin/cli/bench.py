@@ -9,13 +9,23 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dflash_plugin.cli.arguments import add_deployment, dflash_config, positive, speculative_settings
+from dflash_plugin.cli.arguments import (
+    add_deployment,
+    dflash_config,
+    positive,
+    speculative_settings,
+)
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import BUILT_IN, read_prompts, read_sets
 from dflash_plugin.cli.report import Report
 from dflash_plugin.cli.server import Server
 
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 8}
+_NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 5,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 8,
+}
 _WARM_UP_PROMPTS = 6
 
 
@@ -42,8 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one more system, with these keys changed: ngram's if NAME starts with 'ngram', "
         "vLLM's own DFlash's if with 'built-in', else the plugin's",
     )  # fmt: skip
-    parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="systems to leave out")
-    parser.add_argument("--result-dir", type=Path, metavar="DIR", help="default: a new bench-<time> folder")
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="NAME", help="systems to leave out"
+    )
+    parser.add_argument(
+        "--result-dir", type=Path, metavar="DIR", help="default: a new bench-<time> folder"
+    )
 
 
 def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
@@ -51,7 +65,13 @@ def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     plugin = dflash | arguments.speculative_config
     systems = {"plain": None, "ngram": _NGRAM, "built-in": dflash, "plugin": plugin}
     for name, changes in arguments.add:
-        base = _NGRAM if name.startswith("ngram") else dflash if name.startswith("built-in") else plugin
+        base = (
+            _NGRAM
+            if name.startswith("ngram")
+            else dflash
+            if name.startswith("built-in")
+            else plugin
+        )
         systems[name] = base | changes
     if unknown := set(arguments.skip) - set(systems):
         raise CommandError(f"--skip names {min(unknown)!r}; the systems are {', '.join(systems)}.")
@@ -62,7 +82,9 @@ def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
 
 def run(arguments: argparse.Namespace) -> int:
     sets, systems = read_sets(arguments.dataset_path, arguments.num_prompts), _systems(arguments)
-    report = Report(arguments.result_dir or Path(time.strftime("bench-%Y%m%d-%H%M%S")), arguments.target)
+    report = Report(
+        arguments.result_dir or Path(time.strftime("bench-%Y%m%d-%H%M%S")), arguments.target
+    )
     from dflash_plugin.cli.load import measure, send_all
 
     warm_up = read_prompts(BUILT_IN)[-_WARM_UP_PROMPTS:]
@@ -71,19 +93,34 @@ def run(arguments: argparse.Namespace) -> int:
         for name, speculative in systems.items():
             # With the cache on, a repeat would not pay for its prompts.
             flags = ["--no-enable-prefix-caching", *arguments.serve_args]
-            server = Server(arguments.target, speculative, flags, built_in=name.startswith("built-in"))
+            server = Server(
+                arguments.target, speculative, flags, built_in=name.startswith("built-in")
+            )
             print(f"{name}: {server.command}", flush=True)
             with server:
                 for concurrency, temperature in loads:
-                    crowd = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
-                    send_all(server, crowd, concurrency, temperature, arguments.output_len // (1 + concurrency // 8) + 1)
+                    crowd = list(
+                        itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up)))
+                    )
+                    send_all(
+                        server,
+                        crowd,
+                        concurrency,
+                        temperature,
+                        arguments.output_len // (1 + concurrency // 8) + 1,
+                    )
                     for repeat in range(arguments.repeats):
-                        figures = measure(server, sets, concurrency, temperature, arguments.output_len)
-                        report.add(name, speculative, server.command, concurrency, temperature, figures)
+                        figures = measure(
+                            server, sets, concurrency, temperature, arguments.output_len
+                        )
+                        report.add(
+                            name, speculative, server.command, concurrency, temperature, figures
+                        )
                         print(
                             f"  concurrency {concurrency}, temperature {temperature:g}, run {repeat + 1} of "
-                            f"{arguments.repeats}: {figures['tokens_per_second']:.1f} tokens/s", flush=True,
-                        )  # fmt: skip
+                            f"{arguments.repeats}: {figures['tokens_per_second']:.1f} tokens/s",
+                            flush=True,
+                        )
     finally:
         if report.runs:
             report.finish()

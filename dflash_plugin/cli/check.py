@@ -16,7 +16,9 @@ class Departure(NamedTuple):
     position: int
     expected: str
     found: str
-    margin: float  # By which the target preferred `expected`; a lower limit if `found` was far down.
+    margin: (
+        float  # By which the target preferred `expected`; a lower limit if `found` was far down.
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,9 @@ def first_departure(plain: list[dict[str, Any]], drafted: list[dict[str, Any]]) 
     if len(plain) == len(drafted):
         return None
     position = min(len(plain), len(drafted))
-    expected_text, found_text = (_shown(x[position]) if position < len(x) else "the end" for x in (plain, drafted))
+    expected_text, found_text = (
+        _shown(x[position]) if position < len(x) else "the end" for x in (plain, drafted)
+    )
     return Departure(position, expected_text, found_text, float("inf"))
 
 
@@ -41,7 +45,9 @@ def _shown(entry: dict[str, Any]) -> str:
     return repr(bytes(entry.get("bytes") or ()).decode(errors="replace"))
 
 
-def _answers(server: Server, conversations: list[Conversation], length: int) -> list[list[dict[str, Any]]]:
+def _answers(
+    server: Server, conversations: list[Conversation], length: int
+) -> list[list[dict[str, Any]]]:
     body = {"temperature": 0, "max_tokens": length, "logprobs": True, "top_logprobs": 20}
     body["return_tokens_as_token_ids"] = True
     replies = (server.post("/v1/chat/completions", {**body, "messages": m}) for m in conversations)
@@ -50,7 +56,11 @@ def _answers(server: Server, conversations: list[Conversation], length: int) -> 
 
 def run(arguments: argparse.Namespace) -> int:
     sets = read_sets(arguments.dataset_path, arguments.num_prompts)
-    prompts = {f"{name} #{i}": messages for name, found in sets.items() for i, messages in enumerate(found, 1)}
+    prompts = {
+        f"{name} #{i}": messages
+        for name, found in sets.items()
+        for i, messages in enumerate(found, 1)
+    }
     answers = []
     for speculative in (None, dflash_config(arguments) | arguments.speculative_config):
         server = Server(arguments.target, speculative, arguments.serve_args)

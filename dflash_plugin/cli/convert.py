@@ -25,7 +25,11 @@ def run(arguments: argparse.Namespace) -> int:
     check_destination(destination, arguments.overwrite)
     try:
         is_gguf = path is not None and source.is_gguf(path)
-        draft = read_gguf(path) if path and is_gguf else read_safetensors(arguments.source, arguments.revision)
+        draft = (
+            read_gguf(path)
+            if path and is_gguf
+            else read_safetensors(arguments.source, arguments.revision)
+        )
     except BuiltInOnly as why:
         raise CommandError(f"{arguments.source} cannot be converted, because {why}.") from None
     write_draft(draft, destination, arguments.overwrite)

@@ -13,7 +13,9 @@ _TIMED = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--print-draft", action="store_true", help="print the bundled draft's folder")
+    parser.add_argument(
+        "--print-draft", action="store_true", help="print the bundled draft's folder"
+    )
 
 
 def _ask(server: Server, messages: Conversation, shows: bool = False) -> int:
@@ -41,7 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
     with server:
         print(f"> {shown[0]['content']}\n", flush=True)
         _ask(server, shown, shows=True)
-        print(f"\n\nTiming {_TIMED} more prompts, then the same on a server without DFlash.", flush=True)
+        print(
+            f"\n\nTiming {_TIMED} more prompts, then the same on a server without DFlash.",
+            flush=True,
+        )
         speed, tokens_per_step = _measure(server, timed)
     with Server(TARGET) as server:
         _ask(server, shown)

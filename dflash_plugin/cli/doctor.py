@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="as for vllm serve; the default is the target's")
     parser.add_argument("--revision", help="of the draft")
     parser.add_argument("--require-gpu", action="store_true", help="fail if vLLM would use the CPU")
-    parser.add_argument("--run-kernels", action="store_true", help="also run each kernel against its reference")
+    parser.add_argument(
+        "--run-kernels", action="store_true", help="also run each kernel against its reference"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,7 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
         )  # fmt: skip
     will_serve = all(finding.level != "error" for finding in findings)
     if arguments.json:
-        print(json.dumps({"version": 1, "ok": will_serve, "findings": list(map(asdict, findings))}, indent=2))
+        print(
+            json.dumps(
+                {"version": 1, "ok": will_serve, "findings": list(map(asdict, findings))}, indent=2
+            )
+        )
     else:
         for finding in findings:
             print(f"{finding.level:8}{finding.check}: {finding}")
@@ -53,7 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def pair_findings(
-    target: str, draft: str, depth: int | None, ranks: int = 1, dtype: str | None = None, revision: str | None = None
+    target: str,
+    draft: str,
+    depth: int | None,
+    ranks: int = 1,
+    dtype: str | None = None,
+    revision: str | None = None,
 ) -> list[Finding]:
     try:
         draft_spec, target_spec = read_draft(draft, revision), read_target(target)
@@ -84,7 +95,10 @@ def _gpu_count() -> int:
 
 def _install(requires_gpu: bool, runs_kernels: bool) -> Iterator[Finding]:
     try:
-        versions = {name: metadata.version(name) for name in ("dflash-plugin", "vllm", "torch", "triton", "numba")}
+        versions = {
+            name: metadata.version(name)
+            for name in ("dflash-plugin", "vllm", "torch", "triton", "numba")
+        }
     except metadata.PackageNotFoundError as missing:
         yield Finding("error", "versions", f"{missing.name} is not installed.", _REINSTALL)
         return
@@ -116,11 +130,15 @@ def _install(requires_gpu: bool, runs_kernels: bool) -> Iterator[Finding]:
         yield from _kernels(bool(gpus))
     else:
         kind = "Native code" if on_cpu else "Triton"
-        yield Finding("ok", "kernels", f"{kind}, compiled at first start. --run-kernels tests them.")
+        yield Finding(
+            "ok", "kernels", f"{kind}, compiled at first start. --run-kernels tests them."
+        )
 
 
 def _entry_points(on_cpu: bool) -> Iterator[Finding]:
-    needed = {"dflash": "vllm.general_plugins"} | ({"dflash_cpu": "vllm.platform_plugins"} if on_cpu else {})
+    needed = {"dflash": "vllm.general_plugins"} | (
+        {"dflash_cpu": "vllm.platform_plugins"} if on_cpu else {}
+    )
     allowed = os.environ.get("VLLM_PLUGINS")
     for name, group in needed.items():
         if name not in metadata.entry_points(group=group).names:
@@ -143,6 +161,8 @@ def _kernels(on_gpu: bool) -> Iterator[Finding]:
         use_native_ops()
     faults = replace_faulty(ALL_OPS, torch.bfloat16, torch.device("cuda" if on_gpu else "cpu"))
     for op, fault in faults.items():
-        yield Finding("error", "kernels", f"{op} differs from its reference: {fault}", "Please report this.")
+        yield Finding(
+            "error", "kernels", f"{op} differs from its reference: {fault}", "Please report this."
+        )
     if not faults:
         yield Finding("ok", "kernels", f"All {len(ALL_OPS)} equal their references.")

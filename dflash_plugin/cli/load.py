@@ -14,7 +14,11 @@ from dflash_plugin.engine.benchmark_client import Reply, timed_chat
 
 
 def send_all(
-    server: Server, conversations: list[Conversation], concurrency: int, temperature: float, length: int
+    server: Server,
+    conversations: list[Conversation],
+    concurrency: int,
+    temperature: float,
+    length: int,
 ) -> list[Reply]:
     async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, seed: int) -> Reply:
         body = {"messages": conversations[seed], "temperature": temperature, "seed": seed}
@@ -23,19 +27,29 @@ def send_all(
 
     async def send_each() -> list[Reply]:
         turn, connector = asyncio.Semaphore(concurrency), aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-            return await asyncio.gather(*(send(session, turn, i) for i in range(len(conversations))))
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout()
+        ) as session:
+            return await asyncio.gather(
+                *(send(session, turn, i) for i in range(len(conversations)))
+            )
 
     replies = asyncio.run(send_each())
     for number, reply in enumerate(replies, 1):
         if not reply.success:
             cause = reply.error.strip().rpartition("\n")[2]
-            raise CommandError(f"Prompt {number} failed ({cause}). Is it longer than --max-model-len?")
+            raise CommandError(
+                f"Prompt {number} failed ({cause}). Is it longer than --max-model-len?"
+            )
     return replies
 
 
 def measure(
-    server: Server, sets: dict[str, list[Conversation]], concurrency: int, temperature: float, length: int
+    server: Server,
+    sets: dict[str, list[Conversation]],
+    concurrency: int,
+    temperature: float,
+    length: int,
 ) -> dict[str, Any]:
     """Rates are geometric means over the sets. Sets too small for the load are run as one."""
     if concurrency > min(map(len, sets.values())):
@@ -55,6 +69,8 @@ def measure(
             for key in ("tokens_per_second", "tokens_per_step")
         },
         "first_token_ms": 1000 * statistics.mean(reply.ttft for reply in replies),
-        "per_token_ms": 1000 * decode_seconds / max(sum(reply.output_tokens - 1 for reply in replies), 1),
+        "per_token_ms": 1000
+        * decode_seconds
+        / max(sum(reply.output_tokens - 1 for reply in replies), 1),
         "sets": by_set,
     }

@@ -39,7 +39,11 @@ def _hardware() -> dict[str, Any]:
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         gpus = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
-    return {"cpu": cpu[1] if cpu else platform.machine(), "cores": len(os.sched_getaffinity(0)), "gpus": gpus}
+    return {
+        "cpu": cpu[1] if cpu else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "gpus": gpus,
+    }
 
 
 def _as_text(name: str) -> str:
@@ -59,17 +63,28 @@ class Report:
             "command": shlex.join(["dflash-plugin", *sys.argv[1:]]),
             "target": target,
             "hardware": _hardware(),
-            "versions": {name: metadata.version(name) for name in ("dflash-plugin", "vllm", "torch")},
+            "versions": {
+                name: metadata.version(name) for name in ("dflash-plugin", "vllm", "torch")
+            },
             "runs": self.runs,
         }
 
     def add(
-        self, system: str, speculative: Any, command: str, concurrency: int, temperature: float, figures: dict[str, Any]
+        self,
+        system: str,
+        speculative: Any,
+        command: str,
+        concurrency: int,
+        temperature: float,
+        figures: dict[str, Any],
     ) -> None:
         """Saves at once, so that a killed run keeps what it finished."""
         run = {"system": system, "speculative_config": speculative, "server_command": command}
         self.runs.append(run | {"concurrency": concurrency, "temperature": temperature} | figures)
-        for name, text in (("bench.json", json.dumps(self._content, indent=2)), ("bench.md", self.table())):
+        for name, text in (
+            ("bench.json", json.dumps(self._content, indent=2)),
+            ("bench.md", self.table()),
+        ):
             (partial := self.folder / f".{name}").write_text(text + "\n")
             partial.replace(self.folder / name)
 
@@ -81,7 +96,11 @@ class Report:
         for key, runs in sorted(groups.items(), key=lambda item: item[0][1:]):
             speeds = [run["tokens_per_second"] for run in runs]
             spread = (max(speeds) - min(speeds)) / 2 if len(runs) > 1 else None
-            rows.append(Row(*key, spread, *(statistics.mean(run[name] for run in runs) for name in _FIGURES)))
+            rows.append(
+                Row(
+                    *key, spread, *(statistics.mean(run[name] for run in runs) for name in _FIGURES)
+                )
+            )
         return rows
 
     def table(self) -> str:
@@ -93,7 +112,9 @@ class Report:
         ]
         for row in rows:
             spread = "" if row.spread is None else f" ± {row.spread:.1f}"
-            speed_up = f"{row.tokens_per_second / plain[row[1:3]]:.2f}x" if row[1:3] in plain else ""
+            speed_up = (
+                f"{row.tokens_per_second / plain[row[1:3]]:.2f}x" if row[1:3] in plain else ""
+            )
             lines.append(
                 f"| {row.concurrency} | {row.temperature:g} | {_as_text(row.system)} "
                 f"| {row.tokens_per_second:.1f}{spread} | {speed_up} | {row.first_token_ms:.0f} "
@@ -119,11 +140,25 @@ class Report:
         figure = Figure(figsize=(7, 0.3 * sum(heights) + 0.4), layout="constrained")
         panels = figure.subplots(len(by_load), squeeze=False, height_ratios=heights)[:, 0]
         for axes, ((concurrency, temperature), rows) in zip(panels, by_load.items(), strict=True):
-            colours = ["#8c8c8c" if r.system.startswith(("plain", "ngram", "built-in")) else "#2468b4" for r in rows]
-            speeds, spreads = [row.tokens_per_second for row in rows], [row.spread or 0 for row in rows]
-            axes.bar_label(axes.barh(range(len(rows)), speeds, xerr=spreads, color=colours), fmt="%.0f", padding=3)
+            colours = [
+                "#8c8c8c" if r.system.startswith(("plain", "ngram", "built-in")) else "#2468b4"
+                for r in rows
+            ]
+            speeds, spreads = (
+                [row.tokens_per_second for row in rows],
+                [row.spread or 0 for row in rows],
+            )
+            axes.bar_label(
+                axes.barh(range(len(rows)), speeds, xerr=spreads, color=colours),
+                fmt="%.0f",
+                padding=3,
+            )
             axes.set_yticks(range(len(rows)), [row.system for row in rows], parse_math=False)
-            axes.set_title(f"Tokens/s at concurrency {concurrency}, temperature {temperature:g}", loc="left", size=10)
+            axes.set_title(
+                f"Tokens/s at concurrency {concurrency}, temperature {temperature:g}",
+                loc="left",
+                size=10,
+            )
             axes.invert_yaxis()
             axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(self.folder / "bench.png", dpi=110)

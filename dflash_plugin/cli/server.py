@@ -52,7 +52,9 @@ class Server:
         if speculative:
             self._arguments += ["--speculative-config", json.dumps(speculative)]
         self._variables = {**(_without_our_drafting() if built_in else {}), **(environment or {})}
-        self._expects_plugin = bool(speculative and speculative["method"] == "dflash" and not built_in)
+        self._expects_plugin = bool(
+            speculative and speculative["method"] == "dflash" and not built_in
+        )
 
     @property
     def command(self) -> str:
@@ -74,7 +76,9 @@ class Server:
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If we are killed outright.
+            preexec_fn=lambda: prctl(
+                _PR_SET_PDEATHSIG, signal.SIGTERM
+            ),  # If we are killed outright.
         )
         try:
             self._wait_until_ready()
@@ -86,16 +90,25 @@ class Server:
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._start_seconds
         while True:
-            with contextlib.suppress(OSError), _loopback.open(f"{self.url}/v1/models", timeout=2) as reply:
+            with (
+                contextlib.suppress(OSError),
+                _loopback.open(f"{self.url}/v1/models", timeout=2) as reply,
+            ):
                 self.model = json.load(reply)["data"][0]["id"]
                 break
             if self.process.poll() is not None or time.monotonic() > deadline:
-                causes = [line for line in self.log.splitlines() if re.search(r"Error\b|error[:,]", line)]
+                causes = [
+                    line for line in self.log.splitlines() if re.search(r"Error\b|error[:,]", line)
+                ]
                 tail = "\n".join(causes[:6] or self.log.splitlines()[-20:])
                 raise CommandError(f"The server did not start: {self.command}\n{tail}")
             time.sleep(0.2)
         logs_info = _ENVIRONMENT.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("INFO", "DEBUG")
-        if self._expects_plugin and logs_info and not re.search("dflash-plugin (active|hands over)", self.log):
+        if (
+            self._expects_plugin
+            and logs_info
+            and not re.search("dflash-plugin (active|hands over)", self.log)
+        ):
             raise CommandError("The server started without the plugin. Run `dflash-plugin doctor`.")
 
     def __exit__(self, *_: object) -> None:
@@ -112,7 +125,9 @@ class Server:
 
     def _open(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps({"model": self.model, **body}).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         try:
             return _loopback.open(request)
         except urllib.error.HTTPError as error:
@@ -123,7 +138,9 @@ class Server:
             return json.load(reply)
 
     def stream(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
-        with self._open(path, {**body, "stream": True, "stream_options": {"include_usage": True}}) as reply:
+        with self._open(
+            path, {**body, "stream": True, "stream_options": {"include_usage": True}}
+        ) as reply:
             for line in reply:
                 if line.startswith(b"data: {"):
                     if "error" in (event := json.loads(line[6:])):
@@ -134,7 +151,9 @@ class Server:
         """The sum over all labels of each `vllm:` metric."""
         with self._open("/metrics") as reply:
             text = reply.read().decode()
-        return [sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.M))) for name in names]
+        return [
+            sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.M))) for name in names
+        ]
 
 
 class StepCounter:
@@ -146,5 +165,7 @@ class StepCounter:
         self._server, self._before = server, server.metrics(*self._NAMES)
 
     def tokens_per_step(self) -> float:
-        steps, accepted = (b - a for a, b in zip(self._before, self._server.metrics(*self._NAMES), strict=True))
+        steps, accepted = (
+            b - a for a, b in zip(self._before, self._server.metrics(*self._NAMES), strict=True)
+        )
         return 1 + accepted / max(steps, 1)

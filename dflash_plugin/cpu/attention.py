@@ -22,7 +22,9 @@ class PagedBuilder(AttentionMetadataBuilder):
         super().__init__(*args)
         self._capacity = self.vllm_config.scheduler_config.max_num_seqs
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
         # A GPU's builders would overrun their buffers, so this holds their callers to the limit.
         assert common_attn_metadata.num_reqs <= self._capacity
         return common_attn_metadata
@@ -51,11 +53,18 @@ class PagedImpl(AttentionImpl):
         self._is_fp8 = kv_cache_dtype.startswith("fp8")
 
     def do_kv_cache_update(
-        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slots: torch.Tensor
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slots: torch.Tensor,
     ) -> None:
         if self._is_fp8:
             scaled = (key.float() / layer._k_scale_float, value.float() / layer._v_scale_float)
-            key, value = (x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8) for x in scaled)
+            key, value = (
+                x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8) for x in scaled
+            )
             kv_cache = kv_cache.view(torch.uint8)
         write_cache(kv_cache, key, value, slots)
 
@@ -77,8 +86,8 @@ class PagedImpl(AttentionImpl):
             kv_cache = kv_cache.view(torch.float8_e4m3fn)
             key_scale, value_scale = layer._k_scale_float, layer._v_scale_float
         paged_attention(
-            output, query, kv_cache, batch.block_table_tensor, batch.query_start_loc, batch.seq_lens,
-            sinks=self.sinks, scale=self.scale * key_scale, window=self._window,
+            output, query, kv_cache, batch.block_table_tensor, batch.query_start_loc,
+            batch.seq_lens, sinks=self.sinks, scale=self.scale * key_scale, window=self._window,
             softcap=self.logits_soft_cap or 0.0, causal=batch.causal, value_scale=value_scale,
         )  # fmt: skip
         return output

@@ -16,8 +16,12 @@ class PackedExperts:
         gated: Any = layer.w13_weight
         down: Any = layer.w2_weight
         if layer.activation != MoEActivation.SILU or getattr(layer, "w13_bias", None) is not None:
-            raise ValueError("The CPU platform's experts use SiLU and no bias. Serve this model on a GPU.")
-        self._experts = [(PackedLinear(a), PackedLinear(b)) for a, b in zip(gated, down, strict=True)]
+            raise ValueError(
+                "The CPU platform's experts use SiLU and no bias. Serve this model on a GPU."
+            )
+        self._experts = [
+            (PackedLinear(a), PackedLinear(b)) for a, b in zip(gated, down, strict=True)
+        ]
         for weight in (gated, down):  # vLLM reads their shapes, and nothing more.
             weight.data = weight.new_zeros(weight.shape[2]).expand(weight.shape)
 
@@ -32,7 +36,9 @@ class PackedExperts:
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
-        local = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
+        local = (
+            topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
+        )
         total = torch.zeros(output.shape, dtype=torch.float32)
         for expert in local.unique().tolist():
             if expert >= 0:

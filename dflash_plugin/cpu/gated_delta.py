@@ -28,7 +28,9 @@ def _sequences(batch: Any) -> Iterator[_Sequence]:
         starts = batch.spec_query_start_loc.tolist()
         for i in range(batch.num_spec_decodes):
             rows = batch.spec_token_indx[starts[i] : starts[i + 1]]
-            yield _Sequence(rows, batch.spec_state_indices_tensor[i], int(batch.num_accepted_tokens[i]), True)
+            yield _Sequence(
+                rows, batch.spec_state_indices_tensor[i], int(batch.num_accepted_tokens[i]), True
+            )
     if batch.num_prefills or batch.num_decodes:
         starts = batch.non_spec_query_start_loc.tolist()
         order = batch.non_spec_token_indx if batch.num_spec_decodes else torch.arange(starts[-1])
@@ -55,10 +57,16 @@ def gated_delta_core(
         if not len(rows) or slots[0] <= 0:  # Padding, or an idle rank's dummy.
             continue
         window = windows[slots[0]]
-        before = window[accepted - 1 : accepted - 1 + past] if accepted else torch.zeros_like(window[:past])
+        before = (
+            window[accepted - 1 : accepted - 1 + past]
+            if accepted
+            else torch.zeros_like(window[:past])
+        )
         inputs = torch.cat([before.to(mixed_qkv.dtype), mixed_qkv[rows]])
         kept = inputs[1:] if is_verified else inputs[-past:]
         window[: len(kept)] = kept
         mixed = F.silu((inputs.float().unfold(0, past + 1, 1) * kernel).sum(-1))
         first_slot = int(slots[accepted - 1]) if accepted else -1
-        out[rows] = delta_rule(mixed, decays[rows], rates[rows], states, first_slot, slots, is_verified).to(out.dtype)
+        out[rows] = delta_rule(
+            mixed, decays[rows], rates[rows], states, first_slot, slots, is_verified
+        ).to(out.dtype)

@@ -20,18 +20,29 @@ class LatentMetadata(NamedTuple):
 
 
 class LatentBuilder(PagedBuilder):
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
         batch = common_attn_metadata
-        return LatentMetadata(batch, batch.num_actual_tokens, batch.num_actual_tokens, batch.num_reqs)
+        return LatentMetadata(
+            batch, batch.num_actual_tokens, batch.num_actual_tokens, batch.num_reqs
+        )
 
 
 class LatentImpl(MLAAttentionImpl):
-    def __init__(self, *, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, **_: Any) -> None:
+    def __init__(
+        self, *, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, **_: Any
+    ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self._rank = kv_lora_rank
 
     def do_kv_cache_update(
-        self, latent: torch.Tensor, rotary: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *_: Any
+        self,
+        latent: torch.Tensor,
+        rotary: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+        *_: Any,
     ) -> None:
         if cache.numel():
             write_cache(cache[:, None], latent[:, None], rotary.view(len(latent), 1, -1), slots)

@@ -24,9 +24,14 @@ def _norm(module: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None
 
 
 def _rotate(
-    module: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+    module: RotaryEmbedding,
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    layers.rotate(positions, query, key, module.head_size, module.cos_sin_cache, module.is_neox_style)
+    layers.rotate(
+        positions, query, key, module.head_size, module.cos_sin_cache, module.is_neox_style
+    )
     return query, key
 
 
@@ -70,7 +75,9 @@ def pack_experts(model: nn.Module) -> bool:
     found = False
     module: Any
     for module in model.modules():
-        if hasattr(module, "w13_weight") and (kernel := getattr(module.quant_method, "moe_kernel", None)):
+        if hasattr(module, "w13_weight") and (
+            kernel := getattr(module.quant_method, "moe_kernel", None)
+        ):
             from dflash_plugin.cpu.experts import PackedExperts
 
             kernel.fused_experts.apply, found = PackedExperts(module), True

@@ -32,7 +32,9 @@ def supply_extension() -> None:
         name = schema.partition("(")[0]
         if not hasattr(torch.ops._C, name):  # With a GPU present, the CUDA extension defines some.
             _extension.define(schema)
-        _extension.impl(name, function, "CPU" if "Tensor" in schema else "CompositeExplicitAutograd")
+        _extension.impl(
+            name, function, "CPU" if "Tensor" in schema else "CompositeExplicitAutograd"
+        )
 
 
 def supply_device_functions() -> None:

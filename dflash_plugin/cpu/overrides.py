@@ -14,7 +14,14 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from dflash_plugin.cpu.activation import uses_native_kernels
-from dflash_plugin.cpu.native import baselines, batch, recurrent_states, request_options, sampling, truncation
+from dflash_plugin.cpu.native import (
+    baselines,
+    batch,
+    recurrent_states,
+    request_options,
+    sampling,
+    truncation,
+)
 from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.ops import use_native_ops
@@ -35,15 +42,18 @@ KERNELS = {
     _RUNNER + "spec_decode.rejection_sampler._gather_draft_sampled_kernel": batch.gather_drafts,
     _RUNNER + "sample.gumbel._temperature_kernel": sampling.divide_by_temperature,
     _RUNNER + "sample.min_p._min_p_kernel": truncation.min_p,
-    _RUNNER + "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
+    _RUNNER
+    + "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
     _RUNNER + "spec_decode.ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
     _RUNNER + "spec_decode.ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
     _RUNNER + "sample.logprob._topk_log_softmax_kernel": request_options.log_probs,
     _RUNNER + "sample.logprob._ranks_kernel": request_options.ranks,
-    _RUNNER + "spec_decode.rejection_sampler._flatten_sampled_kernel": request_options.flatten_emitted,
+    _RUNNER
+    + "spec_decode.rejection_sampler._flatten_sampled_kernel": request_options.flatten_emitted,
     _RUNNER + "sample.penalties._penalties_kernel": request_options.penalise,
     _RUNNER + "structured_outputs._apply_grammar_bitmask_kernel": request_options.apply_grammar,
-    _RUNNER + "model_states.mamba_hybrid._scatter_num_accepted_kernel": recurrent_states.note_accepted,
+    _RUNNER
+    + "model_states.mamba_hybrid._scatter_num_accepted_kernel": recurrent_states.note_accepted,
     _STATES + "preprocess_mamba_align_fused_kernel": recurrent_states.choose_pages,
     _STATES + "precopy_mamba_align_fused_kernel": recurrent_states.carry_states,
     _STATES + "postprocess_mamba_fused_kernel": recurrent_states.keep_boundary_states,
@@ -57,7 +67,7 @@ _USUAL = {
     "zero_temporal_token_bias": False,
     "skip_temporal_state_copy": False,
 }
-LAUNCHERS = {
+LAUNCHERS: dict[str, Callable[..., Any]] = {
     _RUNNER + "sample.gumbel.gumbel_sample": sampling.gumbel_sample,
     _RUNNER + "sample.greedy_argmax.greedy_argmax": sampling.greedy_argmax,
     _RUNNER + "spec_decode.rejection_sampler_utils.rejection_sample": sampling.rejection_sample,
@@ -97,16 +107,23 @@ class _InPlaceOfKernel:
         return launch
 
 
-def _in_place_of_launcher(native: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _in_place_of_launcher(
+    native: Callable[..., Any], original: Callable[..., Any]
+) -> Callable[..., Any]:
     """`native` serves a call unless it sets something that `native` has no parameter for."""
-    parameters, served = inspect.signature(original).parameters, set(inspect.signature(native).parameters)
+    parameters, served = (
+        inspect.signature(original).parameters,
+        set(inspect.signature(native).parameters),
+    )
     unset = {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
 
     @wraps(original)
     def launch(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(parameters, args, strict=False)) | kwargs
         for name, value in given.items():
-            if name not in served and (type(value) is not type(unset[name]) or value != unset[name]):
+            if name not in served and (
+                type(value) is not type(unset[name]) or value != unset[name]
+            ):
                 return original(*args, **kwargs)
         return native(**{name: value for name, value in given.items() if name in served})
 

@@ -83,5 +83,13 @@ def forward_key(longest_verified: int, *args: Any, **kwargs: Any) -> Hashable:
     batch = next(iter(layers.values()))
     if batch.max_query_len > longest_verified or batch.num_actual_tokens > _MAX_TOKENS:
         return None
-    inputs = [(x.data_ptr(), x.shape) if isinstance(x, torch.Tensor) else x for x in (*args, *kwargs.values())]
-    return (batch.max_query_len > 1, batch.query_start_loc.data_ptr(), batch.seq_lens.data_ptr(), *inputs)
+    inputs = [
+        (x.data_ptr(), x.shape) if isinstance(x, torch.Tensor) else x
+        for x in (*args, *kwargs.values())
+    ]
+    return (
+        batch.max_query_len > 1,
+        batch.query_start_loc.data_ptr(),
+        batch.seq_lens.data_ptr(),
+        *inputs,
+    )

@@ -139,7 +139,11 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is aten.empty.memory_format and kwargs.get("dtype") and not kwargs.get("memory_format"):
+        if (
+            op is aten.empty.memory_format
+            and kwargs.get("dtype")
+            and not kwargs.get("memory_format")
+        ):
             return _from_arena(args[0], kwargs["dtype"])
         if _reads_on_host(op, args):
             raise HostRead(f"{op} needs a tensor's value on the host")

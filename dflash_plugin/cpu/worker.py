@@ -37,7 +37,9 @@ class CpuWorker(CPUWorker):
         self._neighbours = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
         self._threads = torch.get_num_threads()
         if "OMP_NUM_THREADS" not in os.environ:
-            self._threads = min(max(self._threads // self._neighbours, 1), startup_omp_num_threads(self._neighbours))
+            self._threads = min(
+                max(self._threads // self._neighbours, 1), startup_omp_num_threads(self._neighbours)
+            )
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
@@ -48,7 +50,9 @@ class CpuWorker(CPUWorker):
         set_random_seed(self.model_config.seed)
         spec = self.speculative_config
         is_ours = spec is not None and isinstance(spec.speculator_config, PluginConfig)
-        self.model_runner = (TreeRunner if is_ours else GPUModelRunner)(self.vllm_config, self.device)
+        self.model_runner = (TreeRunner if is_ours else GPUModelRunner)(
+            self.vllm_config, self.device
+        )
 
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
@@ -61,8 +65,14 @@ class CpuWorker(CPUWorker):
             return
         modules.make_native(models, frees_weights=self.lora_config is None)
         config = self.model_config
-        if uses_native_kernels() and not config.enforce_eager and self.parallel_config.world_size == 1:
-            is_static = not (has_experts or config.use_mla or is_recurrent(config) or self.lora_config)
+        if (
+            uses_native_kernels()
+            and not config.enforce_eager
+            and self.parallel_config.world_size == 1
+        ):
+            is_static = not (
+                has_experts or config.use_mla or is_recurrent(config) or self.lora_config
+            )
             self._replay_steps(includes_target=is_static)
 
     def _replay_steps(self, includes_target: bool) -> None:
@@ -90,11 +100,17 @@ class CpuWorker(CPUWorker):
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
         length = self.model_config.max_model_len + 2 * cache.block_size
         slots = self.model_runner.decode_query_len + 2  # A recurrent layer's, for each request.
-        pages = [length // spec.block_size if hasattr(spec, "num_kv_heads") else slots for spec in specs]
-        request = 2 * sum(count * spec.page_size_bytes for count, spec in zip(pages, specs, strict=True))
+        pages = [
+            length // spec.block_size if hasattr(spec, "num_kv_heads") else slots for spec in specs
+        ]
+        request = 2 * sum(
+            count * spec.page_size_bytes for count, spec in zip(pages, specs, strict=True)
+        )
         wanted = min(max(request, _USUAL_CACHE_BYTES), request * self.scheduler_config.max_num_seqs)
         size = min(wanted, psutil.virtual_memory().available // (3 * self._neighbours))
-        logger.info("The KV cache takes %.2f GiB; --kv-cache-memory-bytes changes that.", size / 2**30)
+        logger.info(
+            "The KV cache takes %.2f GiB; --kv-cache-memory-bytes changes that.", size / 2**30
+        )
         return size
 
     def _should_warm_up_model(self) -> bool:
@@ -103,4 +119,6 @@ class CpuWorker(CPUWorker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
-        return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
+        return CompilationTimes(
+            language_model=self.compilation_config.compilation_time, encoder=0.0
+        )

@@ -115,7 +115,9 @@ class Calibration:
         self.copy_chances[drafting] = chances[:, : self._nodes]
 
         if has_draft:
-            chances = torch.cat([chances[:, self._nodes :], chances[:, self._shared : self._nodes]], 1)
+            chances = torch.cat(
+                [chances[:, self._nodes :], chances[:, self._shared : self._nodes]], 1
+            )
             bins = (edges.sqrt() * (DRAFT_BINS - 0.01)).long()
             edge_classes = bins + self._draft_classes + offset[:, :, None, None]
             tokens = torch.cat([tokens, ids[:, : self._learnt].flatten(1)], 1)
@@ -127,6 +129,8 @@ class Calibration:
             edges = (edges * ratios[edge_classes] * trust).clamp(max=CEILING)
 
         bets = torch.stack([tokens, classes, (priors * UNIT).long()], 1)
-        self._bets[drafting] = bets if has_draft else F.pad(bets, (0, len(self._bet_steps) - self._nodes))
+        self._bets[drafting] = (
+            bets if has_draft else F.pad(bets, (0, len(self._bet_steps) - self._nodes))
+        )
         self._placed_at[drafting] = self._texts.lengths[drafting]
         return edges, chances

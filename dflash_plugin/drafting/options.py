@@ -26,7 +26,9 @@ class Options:
     @property
     def builds_trees(self) -> bool:
         """Whether proposals need probabilities. A chain is a tree with one child to a node."""
-        return bool(self.tree_nodes or self.lookup or self.p_min or self.n_min or self.budget == "auto")
+        return bool(
+            self.tree_nodes or self.lookup or self.p_min or self.n_min or self.budget == "auto"
+        )
 
     def plain(self) -> "Options":
         return Options(self.block_layout, draft_window=self.draft_window, depth=self.depth)
@@ -64,7 +66,9 @@ def parse_options(given: Mapping[str, Any] | None, defaults: Options) -> Options
     for key, value in (given or {}).items():
         if key not in _RULES:
             close = difflib.get_close_matches(str(key), public, 1)
-            fix = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(public)}."
+            fix = (
+                f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(public)}."
+            )
             raise ValueError(f"speculator_options has no option {key!r}. {fix}")
         wanted, is_valid = _RULES[key]
         if value is not None and not is_valid(value):

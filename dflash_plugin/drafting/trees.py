@@ -28,7 +28,9 @@ class TreeBuilder:
         self, trees: Trees, texts: Texts, options: Options, candidates: int, is_lattice: bool
     ) -> None:
         self._trees, self._texts, self._options = trees, texts, options
-        self.calibration = self.calibration_class(texts, trees.nodes, options.depth, candidates, is_lattice)
+        self.calibration = self.calibration_class(
+            texts, trees.nodes, options.depth, candidates, is_lattice
+        )
         self._copies = torch.full_like(trees.parents, -1, dtype=torch.int64)
         self._matches = torch.zeros_like(trees.branching, dtype=torch.int64)
 
@@ -47,7 +49,8 @@ class TreeBuilder:
         edges, copy_probs = self.calibration.weigh(drafting, ids, edges, copies, matches)
         build_tree(
             tokens, trees.parents, trees.probs, drafting, trees.branching, ids,
-            edges.expand(-1, -1, ids.shape[2], -1), copies, copy_probs, options.p_min, options.n_min,
+            edges.expand(-1, -1, ids.shape[2], -1), copies, copy_probs, options.p_min,
+            options.n_min,
         )  # fmt: skip
 
     def build_from_lookup(self, tokens: torch.Tensor, drafting: torch.Tensor) -> None:

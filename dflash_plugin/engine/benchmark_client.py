@@ -1,6 +1,6 @@
 """vLLM's benchmark client, for one streamed chat completion."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import aiohttp
 from vllm.benchmarks.lib.endpoint_request_func import (
@@ -9,9 +9,11 @@ from vllm.benchmarks.lib.endpoint_request_func import (
     async_request_openai_chat_completions,
 )
 
-Reply = RequestFuncOutput
+Reply: TypeAlias = RequestFuncOutput
 
 
-async def timed_chat(session: aiohttp.ClientSession, url: str, model: str, length: int, **body: Any) -> Reply:
+async def timed_chat(
+    session: aiohttp.ClientSession, url: str, model: str, length: int, **body: Any
+) -> Reply:
     request = RequestFuncInput("", f"{url}/v1/chat/completions", 0, length, model, extra_body=body)
     return await async_request_openai_chat_completions(request, session)

@@ -1,5 +1,6 @@
 """The draft block's inputs and attention metadata, in either `block_layout`."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,7 +47,9 @@ class BlockLayout:
         self._by_rows = options_of(config.speculative_config).block_layout == "rows"
         self._sequences = self._rows if self._by_rows else 1  # For each request.
         layers = [attention.attn for attention in draft.attentions]
-        self._group_of = dict(zip((x.layer_name for x in layers), groups_of(layers, cache_config), strict=True))
+        self._group_of = dict(
+            zip((x.layer_name for x in layers), groups_of(layers, cache_config), strict=True)
+        )
 
         # Metadata holds one causal flag, so each kind of layer has builders of its own.
         self._groups: dict[bool, list[list[AttentionGroup]]] = {}
@@ -59,14 +62,16 @@ class BlockLayout:
                 kernel_block_sizes=kernel_block_sizes,
             )  # fmt: skip
             self.supports_graphs &= support.min_cg_support.value >= needed
-        self.attn_groups = [sum(same, []) for same in zip(*self._groups.values(), strict=True)]
+        self.attn_groups = [list(chain(*same)) for same in zip(*self._groups.values(), strict=True)]
         if any(layer.sliding_window for layer in layers):
-            for group in sum(self.attn_groups, []):
+            for group in chain(*self.attn_groups):
                 # FlashAttention would plan ahead with one window for all the engine's layers.
                 group.get_metadata_builder().aot_schedule = False
 
         sequences = requests * self._sequences
-        self._host_starts = torch.arange(sequences + 1, dtype=torch.int32) * (self._rows // self._sequences)
+        self._host_starts = torch.arange(sequences + 1, dtype=torch.int32) * (
+            self._rows // self._sequences
+        )
         with draft.device:
             self._all_starts = self._host_starts.to(draft.device)
             self._starts = self._all_starts.clone()
@@ -101,7 +106,9 @@ class BlockLayout:
         )
 
     def pagings(self) -> dict[int, Paging]:
-        return {i: Paging.of(same[0], self._tables) for i, same in enumerate(self.attn_groups) if same}
+        return {
+            i: Paging.of(same[0], self._tables) for i, same in enumerate(self.attn_groups) if same
+        }
 
     def fill(
         self,
@@ -118,9 +125,10 @@ class BlockLayout:
         for group, paging in self.pagings().items():
             block_inputs(
                 b.ids[:padded], b.positions[:padded], self._slots[group].view_as(b.ids)[:padded],
-                b.lengths[:padded], b.drafting[:padded], batch.seq_lens, batch.idx_mapping[:requests],
-                num_sampled, num_rejected, anchors, self._tables.num_blocks.gpu[group], *paging,
-                max_position, max_length, self._mask_id,
+                b.lengths[:padded], b.drafting[:padded], batch.seq_lens,
+                batch.idx_mapping[:requests], num_sampled, num_rejected, anchors,
+                self._tables.num_blocks.gpu[group], *paging, max_position, max_length,
+                self._mask_id,
             )  # fmt: skip
 
     def fill_for_capture(self) -> None:
@@ -146,7 +154,7 @@ class BlockLayout:
             expanded[:sequences].view(padded, self._rows, -1).copy_(tables[group][:, None])
             tables[group] = expanded[:sequences]
 
-        metadata = {}
+        metadata: dict[str, Any] = {}
         for causal, groups in self._groups.items():
             metadata |= build_attn_metadata(
                 attn_groups=groups,
@@ -173,5 +181,7 @@ class BlockLayout:
         if not self._by_rows:
             return lengths
         by_row = self._row_lengths[int(causal), : padded * self._rows]
-        torch.clamp(lengths[:, None] - self._later_rows * causal, min=0, out=by_row.view(padded, -1))
+        torch.clamp(
+            lengths[:, None] - self._later_rows * causal, min=0, out=by_row.view(padded, -1)
+        )
         return by_row

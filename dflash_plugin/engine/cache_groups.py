@@ -22,7 +22,9 @@ def has_plain_cache(layer: Attention) -> bool:
 
 
 def groups_of(layers: Sequence[Attention], config: KVCacheConfig) -> list[int]:
-    by_name = {name: i for i, group in enumerate(config.kv_cache_groups) for name in group.layer_names}
+    by_name = {
+        name: i for i, group in enumerate(config.kv_cache_groups) for name in group.layer_names
+    }
     return [by_name[layer.layer_name] for layer in layers]
 
 

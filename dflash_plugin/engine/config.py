@@ -123,7 +123,11 @@ def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
                 "methods ask, and a cut or a looked-up token would bias it."
             )
         return options.plain()
-    if options.budget == "auto" and current_platform.is_cuda() and spec.target_model_config.enforce_eager:
+    if (
+        options.budget == "auto"
+        and current_platform.is_cuda()
+        and spec.target_model_config.enforce_eager
+    ):
         logger.warning('dflash-plugin uses budget "fixed": on a GPU, "auto" needs CUDA graphs.')
         return replace(options, budget="fixed")
     return options

@@ -29,11 +29,15 @@ class DraftHead:
         self._first_id = head.shard_indices.org_vocab_start_index
         self._columns = head.shard_indices.num_org_elements
         self.shortlist = None
-        is_listable = type(head.quant_method) is UnquantizedEmbeddingMethod and draft.target_ids is None
+        is_listable = (
+            type(head.quant_method) is UnquantizedEmbeddingMethod and draft.target_ids is None
+        )
         if kind == "shortlist" and is_listable and self._columns >= count:
             self.shortlist = Shortlist(head.weight, self._first_id, self._columns, spec.vocab_size)
         elif kind == "shortlist":
-            logger.info("dflash-plugin drafts with the full head, which is quantized or small already.")
+            logger.info(
+                "dflash-plugin drafts with the full head, which is quantized or small already."
+            )
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         head, spec = self._draft.lm_head, self._draft.spec
@@ -50,7 +54,9 @@ class DraftHead:
             logits[:, self._columns :] = -torch.inf
         return logits
 
-    def candidates(self, hidden: torch.Tensor, as_log_probs: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def candidates(
+        self, hidden: torch.Tensor, as_log_probs: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Target ids and their logits, both [rows, count], best first."""
         values, ids, totals = self.rank(self._logits(hidden), self._count, as_log_probs)
         ids = self.shortlist.rows[ids] if self.shortlist else ids
@@ -60,9 +66,13 @@ class DraftHead:
             ids = target_ids[ids.clamp(max=len(target_ids) - 1)]
         return ids, values if totals is None else values - totals
 
-    def _merge_ranks(self, values: torch.Tensor, ids: torch.Tensor, totals: torch.Tensor | None) -> Ranking:
+    def _merge_ranks(
+        self, values: torch.Tensor, ids: torch.Tensor, totals: torch.Tensor | None
+    ) -> Ranking:
         """One collective; float32 holds any id exactly. All ranks sort the same data alike."""
-        packed = torch.stack([values, ids.float(), (values if totals is None else totals).expand_as(values)])
+        packed = torch.stack(
+            [values, ids.float(), (values if totals is None else totals).expand_as(values)]
+        )
         values, ids, gathered = tensor_model_parallel_all_gather(packed, dim=2)
         order = values.argsort(dim=1, descending=True, stable=True)[:, : self._count]
         if totals is not None:

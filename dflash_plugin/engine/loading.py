@@ -55,10 +55,12 @@ def require_weights(config: VllmConfig) -> None:
         raise DraftError(f"{folder} has no model.safetensors. Fetch the draft again.")
 
 
-def load_draft(config: VllmConfig, target: nn.Module) -> DFlashDraft:
+def load_draft(config: VllmConfig, target: Any) -> DFlashDraft:
     config = changed(draft_config(config), quant_config=get_draft_quant_config(config))
     with set_model_tag("dflash_plugin"):
-        draft = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+        draft = get_model(
+            vllm_config=config, model_config=config.speculative_config.draft_model_config
+        )
     language = target.get_language_model() if hasattr(target, "get_language_model") else target
     owners = (getattr(language, "model", language), language, target)
     draft.embed_tokens = _shared(draft.embed_tokens, owners, ("embed_tokens", "embedding"))
@@ -67,7 +69,9 @@ def load_draft(config: VllmConfig, target: nn.Module) -> DFlashDraft:
     return draft
 
 
-def _shared(own: nn.Module | None, owners: tuple[nn.Module, ...], names: tuple[str, ...]) -> nn.Module:
+def _shared(
+    own: nn.Module | None, owners: tuple[nn.Module, ...], names: tuple[str, ...]
+) -> nn.Module:
     """The target's module, unless the draft has one that differs."""
     found = [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
     theirs: Any = getattr(found[0], "base_layer", found[0]) if found else None  # Without LoRA.

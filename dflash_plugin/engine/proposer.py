@@ -35,10 +35,15 @@ from dflash_plugin.engine.model import DFlashDraft
 class Proposer(DraftModelSpeculator):
     model: DFlashDraft
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         super().__init__(vllm_config, device)
         require_weights(vllm_config)
-        self.spec, self.options = draft_of(self.speculative_config), options_of(self.speculative_config)
+        self.spec, self.options = (
+            draft_of(self.speculative_config),
+            options_of(self.speculative_config),
+        )
         if vllm_config.watermark_config is not None:
             if self.spec.dflash2:
                 raise ValueError("DFlash2 drafts cannot be watermarked. Use a DFlash draft.")
@@ -55,7 +60,9 @@ class Proposer(DraftModelSpeculator):
         self.builder = None
         if self.options.builds_trees:
             is_lattice = self.spec.dflash2 is not None
-            self.builder = TreeBuilder(self.trees, self.texts, self.options, self._candidates, is_lattice)
+            self.builder = TreeBuilder(
+                self.trees, self.texts, self.options, self._candidates, is_lattice
+            )
         self.block = BlockBuffers(self.max_num_reqs, self.num_query_per_req, device)
         self.first_tokens = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=device)
         self._written_ids = None
@@ -73,10 +80,16 @@ class Proposer(DraftModelSpeculator):
         if self.spec.dflash2:
             return self.spec.dflash2.selector_top_k
         if self.options.tree_nodes:
-            return min(self.options.tree_nodes, 16 if self.options.tree_nodes < 64 else 32, self.spec.draft_vocab_size)
+            return min(
+                self.options.tree_nodes,
+                16 if self.options.tree_nodes < 64 else 32,
+                self.spec.draft_vocab_size,
+            )
         return min(8, self.spec.draft_vocab_size) if self.options.lookup else 1
 
-    def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> nn.Module:
+    def load_draft_model(
+        self, target_model: nn.Module, target_attn_layer_names: set[str]
+    ) -> nn.Module:
         draft = load_draft(self.vllm_config, target_model)
         self.head = DraftHead(draft, self.options.draft_head, self._candidates)
         return draft
@@ -87,7 +100,11 @@ class Proposer(DraftModelSpeculator):
             raise ValueError("use_local_argmax_reduction needs draft_sample_method 'greedy'.")
 
     def draft_logits_spec(self, vllm_config: VllmConfig) -> tuple[torch.dtype, float]:
-        return (torch.float32, -torch.inf) if self.spec.dflash2 else super().draft_logits_spec(vllm_config)
+        return (
+            (torch.float32, -torch.inf)
+            if self.spec.dflash2
+            else super().draft_logits_spec(vllm_config)
+        )
 
     def set_attn(
         self,
@@ -100,7 +117,12 @@ class Proposer(DraftModelSpeculator):
     ) -> None:
         """vLLM calls this again after profiling, with other caches."""
         self.layout = BlockLayout(
-            self.vllm_config, self.model, self.block, kv_cache_config, block_tables, kernel_block_sizes
+            self.vllm_config,
+            self.model,
+            self.block,
+            kv_cache_config,
+            block_tables,
+            kernel_block_sizes,
         )
         self.attn_groups = self.layout.attn_groups
         self.context = ContextWriter(self.model, kv_cache_config, self.max_num_tokens)
@@ -109,7 +131,9 @@ class Proposer(DraftModelSpeculator):
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         is_wanted = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
         if is_wanted and not self.layout.supports_graphs:
-            logger.warning("dflash-plugin drafts eagerly: its attention backend cannot be captured.")
+            logger.warning(
+                "dflash-plugin drafts eagerly: its attention backend cannot be captured."
+            )
         is_on = is_wanted and self.layout.supports_graphs
         self.graphs = CudaGraphManager(
             self.vllm_config,
@@ -124,7 +148,9 @@ class Proposer(DraftModelSpeculator):
             bounds = torch.full((batch.num_reqs,), self.max_model_len, dtype=torch.int32)
             metadata = self.layout.metadata(bounds, batch.num_reqs, for_capture=True)
             across_ranks = torch.full((self.dp_size,), batch.num_tokens, dtype=torch.int32)
-            return partial(self._run, batch.num_reqs, metadata, across_ranks if self.dp_size > 1 else None)
+            return partial(
+                self._run, batch.num_reqs, metadata, across_ranks if self.dp_size > 1 else None
+            )
 
         if self.graphs.needs_capture():
             self.graphs.capture(prepare, "Capturing the draft's CUDA graphs")
@@ -170,11 +196,15 @@ class Proposer(DraftModelSpeculator):
             num_sampled = torch.zeros_like(num_sampled)
             self.context.locate_nowhere()
         else:
-            self.context.locate(batch, num_sampled, num_rejected, self.trees.paths, self.layout.pagings())
+            self.context.locate(
+                batch, num_sampled, num_rejected, self.trees.paths, self.layout.pagings()
+            )
             if self.head.shortlist:
                 self.head.shortlist.admit(batch.input_ids[: batch.num_tokens])
         self.context.write(features, bool(self.options.tree_nodes and batch.num_draft_tokens))
-        if num_speculative_tokens == 0 or (dummy_run and dp_sync_state and dp_sync_state.skip_drafts):
+        if num_speculative_tokens == 0 or (
+            dummy_run and dp_sync_state and dp_sync_state.skip_drafts
+        ):
             if self.builder and not dummy_run:
                 self.trees.probs[batch.idx_mapping] = 0
             return self.draft_tokens[:requests]
@@ -283,5 +313,6 @@ class Proposer(DraftModelSpeculator):
         positions = self.block.positions[:requests, :1] + steps  # Of the token before each.
         return self.sample_draft(
             hidden, positions.flatten(), drafting[:, None].expand(-1, depth).flatten(),
-            self.temperature, self.seeds, steps.repeat(requests), self.draft_logits, num_steps=depth,
+            self.temperature, self.seeds, steps.repeat(requests), self.draft_logits,
+            num_steps=depth,
         )  # fmt: skip

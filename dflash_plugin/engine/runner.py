@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from vllm import SamplingParams
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.proposer import Proposer
@@ -46,11 +46,17 @@ class TreeRunner(GPUModelRunner):
             for name, layer in self.compilation_config.static_forward_context.items()
             if isinstance(layer, AttentionLayerBase) and name not in proposer.draft_attn_layer_names
         }
-        reason = "vLLM's sampler verifies" if keeps_sampler else reason_for_chains(self.vllm_config, layers)
+        reason = (
+            "vLLM's sampler verifies"
+            if keeps_sampler
+            else reason_for_chains(self.vllm_config, layers)
+        )
         if reason:
             logger.info_once(f"dflash-plugin verifies chains, not trees, because {reason}.")
         else:
-            self.tree_attention = TreeAttention(list(layers.values()), proposer.trees, self.input_buffers.positions)
+            self.tree_attention = TreeAttention(
+                list(layers.values()), proposer.trees, self.input_buffers.positions
+            )
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -60,7 +66,11 @@ class TreeRunner(GPUModelRunner):
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
         proposer = self.speculator
-        nodes = proposer.trees.nodes if proposer.builder else min(proposer.options.depth, proposer.trees.nodes)
+        nodes = (
+            proposer.trees.nodes
+            if proposer.builder
+            else min(proposer.options.depth, proposer.trees.nodes)
+        )
         for request in scheduler_output.scheduled_new_reqs:
             state, params = self.req_states.req_id_to_index[request.req_id], request.sampling_params
             self.trimmer.limits[state] = 0 if params is None or _opts_out(params) else nodes
@@ -71,7 +81,11 @@ class TreeRunner(GPUModelRunner):
 
     def _reads_history(self, state: int, params: SamplingParams) -> str | None:
         """vLLM's processors take all earlier rows to be the text so far, which needs a chain."""
-        penalties = (params.repetition_penalty - 1, params.frequency_penalty, params.presence_penalty)
+        penalties = (
+            params.repetition_penalty - 1,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
         has_custom = len(self.sampler.logits_processors) > 3
         reasons = {
             "penalties": any(penalties),
@@ -93,8 +107,12 @@ class TreeRunner(GPUModelRunner):
             self.tree_attention.lay_out(input_batch, self.req_states.prefill_len.gpu)
         return tables_and_slots
 
-    def sample(self, hidden_states: torch.Tensor, input_batch: InputBatch, grammar_output: Any) -> Any:
-        output, num_sampled, num_rejected = super().sample(hidden_states, input_batch, grammar_output)
+    def sample(
+        self, hidden_states: torch.Tensor, input_batch: InputBatch, grammar_output: Any
+    ) -> Any:
+        output, num_sampled, num_rejected = super().sample(
+            hidden_states, input_batch, grammar_output
+        )
         if self.tree_attention and input_batch.num_draft_tokens:
             self.tree_attention.commit(input_batch, self.block_tables.slot_mappings, num_sampled)
         return output, num_sampled, num_rejected

@@ -12,15 +12,19 @@ from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.model import DFlashDraft
 
 
-def check_kernels(config: VllmConfig, draft: DraftSpec, options: Options, device: torch.device) -> None:
+def check_kernels(
+    config: VllmConfig, draft: DraftSpec, options: Options, device: torch.device
+) -> None:
     ops = checks.CHAIN_OPS + checks.DFLASH2_OPS * bool(draft.dflash2)
     ops += checks.TREE_OPS * (options != options.plain())
     faults = checks.replace_faulty(ops, config.speculative_config.draft_model_config.dtype, device)
     for op, fault in faults.items():
         logger.warning(
             "dflash-plugin: kernel %s failed its check on this device (%s). Its PyTorch reference "
-            "runs instead, without CUDA graphs, which is much slower. Please report this.", op, fault,
-        )  # fmt: skip
+            "runs instead, without CUDA graphs, which is much slower. Please report this.",
+            op,
+            fault,
+        )
     any_faults = torch.tensor([len(faults)])
     torch.distributed.all_reduce(any_faults, group=get_tp_group().cpu_group)
     if any_faults:

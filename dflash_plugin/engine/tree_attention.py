@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
-from vllm.v1.attention.backend import AttentionType, CommonAttentionMetadata, subclass_attention_backend
+from vllm.v1.attention.backend import (
+    AttentionType,
+    CommonAttentionMetadata,
+    subclass_attention_backend,
+)
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from dflash_kernels.lay_out_tree import lay_out_tree
@@ -24,8 +28,10 @@ def reason_for_chains(config: VllmConfig, layers: dict[str, Any]) -> str | None:
     reasons = {
         "the target has recurrent layers": is_recurrent(model),
         "the target has latent attention (MLA)": model.use_mla,
-        "the target has two-sided attention": model.is_mm_prefix_lm or model.rswa_window is not None,
-        "a KV connector would save rows before they are moved": config.kv_transfer_config is not None,
+        "the target has two-sided attention": model.is_mm_prefix_lm
+        or model.rswa_window is not None,
+        "a KV connector would save rows before they are moved": config.kv_transfer_config
+        is not None,
         "micro-batching is on": parallel.use_ubatching,
         "batch-sharded sampling is on": parallel.enable_batch_sharded_sampling,
         "per-token outputs are exported": config.aux_output_config.enabled,
@@ -45,11 +51,13 @@ def reason_for_chains(config: VllmConfig, layers: dict[str, Any]) -> str | None:
 
 
 @cache
-def _sharing_its_batch(backend: type) -> type:
+def _sharing_its_batch(backend: Any) -> type:
     """`backend`, with a builder that also hands the batch's common metadata to its layers."""
 
-    class Builder(backend.get_builder_cls()):  # type: ignore[attr-defined, misc]
-        def build(self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any) -> Any:
+    class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        def build(
+            self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+        ) -> Any:
             layers = self.vllm_config.compilation_config.static_forward_context
             for name in self.layer_names:
                 if isinstance(forward := layers[name].impl.forward, _MaskedForward):
@@ -114,5 +122,10 @@ class TreeAttention:
 
     def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
         move_path(
-            self._caches, slots, batch.query_start_loc, batch.idx_mapping, num_emitted, self._trees.paths
+            self._caches,
+            slots,
+            batch.query_start_loc,
+            batch.idx_mapping,
+            num_emitted,
+            self._trees.paths,
         )

@@ -35,7 +35,11 @@ class Trimmer:
     def trim(self, step: SchedulerOutput) -> SchedulerOutput:
         drafts, known = step.scheduled_spec_decode_tokens, self._requests.req_id_to_index
         proposer = self._proposer
-        decoding = [r for r, n in step.num_scheduled_tokens.items() if r in drafts or (n == 1 and r in known)]
+        decoding = [
+            r
+            for r, n in step.num_scheduled_tokens.items()
+            if r in drafts or (n == 1 and r in known)
+        ]
         proposer.runs_draft = True
         if not decoding:
             self._running = None
@@ -59,7 +63,11 @@ class Trimmer:
                 step.scheduled_spec_decode_tokens[request] = drafts[request][:width]
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
 
-        if len(decoding) == len(step.num_scheduled_tokens) and not limits.any() and -1 not in states:
+        if (
+            len(decoding) == len(step.num_scheduled_tokens)
+            and not limits.any()
+            and -1 not in states
+        ):
             step.skip_drafts = True  # Everyone has opted out.
         elif proposer.options.lookup and proposer.dp_size == 1:
             proposer.runs_draft = wants_draft
@@ -78,12 +86,19 @@ class Trimmer:
         contexts = self._proposer.texts.lengths.numpy()[states] / 1000
         nodes = sum(map(len, step.scheduled_spec_decode_tokens.values()))
         context = float(contexts.sum())
-        load = Load(len(step.num_scheduled_tokens), step.total_num_scheduled_tokens - nodes, context, context)
+        load = Load(
+            len(step.num_scheduled_tokens),
+            step.total_num_scheduled_tokens - nodes,
+            context,
+            context,
+        )
         copied = self._builder.calibration.copy_chances.numpy()[states].cumprod(1) * (probs > 0)
         if self._proposer.dp_size > 1:
             copied[:] = 0  # Skipping the draft skips lookup too.
         widths = budget.widths(probs, contexts, load, draft_seconds, copied)
-        chosen = load._replace(rows=load.rows + int(widths.sum()), attended=context + widths @ contexts)
+        chosen = load._replace(
+            rows=load.rows + int(widths.sum()), attended=context + widths @ contexts
+        )
         self._running = (chosen, now) if load.rows == len(states) else None
         return widths, budget.wants_draft or not self._proposer.alarm.has_judged
 

@@ -50,9 +50,15 @@ def least_bytes(op: Op, shape: Shape, arguments: Arguments) -> float:
 def time_kernel(op: Op, shape: Shape, bandwidth: float) -> float:
     checks.compare(op, op.triton, shape, 0, DEVICE)
     arguments = checks.example(op, shape, 0, DEVICE)
-    fused, unfused = replayed(partial(op.triton, **arguments)), eager(partial(op.reference, **arguments))
+    fused, unfused = (
+        replayed(partial(op.triton, **arguments)),
+        eager(partial(op.reference, **arguments)),
+    )
     floor = least_bytes(op, shape, arguments) / bandwidth
-    print(f"| {op} | {shape.requests} | {shape.context} | {fused:.1f} | {unfused:.0f} | {floor:.2f} |", flush=True)
+    print(
+        f"| {op} | {shape.requests} | {shape.context} | {fused:.1f} | {unfused:.0f} | {floor:.2f} |",
+        flush=True,
+    )
     return fused
 
 
@@ -64,7 +70,9 @@ def time_top_k() -> None:
             from flashinfer import top_k
         except ImportError:
             return
-        print(f"The same, FlashInfer: {replayed(partial(top_k, logits, 16, True, deterministic=True)):.1f}")
+        print(
+            f"The same, FlashInfer: {replayed(partial(top_k, logits, 16, True, deterministic=True)):.1f}"
+        )
 
 
 def main() -> None:
@@ -77,18 +85,29 @@ def main() -> None:
     for op in ops.values() if HAS_GPU else ():
         time_kernel(op, replace(SHAPE, requests=16), bandwidth)
     long = replace(SHAPE, context=LONG)
-    attention = {SHAPE: times["tree_attention"], long: time_kernel(ops["tree_attention"], long, bandwidth)}
+    attention = {
+        SHAPE: times["tree_attention"],
+        long: time_kernel(ops["tree_attention"], long, bandwidth),
+    }
     time_kernel(ops["lookup"], replace(SHAPE, context=LONGEST), bandwidth)
 
-    print(f"\nBuild, walk and commit: {times['build_tree'] + times['walk_tree'] + times['move_path']:.1f}")
+    print(
+        f"\nBuild, walk and commit: {times['build_tree'] + times['walk_tree'] + times['move_path']:.1f}"
+    )
     for shape, tree in attention.items():
         flash = replayed(flash_attention(shape, shape.nodes + 1))
-        print(f"Tree attention over causal flash attention, at {shape.context}: {tree / flash:.2f}x")
+        print(
+            f"Tree attention over causal flash attention, at {shape.context}: {tree / flash:.2f}x"
+        )
     time_top_k()
     steps = Steps(SHAPE)
     first, second = (replayed(steps.draft_pass(is_dflash2), 1) for is_dflash2 in (False, True))
     print(f"Draft pass: {first:.0f}; DFlash2 adds {second / first - 1:.1%}")
-    for name, step in (("plain", steps.plain()), ("chain", steps.speculative(False)), ("tree", steps.speculative(True))):
+    for name, step in (
+        ("plain", steps.plain()),
+        ("chain", steps.speculative(False)),
+        ("tree", steps.speculative(True)),
+    ):
         print(f"Whole step, {name}: {replayed(step, 1):.0f}")
 
 

@@ -30,10 +30,20 @@ class Steps:
     def __init__(self, shape: Shape) -> None:
         self.shape, hidden, keys = shape, shape.hidden, 2 * shape.kv_heads * shape.head_size
         self.queries = shape.kv_heads * shape.group * shape.head_size
-        sizes = [(self.queries + keys, hidden), (hidden, self.queries), (6 * hidden, hidden), (hidden, 3 * hidden)]
-        self.layers = [[self.weight(*size) for size in sizes] for _ in range(shape.layers + shape.draft_layers)]
+        sizes = [
+            (self.queries + keys, hidden),
+            (hidden, self.queries),
+            (6 * hidden, hidden),
+            (hidden, 3 * hidden),
+        ]
+        self.layers = [
+            [self.weight(*size) for size in sizes] for _ in range(shape.layers + shape.draft_layers)
+        ]
         self.head = self.weight(shape.vocabulary, hidden)
-        self.context = [self.weight(hidden, shape.draft_layers * hidden), self.weight(shape.draft_layers * keys, hidden)]
+        self.context = [
+            self.weight(hidden, shape.draft_layers * hidden),
+            self.weight(shape.draft_layers * keys, hidden),
+        ]
 
     def weight(self, *size: int) -> torch.Tensor:
         return torch.randn(size, device=DEVICE, dtype=self.shape.dtype) * size[1] ** -0.5
@@ -49,7 +59,9 @@ class Steps:
 
     def _kernels(self, nodes: int) -> dict[str, Callable[[], None]]:
         shape = replace(self.shape, nodes=nodes)
-        return {op.name: partial(op, **checks.example(op, shape, 0, DEVICE)) for op in checks.ALL_OPS}
+        return {
+            op.name: partial(op, **checks.example(op, shape, 0, DEVICE)) for op in checks.ALL_OPS
+        }
 
     def plain(self) -> Callable[[], object]:
         x, attend = self.weight(1, self.shape.hidden), flash_attention(self.shape, 1)
@@ -78,7 +90,11 @@ class Steps:
     def speculative(self, is_tree: bool) -> Callable[[], object]:
         s = self.shape
         nodes = s.nodes if is_tree else s.depth
-        kernels, x, draft = self._kernels(nodes), self.weight(nodes + 1, s.hidden), self.draft_pass(False)
+        kernels, x, draft = (
+            self._kernels(nodes),
+            self.weight(nodes + 1, s.hidden),
+            self.draft_pass(False),
+        )
         attend = kernels["tree_attention"] if is_tree else flash_attention(s, nodes + 1)
         names = ["walk_tree", "context_inputs", "store_context", "block_inputs"]
         names += ["lay_out_tree", "move_path", "lookup", "build_tree"] * is_tree

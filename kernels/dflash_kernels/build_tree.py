@@ -64,7 +64,11 @@ def reference(
                 break
             negated, parent, column, token, depth, copying = heapq.heappop(frontier)
             prob, deepest = -negated, max(deepest, depth)
-            tokens[request, row], parents[state, row], probs[state, row] = token, parent, float(prob)
+            tokens[request, row], parents[state, row], probs[state, row] = (
+                token,
+                parent,
+                float(prob),
+            )
         if deepest < n_min:
             tokens[request], parents[state], probs[state] = -1, 0, 0
 

@@ -48,7 +48,9 @@ def compare(
     implementation(**actual)
     op.reference(**expected)
     for (name, got), (_, wanted) in zip(tensors_of(actual), tensors_of(expected), strict=True):
-        tolerance = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}.get(got.dtype, 0)
+        tolerance = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}.get(
+            got.dtype, 0
+        )
         torch.testing.assert_close(
             got, wanted, rtol=tolerance, atol=tolerance, msg=f"{op}: {name}: {{}}".format
         )

@@ -61,7 +61,9 @@ class Examples:
         self.pages = (s.context + s.nodes + s.depth + 4) // s.page_size + 1
         order = self._random.sample(range(1, s.requests * self.pages + 1), s.requests * self.pages)
         self.page_table = self._ints(order).view(s.requests, self.pages)
-        links = [self._random.randint(i // 2, i) for _ in range(s.requests + 2) for i in range(s.nodes)]
+        links = [
+            self._random.randint(i // 2, i) for _ in range(s.requests + 2) for i in range(s.nodes)
+        ]
         self.parents = self._ints(links).view(-1, s.nodes)
         self.prompt_lens = self._ints([self._vary(0, 0, 10**6) for _ in range(self.state_count)])
         self.drafting = self._ints([self._vary(i, i, i, -1) for i in self.states.tolist()]).long()
@@ -92,13 +94,18 @@ class Examples:
 
     def _candidates(self, depth: int) -> torch.Tensor:
         s = self.shape
-        ids = [self._random.sample(range(s.vocabulary), s.candidates) for _ in range(s.requests * depth)]
+        ids = [
+            self._random.sample(range(s.vocabulary), s.candidates)
+            for _ in range(s.requests * depth)
+        ]
         return self._ints(ids).long().view(s.requests, depth, s.candidates)
 
     def _accepted(self) -> tuple[torch.Tensor, torch.Tensor]:
         """(num_sampled, paths)"""
         width = self.shape.nodes + 1
-        paths = torch.arange(width, dtype=torch.int32, device=self.device).repeat(self.state_count, 1)
+        paths = torch.arange(width, dtype=torch.int32, device=self.device).repeat(
+            self.state_count, 1
+        )
         sampled = []
         for state, count in zip(self.states.tolist(), self.counts, strict=True):
             rows = range(1, count if count <= width else 1)
@@ -114,7 +121,8 @@ class Examples:
         return dict(
             seq_lens=self.seq_lens, states=self.states, num_sampled=num_sampled,
             num_rejected=rejected, page_table=self.page_table, page_size=size,
-            page_stride=self._vary(size, 2 * size), max_position=self._vary(10**6, self.shape.context),
+            page_stride=self._vary(size, 2 * size),
+            max_position=self._vary(10**6, self.shape.context),
         )  # fmt: skip
 
     def store_context(self) -> Arguments:
@@ -126,8 +134,9 @@ class Examples:
             kv=self._normal(self.tokens, s.draft_layers, 2, s.kv_heads, s.head_size),
             key_norms=self._normal(s.draft_layers, s.head_size),
             cos_sin=self._normal(64, self._vary(s.head_size, s.head_size // 2)),
-            positions=self._below(64, self.tokens), slots=slots, caches=self._vary(caches, caches, None),
-            eps=1e-6, value_scale=self._vary(1.0, 0.6), neox=self._vary(True, False),
+            positions=self._below(64, self.tokens), slots=slots,
+            caches=self._vary(caches, caches, None), eps=1e-6, value_scale=self._vary(1.0, 0.6),
+            neox=self._vary(True, False),
         )  # fmt: skip
 
     def context_inputs(self) -> Arguments:
@@ -164,7 +173,8 @@ class Examples:
             ids=self._candidates(s.depth), logits=self._normal(*size, dtype=torch.float32),
             gates=self._normal(s.requests, s.depth, s.rank),
             anchors=self._below(s.vocabulary, s.requests, 3).int()[:, 0],
-            predecessors=self._normal(s.vocabulary, s.rank), successors=self._normal(s.vocabulary, s.rank),
+            predecessors=self._normal(s.vocabulary, s.rank),
+            successors=self._normal(s.vocabulary, s.rank),
         )  # fmt: skip
 
     def walk_lattice(self) -> Arguments:
@@ -173,19 +183,27 @@ class Examples:
         logits = self._normal(states, s.depth + 1, s.vocabulary, dtype=torch.float32)
         return dict(
             tokens=self._below(9, s.requests, s.depth + 1),
-            scores=self._normal(s.requests, s.depth, s.candidates, s.candidates, dtype=torch.float32),
-            ids=self._candidates(s.depth), drafting=self.drafting,
-            temperatures=self._below(3, states) * 0.7, seeds=self._below(2**62, states) - 2**61,
-            lengths=self._below(999, states).int(), draft_logits=logits if sampled else None,
-            written_ids=self._below(s.vocabulary, states, s.depth, s.candidates) if sampled else None,
-        )  # fmt: skip
+            scores=self._normal(
+                s.requests, s.depth, s.candidates, s.candidates, dtype=torch.float32
+            ),
+            ids=self._candidates(s.depth),
+            drafting=self.drafting,
+            temperatures=self._below(3, states) * 0.7,
+            seeds=self._below(2**62, states) - 2**61,
+            lengths=self._below(999, states).int(),
+            draft_logits=logits if sampled else None,
+            written_ids=self._below(s.vocabulary, states, s.depth, s.candidates)
+            if sampled
+            else None,
+        )
 
     def shortlist_logits(self) -> Arguments:
         s = self.shape
         rows, count = s.requests * s.depth, s.vocabulary // self._vary(6, 1)
         return dict(
-            logits=self._normal(rows, count, dtype=torch.float32), hidden=self._normal(rows, s.hidden),
-            head=self._normal(s.vocabulary, s.hidden), listed=self._below(s.vocabulary, count),
+            logits=self._normal(rows, count, dtype=torch.float32),
+            hidden=self._normal(rows, s.hidden), head=self._normal(s.vocabulary, s.hidden),
+            listed=self._below(s.vocabulary, count),
         )  # fmt: skip
 
     def lookup(self) -> Arguments:
@@ -202,17 +220,22 @@ class Examples:
         s = self.shape
         depth, predecessors = self._vary(s.depth, s.depth, s.depth, 0), self._vary(1, s.candidates)
         ids = self._candidates(depth)
-        logits = self._normal(s.requests, depth, predecessors, s.candidates + 1, dtype=torch.float32)
-        edges = (2 * self._vary(logits, logits.round())).softmax(-1)[..., :-1]  # Rounding makes ties.
+        logits = self._normal(
+            s.requests, depth, predecessors, s.candidates + 1, dtype=torch.float32
+        )
+        edges = (2 * self._vary(logits, logits.round())).softmax(-1)[
+            ..., :-1
+        ]  # Rounding makes ties.
         copies = self._below(s.vocabulary, s.requests, s.nodes)
         copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
             tokens=self._below(9, s.requests, s.nodes), parents=self.parents,
-            probs=self._normal(self.state_count, s.nodes, dtype=torch.float32), drafting=self.drafting,
+            probs=self._normal(self.state_count, s.nodes, dtype=torch.float32),
+            drafting=self.drafting,
             branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(), ids=ids,
             edges=edges.expand(-1, -1, s.candidates, -1), copies=copies,
-            copy_probs=self._below(8, s.requests, s.nodes) / 8,
-            p_min=self._vary(0.0, 0.0, 0.2), n_min=self._vary(0, 0, 3),
+            copy_probs=self._below(8, s.requests, s.nodes) / 8, p_min=self._vary(0.0, 0.0, 0.2),
+            n_min=self._vary(0, 0, 3),
         )  # fmt: skip
 
     def lay_out_tree(self) -> Arguments:
@@ -242,9 +265,10 @@ class Examples:
         starts = self._ints([0, *(min(count, s.nodes + 1) for count in self.counts)]).cumsum(0)
         rows = int(starts[-1])
         return dict(
-            emitted=self._below(9, s.requests, s.nodes + 1), num_emitted=self._below(9, s.requests).int(),
-            paths=self._accepted()[1], samples=self._below(2, rows), positions=self._below(9, rows),
-            starts=starts.int(), states=self.states, prompt_lens=self.prompt_lens,
+            emitted=self._below(9, s.requests, s.nodes + 1),
+            num_emitted=self._below(9, s.requests).int(), paths=self._accepted()[1],
+            samples=self._below(2, rows), positions=self._below(9, rows), starts=starts.int(),
+            states=self.states, prompt_lens=self.prompt_lens,
             tokens=self._below(2, self.state_count, s.nodes), parents=self.parents,
         )  # fmt: skip
 

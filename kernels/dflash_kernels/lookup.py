@@ -65,7 +65,9 @@ def _copy(
     size, end = top >> 32, top & 0x7FFFFFFF
     period = tl.maximum(tl.minimum(tl.load(lengths + state, size > 0, 0), stride) - end, 1)
     step = tl.arange(0, BLOCK)
-    tokens = tl.load(history + state * stride + end + step % period, (step < COUNT) & (size > 0), -1)
+    tokens = tl.load(
+        history + state * stride + end + step % period, (step < COUNT) & (size > 0), -1
+    )
     tl.store(copies + request * COUNT + step, tokens, step < COUNT)
     tl.store(matches + request, size)
 

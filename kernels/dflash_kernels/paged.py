@@ -19,8 +19,7 @@ class PagedCaches:
         self.heads = max(cache.shape[1] for cache in tensors)
         self.width = max(cache.shape[3] for cache in tensors)
         rows = [
-            [cache.data_ptr(), group, cache.shape[2], cache.shape[1], cache.shape[3]]
-            + list(cache.stride()[:3])
+            [cache.data_ptr(), group, *(cache.shape[i] for i in (2, 1, 3)), *cache.stride()[:3]]
             for cache, group in zip(tensors, groups, strict=True)
         ]
         self.table = torch.tensor(rows, dtype=torch.int64, device=tensors[0].device)

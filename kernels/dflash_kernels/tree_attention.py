@@ -82,7 +82,9 @@ def _attend(
         index = first + tl.arange(0, BLOCK_KEYS)
         cached = index < length
         page = tl.load(page_table + request * table_stride + index // PAGE, cached, 0).to(tl.int64)
-        entry = page * page_stride + kv_head.to(tl.int64) * head_stride + index % PAGE * token_stride
+        entry = (
+            page * page_stride + kv_head.to(tl.int64) * head_stride + index % PAGE * token_stride
+        )
         loaded = cached[:, None] & (channel < SIZE)
         keys = tl.load(cache + entry[:, None] + channel, loaded, 0.0)
         values = tl.load(cache + entry[:, None] + SIZE + channel, loaded, 0.0)

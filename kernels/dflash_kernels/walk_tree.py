@@ -25,7 +25,10 @@ def reference(
         nodes = end - start - 1 if positions[start] >= prompt_lens[state] else 0
         path = [0]
         for node in range(nodes):
-            if parents[state, node] == path[-1] and tokens[state, node] == samples[start + path[-1]]:
+            if (
+                parents[state, node] == path[-1]
+                and tokens[state, node] == samples[start + path[-1]]
+            ):
                 path.append(node + 1)
         num_emitted[request] = len(path)
         emitted[request, : len(path)] = samples[start:end][path]

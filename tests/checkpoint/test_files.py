@@ -18,8 +18,8 @@ from tests.support.tiny_models import DRAFT
 from tests.support.torch_draft import random_tensors
 
 RICH = replace(
-    DRAFT, dflash2=DFlash2(2, 16, 32, 4), layers=(Layer(9, True), Layer(None, False)), bias=True, sinks=True,
-    draft_vocab_size=64, intermediate_size=256, target_layers=None, eps=2.0**-20,
+    DRAFT, dflash2=DFlash2(2, 16, 32, 4), layers=(Layer(9, True), Layer(None, False)), bias=True,
+    sinks=True, draft_vocab_size=64, intermediate_size=256, target_layers=None, eps=2.0**-20,
 )  # fmt: skip
 CONFIG, TENSORS = RICH.to_config(), random_tensors(RICH)
 
@@ -28,12 +28,20 @@ CONFIG, TENSORS = RICH.to_config(), random_tensors(RICH)
     ("change", "message"),
     [
         ({"norm.weight": None}, "lacks norm.weight"),
-        ({"layers.2.mlp.up_proj.weight": torch.ones(1)}, "has a tensor layers.2.mlp.up_proj.weight"),
-        ({"fc.weight": torch.ones(64, 64)}, r"fc.weight has shape \[64, 64\] where its config gives \[64, 128\]"),
+        (
+            {"layers.2.mlp.up_proj.weight": torch.ones(1)},
+            "has a tensor layers.2.mlp.up_proj.weight",
+        ),
+        (
+            {"fc.weight": torch.ones(64, 64)},
+            r"fc.weight has shape \[64, 64\] where its config gives \[64, 128\]",
+        ),
     ],
 )
 def test_missing_extra_and_misshapen_tensors(change, message, tmp_path):
-    checkpoints.save(tmp_path, CONFIG, {name: x for name, x in (TENSORS | change).items() if x is not None})
+    checkpoints.save(
+        tmp_path, CONFIG, {name: x for name, x in (TENSORS | change).items() if x is not None}
+    )
     with pytest.raises(DraftError, match=rf"model\.safetensors: .*{message}"):
         stored.read_safetensors(str(tmp_path))
 
@@ -52,7 +60,9 @@ def test_a_mask_embedding_runs_no_code(tmp_path):
         stored.read_mask_embedding(tmp_path / "mask.pt", DRAFT)
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 0), ("F16", 1e-3), ("BF16", 5e-3), ("Q8_0", 1e-2)])
+@pytest.mark.parametrize(
+    ("kind", "tolerance"), [("F32", 0), ("F16", 1e-3), ("BF16", 5e-3), ("Q8_0", 1e-2)]
+)
 def test_gguf_gives_back_the_draft(kind, tolerance, tmp_path):
     path = checkpoints.save_gguf(tmp_path / "draft.gguf", CONFIG, TENSORS, kind)
     assert main(["convert", str(path), str(tmp_path / "out")]) == 0
@@ -65,17 +75,27 @@ def test_gguf_gives_back_the_draft(kind, tolerance, tmp_path):
 def test_k_quants(kind, tmp_path):
     """The gguf package reads these and cannot write them, so the blocks are random."""
     name, kind = "layers.1.mlp.down_proj.weight", gguf.GGMLQuantizationType[kind]
-    blocks = np.random.default_rng(0).integers(0, 32, (64, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-    path = checkpoints.save_gguf(tmp_path / "draft.gguf", CONFIG, TENSORS, raw={name: (kind, blocks)})
+    blocks = np.random.default_rng(0).integers(
+        0, 32, (64, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8
+    )
+    path = checkpoints.save_gguf(
+        tmp_path / "draft.gguf", CONFIG, TENSORS, raw={name: (kind, blocks)}
+    )
     expected = torch.from_numpy(gguf.dequantize(blocks, kind))
-    torch.testing.assert_close(read_gguf(path).tensors[name].float(), expected, atol=1e-6, rtol=1e-3)
+    torch.testing.assert_close(
+        read_gguf(path).tensors[name].float(), expected, atol=1e-6, rtol=1e-3
+    )
 
 
 def test_other_dialects_and_damaged_files(tmp_path):
-    path = checkpoints.save_gguf(tmp_path / "a.gguf", CONFIG, TENSORS, architecture="qwen35-dflash-draft")
+    path = checkpoints.save_gguf(
+        tmp_path / "a.gguf", CONFIG, TENSORS, architecture="qwen35-dflash-draft"
+    )
     with pytest.raises(DraftError, match="'qwen35-dflash-draft'"):
         read_gguf(path)
-    path = checkpoints.save_gguf(tmp_path / "b.gguf", CONFIG, TENSORS | {"markov_w1.weight": torch.ones(2)})
+    path = checkpoints.save_gguf(
+        tmp_path / "b.gguf", CONFIG, TENSORS | {"markov_w1.weight": torch.ones(2)}
+    )
     with pytest.raises(DraftError, match="DSpark"):
         read_gguf(path)
     whole = path.read_bytes()
@@ -93,7 +113,9 @@ def test_convert_never_overwrites_unasked_or_leaves_half_a_draft(tmp_path, monke
     assert main(["convert", str(second), str(out)]) == 1
     assert "--overwrite" in capsys.readouterr().err
     with monkeypatch.context() as patch:
-        patch.setattr(stored.shutil, "copymode", lambda *_: (_ for _ in ()).throw(OSError("disk full")))
+        patch.setattr(
+            stored.shutil, "copymode", lambda *_: (_ for _ in ()).throw(OSError("disk full"))
+        )
         assert main(["convert", str(second), str(out), "--overwrite"]) == 1
     assert stored.read_safetensors(str(out)).spec == RICH
     assert main(["convert", str(second), str(out), "--overwrite"]) == 0

@@ -46,7 +46,11 @@ def test_each_finding_has_a_fix(target, flags, expected, capsys, tmp_path):
 
 def test_four_stream_taps_are_explained(capsys, tmp_path):
     draft = json.loads((STARTER / "config.json").read_text()) | {"target_hidden_size": 4 * 576}
-    found = examine(capsys, written(tmp_path / "t.json", SMOL | {"hc_mult": 4}), written(tmp_path / "d.json", draft))
+    found = examine(
+        capsys,
+        written(tmp_path / "t.json", SMOL | {"hc_mult": 4}),
+        written(tmp_path / "d.json", draft),
+    )
     assert "only their mean" in found["hidden_size"]["message"]
 
 
@@ -58,14 +62,19 @@ def test_published_pairs(capsys):
         ("Qwen--Qwen3.5-27B", "z-lab--Qwen3.8-27B-DFlash2"),
         *itertools.product(("Qwen--Qwen3.5-35B-A3B", "nvidia--Qwen3.6-35B-A3B-NVFP4"), qwen36),
     }
-    pairs = itertools.product(*((SHARED / "configs" / kind).iterdir() for kind in ("targets", "drafts")))
+    pairs = itertools.product(
+        *((SHARED / "configs" / kind).iterdir() for kind in ("targets", "drafts"))
+    )
     assert {(t.stem, d.stem) for t, d in pairs if not examine(capsys, t, d)} == true_pairs
 
 
 def test_it_imports_nothing_heavy(tmp_path):
     code = "import sys; from dflash_plugin.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     arguments = ["doctor", written(tmp_path / "target.json", SMOL), STARTER]
-    assert subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True).returncode
+        == 0
+    )
 
 
 def test_faults_in_the_install(capsys, monkeypatch):
@@ -79,7 +88,9 @@ def test_faults_in_the_install(capsys, monkeypatch):
 
 def test_an_unsupported_vllm_stops_start_up(capsys, monkeypatch):
     version = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.36.1" if name == "vllm" else version(name))
+    monkeypatch.setattr(
+        metadata, "version", lambda name: "0.36.1" if name == "vllm" else version(name)
+    )
     assert "found 0.36.1" in examine(capsys)["versions"]["message"]
     for entry_point in (dflash_plugin.register, dflash_plugin.cpu_platform):
         with pytest.raises(SystemExit, match=r"needs vLLM 0\.35\.x and found 0\.36\.1"):
@@ -87,5 +98,9 @@ def test_an_unsupported_vllm_stops_start_up(capsys, monkeypatch):
 
 
 def test_running_the_kernels():
-    run = subprocess.run([sys.executable, "-m", "dflash_plugin.cli", "doctor", "--run-kernels"], capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-m", "dflash_plugin.cli", "doctor", "--run-kernels"],
+        capture_output=True,
+        text=True,
+    )
     assert run.returncode == 0 and "equal their references" in run.stdout

@@ -10,7 +10,9 @@ from dflash_plugin.cli.report import Report
 
 ASKED = [[{"role": "user", "content": text}] for text in ("Où est $HOME?", "Two\u2028parts")]
 LINES = [json.dumps({"prompt": messages[0]["content"]}, ensure_ascii=False) for messages in ASKED]
-ANSWERED = [{"messages": [*messages, {"role": "assistant", "content": "No."}]} for messages in ASKED]
+ANSWERED = [
+    {"messages": [*messages, {"role": "assistant", "content": "No."}]} for messages in ASKED
+]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -54,7 +56,12 @@ def test_bad_options_fail_before_any_server_starts(capsys):
 def test_a_report_keeps_names_as_text_and_never_overwrites(tmp_path):
     report, name = Report(tmp_path, "target"), "a|<b>$\\oops$"
     for system, speed in (("plain", 50), (name, 90), (name, 110)):
-        figures = {"tokens_per_second": speed, "first_token_ms": 1, "per_token_ms": 1, "tokens_per_step": 1}
+        figures = {
+            "tokens_per_second": speed,
+            "first_token_ms": 1,
+            "per_token_ms": 1,
+            "tokens_per_step": 1,
+        }
         report.add(system, {"method": system}, "vllm serve", 1, 0.0, figures)
     report.finish()
     assert r"| a\|\<b\>\$\\oops\$ | 100.0 ± 10.0 | 2.00x |" in (tmp_path / "bench.md").read_text()

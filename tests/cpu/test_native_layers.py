@@ -24,7 +24,9 @@ def close(got, wanted):
 @given(st.integers(1, 30), st.integers(1, 130), st.integers(1, 70), DTYPES)
 def test_a_products_rows_are_right_and_independent_of_the_batch(rows, width, depth, dtype):
     torch.manual_seed(rows)
-    x, weight, bias = (torch.randn(size).to(dtype) for size in ((rows, depth), (width, depth), (width,)))
+    x, weight, bias = (
+        torch.randn(size).to(dtype) for size in ((rows, depth), (width, depth), (width,))
+    )
     linear = PackedLinear(weight)
     close(linear(x, None, bias), F.linear(x.float(), weight.float(), bias.float()))
     assert torch.equal(linear(x)[-1:], linear(x[-1:]))
@@ -43,16 +45,38 @@ def test_norm_and_activation(rows, size, dtype):
 
 
 @settings(max_examples=40)
-@given(st.integers(1, 80), st.integers(0, 90), st.sampled_from([0, 5, 45]), st.booleans(), st.sampled_from([1, 3, 10]))
+@given(
+    st.integers(1, 80),
+    st.integers(0, 90),
+    st.sampled_from([0, 5, 45]),
+    st.booleans(),
+    st.sampled_from([1, 3, 10]),
+)
 def test_attention_without_a_tree(rows, context, window, causal, group):
     torch.manual_seed(rows)
     length, table = rows + context, torch.randperm(22)[None].int()
-    cache, query, out = torch.randn(22, 2, 8, 40), torch.randn(rows, 2 * group, 20), torch.empty(rows, 2 * group, 20)
-    paged_attention(out, query, cache, table, torch.tensor([0, rows]), torch.tensor([length]), scale=0.2, window=window, causal=causal)
+    cache, query, out = (
+        torch.randn(22, 2, 8, 40),
+        torch.randn(rows, 2 * group, 20),
+        torch.empty(rows, 2 * group, 20),
+    )
+    paged_attention(
+        out,
+        query,
+        cache,
+        table,
+        torch.tensor([0, rows]),
+        torch.tensor([length]),
+        scale=0.2,
+        window=window,
+        causal=causal,
+    )
     keys, values = cache[table[0]].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
     distance = torch.arange(context, length)[:, None] - torch.arange(length)
     seen = (distance.abs() < (window or length)) & ((distance >= 0) | (not causal))
-    wanted = F.scaled_dot_product_attention(query.transpose(0, 1), keys, values, seen, scale=0.2, enable_gqa=True)
+    wanted = F.scaled_dot_product_attention(
+        query.transpose(0, 1), keys, values, seen, scale=0.2, enable_gqa=True
+    )
     close(out, wanted.transpose(0, 1))
 
 
@@ -70,18 +94,40 @@ def test_sampling_and_rejection_equal_the_triton_kernels(vocabulary):
     import vllm.v1.worker.cpu.shm  # noqa: F401
 
     torch.manual_seed(0)
-    logits, states, positions = 3 * torch.randn(24, vocabulary), torch.arange(24) // 4, torch.randint(9999, (24,))
+    logits, states, positions = (
+        3 * torch.randn(24, vocabulary),
+        torch.arange(24) // 4,
+        torch.randint(9999, (24,)),
+    )
     logits[::3, ::2] = -torch.inf
-    temperatures, seeds = torch.tensor([0, 0.5, 1, 1, 2, 1.0]), torch.randint(-(2**63), 2**63 - 1, (6,))
+    temperatures, seeds = (
+        torch.tensor([0, 0.5, 1, 1, 2, 1.0]),
+        torch.randint(-(2**63), 2**63 - 1, (6,)),
+    )
     for flags in ((False, False), (True, True)):
         arguments = (logits, states, temperatures, seeds, positions, *flags)
-        assert torch.equal(sampling.gumbel_sample(*arguments), vllms("vllm.v1.worker.gpu.sample.gumbel.gumbel_sample")(*arguments))
+        assert torch.equal(
+            sampling.gumbel_sample(*arguments),
+            vllms("vllm.v1.worker.gpu.sample.gumbel.gumbel_sample")(*arguments),
+        )
 
     drafts = logits.argmax(1).roll(1).int().index_fill(0, torch.tensor([10]), -1)
-    rest = (drafts, torch.arange(0, 25, 4).int(), positions, torch.arange(6), states, torch.arange(24).int() % 4, temperatures, seeds, 3)
+    rest = (
+        drafts,
+        torch.arange(0, 25, 4).int(),
+        positions,
+        torch.arange(6),
+        states,
+        torch.arange(24).int() % 4,
+        temperatures,
+        seeds,
+        3,
+    )
     original = vllms("vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils.rejection_sample")
     results = (sampling.rejection_sample(logits, *rest), original(logits, None, *rest))
-    ours, theirs = ([row[:n].tolist() for row, n in zip(*result, strict=True)] for result in results)
+    ours, theirs = (
+        [row[:n].tolist() for row, n in zip(*result, strict=True)] for result in results
+    )
     assert ours == theirs and len(set(map(len, ours))) > 1
 
 
@@ -93,25 +139,41 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
     torch.manual_seed(seed)
     logits = spread * torch.randn(5, vocabulary)
     k, p = torch.tensor([1, 5, vocabulary, vocabulary, 8]), torch.tensor([1, 0.7, 0.9, 1, 1])
-    assert torch.equal(truncation.top_k_top_p(logits.clone(), k, p), apply_top_k_top_p_pytorch(logits.clone(), k, p))
+    assert torch.equal(
+        truncation.top_k_top_p(logits.clone(), k, p),
+        apply_top_k_top_p_pytorch(logits.clone(), k, p),
+    )
     values, columns, totals = truncation.rank_logits(logits, 4, True)
-    assert torch.equal(columns, logits.topk(4).indices) and torch.equal(values, logits.gather(1, columns))
+    assert torch.equal(columns, logits.topk(4).indices) and torch.equal(
+        values, logits.gather(1, columns)
+    )
     close(totals[:, 0], logits.logsumexp(1))
 
 
-@pytest.mark.parametrize(("nodes", "depth", "is_lattice"), [(9, 3, False), (2, 4, False), (5, 3, True)])
+@pytest.mark.parametrize(
+    ("nodes", "depth", "is_lattice"), [(9, 3, False), (2, 4, False), (5, 3, True)]
+)
 def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
     torch.manual_seed(0)
-    texts = Texts(torch.randint(3, (5, 300)).int(), torch.ones(5, dtype=torch.int32), torch.tensor([0, 0, 1, 0, 0.5]))
+    texts = Texts(
+        torch.randint(3, (5, 300)).int(),
+        torch.ones(5, dtype=torch.int32),
+        torch.tensor([0, 0, 1, 0, 0.5]),
+    )
     both = [kind(texts, nodes, depth, 2, is_lattice) for kind in (Calibration, NativeCalibration)]
     for step in range(60):
-        drafting, drafted = torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1), depth * (step % 5 > 0)
+        drafting, drafted = (
+            torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1),
+            depth * (step % 5 > 0),
+        )
         ids = torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous()
         edges = torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous()
         copies, matches = torch.randint(3, (4, nodes)), torch.randint(33, (4,)) * (step % 7 > 0)
         for calibration in both:
             calibration.settle(drafting)
-        for wanted, got in zip(*(x.weigh(drafting, ids, edges, copies, matches) for x in both), strict=True):
+        for wanted, got in zip(
+            *(x.weigh(drafting, ids, edges, copies, matches) for x in both), strict=True
+        ):
             close(got[drafting >= 0], wanted[drafting >= 0])
         texts.lengths.add_(torch.randint(1, 4, (5,)).int())
     assert torch.equal(both[0]._tallies, both[1]._tallies) and both[0]._tallies.any()

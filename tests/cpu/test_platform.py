@@ -24,7 +24,9 @@ from dflash_plugin.cpu.tape import HostRead, Tape
     ],
 )
 def test_activation(setting, other, files, is_active, monkeypatch):
-    monkeypatch.setattr(os, "environ", {**os.environ, "DFLASH_PLUGIN_CPU": setting, "TRITON_INTERPRET": "1"})
+    monkeypatch.setattr(
+        os, "environ", {**os.environ, "DFLASH_PLUGIN_CPU": setting, "TRITON_INTERPRET": "1"}
+    )
     monkeypatch.setattr(activation, "_other_platform", lambda: other)
     monkeypatch.setattr(activation, "gpu_files", lambda: files)
     assert bool(activation.activate.__wrapped__()) == is_active
@@ -36,7 +38,9 @@ def test_a_bad_variable_is_named(monkeypatch):
         activation.uses_native_kernels()
 
 
-@pytest.mark.parametrize("read", [lambda x: int(x[0]), torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]])
+@pytest.mark.parametrize(
+    "read", [lambda x: int(x[0]), torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]]
+)
 def test_a_tape_refuses_host_reads_and_data_dependent_shapes(read):
     with pytest.raises(HostRead), Tape().record():
         read(torch.ones(3))
@@ -60,7 +64,12 @@ def test_replay_turns_itself_off_for_a_model_that_it_would_get_wrong():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_products_are_right_without_avx(tmp_path):
-    env = {**os.environ, "NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "", "XDG_CACHE_HOME": str(tmp_path)}
+    env = {
+        **os.environ,
+        "NUMBA_CPU_NAME": "x86-64-v2",
+        "NUMBA_CPU_FEATURES": "",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
     code = """
 import torch
 from dflash_plugin.cpu.native.matmul import PackedLinear

@@ -20,11 +20,22 @@ def serve(budget, probs, contexts, steps=400, width=None):
     tokens = elapsed = drafts = 0
     for _ in range(steps):
         drafting = budget.wants_draft if width is None else width > 0
-        offered, draft = np.tile(probs * drafting, (len(contexts), 1)), drafting * (0.001 + 0.0008 * len(contexts))
+        offered, draft = (
+            np.tile(probs * drafting, (len(contexts), 1)),
+            drafting * (0.001 + 0.0008 * len(contexts)),
+        )
         load = Load(len(contexts), len(contexts), contexts.sum(), contexts.sum())
-        widths = budget.widths(offered, contexts, load, draft, 0 * offered) if width is None else np.full(len(contexts), width)
-        load = load._replace(rows=load.rows + widths.sum(), attended=load.context + widths @ contexts)
-        budget.costs.observe(load, seconds(load) * noise.uniform(0.95, 1.05) * (20 if noise.random() < 0.01 else 1))
+        widths = (
+            budget.widths(offered, contexts, load, draft, 0 * offered)
+            if width is None
+            else np.full(len(contexts), width)
+        )
+        load = load._replace(
+            rows=load.rows + widths.sum(), attended=load.context + widths @ contexts
+        )
+        budget.costs.observe(
+            load, seconds(load) * noise.uniform(0.95, 1.05) * (20 if noise.random() < 0.01 else 1)
+        )
         tokens += len(contexts) + sum(probs[:n].sum() for n in widths)
         elapsed, drafts = elapsed + seconds(load) + draft, drafts + drafting
     return tokens / elapsed, drafts / steps, widths

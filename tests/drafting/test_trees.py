@@ -26,16 +26,22 @@ def on_the_device():
 def build(edges, nodes, branching=True, copies=(), chance=0.0, p_min=0.0, n_min=0):
     """Each node's path of tokens, and its probability. Candidate c is token c."""
     depth, count, _ = edges.shape
-    tokens, parents = torch.zeros(1, nodes, dtype=torch.int64), torch.zeros(1, nodes, dtype=torch.int32)
+    tokens, parents = (
+        torch.zeros(1, nodes, dtype=torch.int64),
+        torch.zeros(1, nodes, dtype=torch.int32),
+    )
     probs, copied = torch.zeros(1, nodes), torch.tensor([[*copies, *[0] * nodes][:nodes]])
     build_tree.triton(
-        tokens, parents, probs, torch.tensor([0]), torch.tensor([branching]), torch.arange(count).repeat(1, depth, 1),
-        edges[None], copied, chance * (torch.arange(nodes) < len(copies))[None], p_min, n_min,
+        tokens, parents, probs, torch.tensor([0]), torch.tensor([branching]),
+        torch.arange(count).repeat(1, depth, 1), edges[None], copied,
+        chance * (torch.arange(nodes) < len(copies))[None], p_min, n_min,
     )  # fmt: skip
     paths = [()]
     for token, parent in zip(tokens[0].tolist(), parents[0].tolist(), strict=True):
         if token >= 0:
-            paths.append((*paths[parent], token))  # An IndexError here means that a prefix is no tree.
+            paths.append(
+                (*paths[parent], token)
+            )  # An IndexError here means that a prefix is no tree.
     return dict(zip(paths[1:], probs[0].tolist(), strict=False))
 
 
@@ -43,7 +49,11 @@ def build(edges, nodes, branching=True, copies=(), chance=0.0, p_min=0.0, n_min=
 @given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 4), st.integers(1, 40), st.booleans())
 def test_the_tree_is_the_best_n_paths_in_order(seed, depth, count, nodes, is_lattice):
     torch.manual_seed(seed)
-    edges = torch.randn(depth, count if is_lattice else 1, count + 1).softmax(-1)[..., :-1].expand(-1, count, -1)
+    edges = (
+        torch.randn(depth, count if is_lattice else 1, count + 1)
+        .softmax(-1)[..., :-1]
+        .expand(-1, count, -1)
+    )
     table = edges.tolist()
     every = {
         path: math.prod(table[d][path[d - 1] if d else 0][c] for d, c in enumerate(path))
@@ -56,11 +66,20 @@ def test_the_tree_is_the_best_n_paths_in_order(seed, depth, count, nodes, is_lat
     assert [every[path] for path in tree] == pytest.approx(best, rel=1e-5)
 
 
-EDGES = torch.tensor([[0.6, 0.3], [0.2, 0.7], [0.1, 0.05]], device=DEVICE)[:, None].expand(-1, 2, -1)
+EDGES = torch.tensor([[0.6, 0.3], [0.2, 0.7], [0.1, 0.05]], device=DEVICE)[:, None].expand(
+    -1, 2, -1
+)
 
 
 def test_ties_go_to_the_earlier_parent_then_the_earlier_candidate():
-    assert list(build(torch.full((2, 2, 2), 0.5), 6)) == [(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1)]
+    assert list(build(torch.full((2, 2, 2), 0.5), 6)) == [
+        (0,),
+        (1,),
+        (0, 0),
+        (0, 1),
+        (1, 0),
+        (1, 1),
+    ]
 
 
 def test_chains_and_cuts():
@@ -82,7 +101,12 @@ def test_lookup_continues_the_longest_latest_match_of_its_own_text(text):
     history = torch.tensor([[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32)
     copies, matches = torch.zeros(1, 6, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     lookup.triton(copies, matches, torch.tensor([1]), history, torch.tensor([len(text)] * 3))
-    found = [(n, end) for end in range(len(text)) for n in range(1, min(end, MAX_MATCH) + 1) if text[end - n : end] == text[-n:]]
+    found = [
+        (n, end)
+        for end in range(len(text))
+        for n in range(1, min(end, MAX_MATCH) + 1)
+        if text[end - n : end] == text[-n:]
+    ]
     size, end = max(found, default=(0, 0))
     assert (int(matches), copies[0].tolist()) == (size, (text[end:] * 6)[:6] if size else [-1] * 6)
 
@@ -90,12 +114,16 @@ def test_lookup_continues_the_longest_latest_match_of_its_own_text(text):
 def test_calibration_learns_the_true_rates_and_distrusts_one_request():
     """The draft claims 0.8. It is right half the time on seven requests, and never on the eighth."""
     torch.manual_seed(0)
-    texts = Texts(torch.zeros(8, 600, dtype=torch.int32), torch.ones(8, dtype=torch.int32), torch.zeros(8))
+    texts = Texts(
+        torch.zeros(8, 600, dtype=torch.int32), torch.ones(8, dtype=torch.int32), torch.zeros(8)
+    )
     calibration, everyone = Calibration(texts, 1, 1, 1, False), torch.arange(8)
     guesses = torch.ones(8, 1, 1, dtype=torch.int64)
     for step in range(1, 500):
         calibration.settle(everyone)
-        edges, chances = calibration.weigh(everyone, guesses, torch.full((8, 1, 1, 1), 0.8), 2 * guesses[:, 0], torch.full((8,), 9))
+        edges, chances = calibration.weigh(
+            everyone, guesses, torch.full((8, 1, 1, 1), 0.8), 2 * guesses[:, 0], torch.full((8,), 9)
+        )
         draw = torch.rand(8)
         texts.tokens[:, step] = torch.where(draw < 0.2, 2, (draw > 0.5) & (everyone < 7))
         texts.lengths.add_(1)
@@ -109,4 +137,6 @@ def test_the_shortlist_admits_any_token_of_its_shard():
     assert len(shortlist.rows) == 500 and 2999 not in shortlist.rows
     shortlist.admit(torch.tensor([5, 3001, 5999, 4321, 8000, 10**6]))
     assert {1, 2999, 1321} <= set(shortlist.rows.tolist()) and len(shortlist.rows.unique()) == 500
-    torch.testing.assert_close(shortlist.logits(hidden), hidden @ head[shortlist.rows].T, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        shortlist.logits(hidden), hidden @ head[shortlist.rows].T, atol=1e-4, rtol=1e-4
+    )

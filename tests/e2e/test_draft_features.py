@@ -14,8 +14,18 @@ from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, DRAFT, MASK, prompts
 from tests.support.torch_draft import random_tensors
 
-FULL, SLIDING, TWO_SIDED, CAUSAL = Layer(None, False), Layer(6, True), Layer(6, False), Layer(None, True)
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
+FULL, SLIDING, TWO_SIDED, CAUSAL = (
+    Layer(None, False),
+    Layer(6, True),
+    Layer(6, False),
+    Layer(None, True),
+)
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 32,
+}
 SECOND = DFlash2(conv_kernel_size=2, conv_group_size=16, selector_rank=16, selector_top_k=8)
 SCALES = {"embedding_scale": 3.0, "logit_scale": 4.0, "softcap": 2.0}
 AUTHORS_HAVE = {
@@ -68,15 +78,28 @@ def assert_serves(target, draft, oracle, options=PLAIN, inputs=PROMPTS, **argume
 @pytest.mark.parametrize("feature", FEATURES)
 def test_proposals_equal_the_oracles(feature, target, tmp_path):
     draft = random_draft(tmp_path, **FEATURES[feature])
-    assert_serves(target, draft, (AuthorsOracle if feature in AUTHORS_HAVE else TorchOracle)(target, draft))
+    assert_serves(
+        target, draft, (AuthorsOracle if feature in AUTHORS_HAVE else TorchOracle)(target, draft)
+    )
 
 
-@pytest.mark.parametrize("feature", ["anchor_first", "partial_rotary", "interleaved_rotary", "sinks_and_value_scale", "reduced_vocabulary"])
+@pytest.mark.parametrize(
+    "feature",
+    [
+        "anchor_first",
+        "partial_rotary",
+        "interleaved_rotary",
+        "sinks_and_value_scale",
+        "reduced_vocabulary",
+    ],
+)
 def test_the_built_in_agrees_with_our_reference(feature, target, tmp_path):
     draft = random_draft(tmp_path, **FEATURES[feature], taps=(0, 2))
     oracle = TorchOracle(target, draft)
     config, tensors = checkpoints.load(draft)
-    theirs = checkpoints.save(tmp_path / "theirs", config | {"architectures": ["DFlashDraftModelBuiltIn"]}, tensors)
+    theirs = checkpoints.save(
+        tmp_path / "theirs", config | {"architectures": ["DFlashDraftModelBuiltIn"]}, tensors
+    )
     with engine(target, dflash(theirs, None)) as e:
         assert type(e.runner.speculator).__name__ == "DFlashSpeculator"
         for output in e.generate(PROMPTS, greedy(14)):
@@ -96,7 +119,10 @@ def test_mixed_layers_that_share_one_cache_group(target, tmp_path):
 
 
 def test_own_embedding_and_head(target, tmp_path):
-    own = {name: torch.randn(DRAFT.vocab_size, 64) for name in ("embed_tokens.weight", "lm_head.weight")}
+    own = {
+        name: torch.randn(DRAFT.vocab_size, 64)
+        for name in ("embed_tokens.weight", "lm_head.weight")
+    }
     draft = random_draft(tmp_path, own)
     assert_serves(target, draft, TorchOracle(target, draft))
 
@@ -117,7 +143,9 @@ def test_speculators_full_layers_stay_two_sided(target, tmp_path):
     draft = random_draft(tmp_path, **FEATURES["mixed"])
     config, tensors = checkpoints.load(draft)
     config = checkpoints.as_speculators(config, sliding_window_non_causal=False)
-    converted = checkpoints.save(tmp_path / "other", config, tensors | {"t2d": torch.ones(DRAFT.vocab_size)})
+    converted = checkpoints.save(
+        tmp_path / "other", config, tensors | {"t2d": torch.ones(DRAFT.vocab_size)}
+    )
     assert_serves(target, converted, AuthorsOracle(target, draft))
 
 
@@ -135,8 +163,15 @@ def test_draft_window_bounds_what_is_read_and_held(target, tmp_path):
     with engine(target, dflash(draft, PLAIN | {"draft_window": 20})) as e:
         assert e.said("MiB per request")
         (group,) = e.runner.speculator.layout.pagings()
-        manager, held = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group], []
-        e.before_each_step(lambda: held.append(sum(not b.is_null for pages in manager.req_to_blocks.values() for b in pages)))
+        manager, held = (
+            e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group],
+            [],
+        )
+        e.before_each_step(
+            lambda: held.append(
+                sum(not b.is_null for pages in manager.req_to_blocks.values() for b in pages)
+            )
+        )
         most = []
         for prompt in prompts(96, 208):
             (output,) = e.generate([prompt], greedy(20))
@@ -153,7 +188,9 @@ def test_a_chain_from_the_tree_builder_is_the_drafts_own(feature, target, tmp_pa
         for output in e.generate(PROMPTS, greedy(2)):
             first = min(e.proposals(output))
             assert len(e.proposals(output)[first]) == DEPTH
-            assert_proposals(AuthorsOracle(target, draft), output, {first: e.proposals(output)[first]})
+            assert_proposals(
+                AuthorsOracle(target, draft), output, {first: e.proposals(output)[first]}
+            )
 
 
 @pytest.mark.parametrize("feature", ["dflash2", "reduced_vocabulary", "anchor_first"])
@@ -167,7 +204,9 @@ def test_trees(feature, target, tmp_path):
 def test_float16_does_not_overflow_the_draft(tmp_path):
     pair = tiny_pair("dense")
     config, tensors = checkpoints.load(pair.draft)
-    huge = checkpoints.save(tmp_path / "draft", config, tensors | {"fc.weight": tensors["fc.weight"] * 1e5})
+    huge = checkpoints.save(
+        tmp_path / "draft", config, tensors | {"fc.weight": tensors["fc.weight"] * 1e5}
+    )
     with engine(pair.target, dflash(huge), dtype="float16") as e:
         assert e.said("computed in bfloat16")
         assert e.tokens_per_step(e.generate(PROMPTS)) >= 2

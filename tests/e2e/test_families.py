@@ -34,7 +34,10 @@ def test_text_and_proposals_equal_the_oracles(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
     pair = tiny_pair(family)
-    settings = [greedy(60), *(greedy(60, temperature=0.9, seed=7, **cut) for cut in ({}, {"top_k": 5}, {"top_p": 0.8}))]
+    settings = [
+        greedy(60),
+        *(greedy(60, temperature=0.9, seed=7, **cut) for cut in ({}, {"top_k": 5}, {"top_p": 0.8})),
+    ]
     with engine(pair.target, **arguments(family)) as e:
         expected = e.generate(PROMPTS, settings)
     assert_greedy(pair.text_model, expected[0])
@@ -42,8 +45,12 @@ def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
         outputs = e.generate(PROMPTS, settings)
         for output, wanted in zip(outputs, expected, strict=True):
             assert output.outputs[0].token_ids == wanted.outputs[0].token_ids
-            assert output.outputs[0].cumulative_logprob == pytest.approx(wanted.outputs[0].cumulative_logprob, abs=2e-3)
+            assert output.outputs[0].cumulative_logprob == pytest.approx(
+                wanted.outputs[0].cumulative_logprob, abs=2e-3
+            )
         assert e.tokens_per_step(outputs) >= 2
-        assert max(e.widths(outputs[0])) == (DEPTH if family.startswith("hybrid") else TREES["tree_nodes"])
+        assert max(e.widths(outputs[0])) == (
+            DEPTH if family.startswith("hybrid") else TREES["tree_nodes"]
+        )
         assert len(e.said("verifies chains, not trees")) == (family in CHAINS_ONLY)
         assert all(CHAINS_ONLY[family] in line for line in e.said("verifies chains, not trees"))

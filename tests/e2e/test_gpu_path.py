@@ -31,7 +31,9 @@ CASES = {
 def draft_for(case, folder):
     if case != "dflash2":
         return tiny_pair("dense").draft
-    spec = replace(DRAFT, dflash2=DFlash2(2, 16, 16, 8), layers=(Layer(6, True), Layer(None, False)))
+    spec = replace(
+        DRAFT, dflash2=DFlash2(2, 16, 16, 8), layers=(Layer(6, True), Layer(None, False))
+    )
     write_draft(StoredDraft(spec, random_tensors(spec)), folder / "draft")
     return folder / "draft"
 
@@ -50,17 +52,23 @@ def test_captured_graphs_replay_rightly_as_the_batch_shrinks(case, monkeypatch, 
     use_graph_stand_in(monkeypatch)
     draft, scale = draft_for(case, tmp_path), 3 if uses_native_kernels() else 1
     with engine(tiny_pair("dense").target, dflash(draft, CASES[case])) as e:
-        settings = [greedy(scale * n, logprobs=0 if uses_native_kernels() else None) for n in (3, 6, 18)]
+        settings = [
+            greedy(scale * n, logprobs=0 if uses_native_kernels() else None) for n in (3, 6, 18)
+        ]
         assert_right(e, e.generate(PROMPTS, settings), case, draft)
         for manager in (e.runner.cudagraph_manager, e.runner.speculator.graphs):
-            assert len(manager.graphs) == 2 and all(graph.replays for graph in manager.graphs.values())
+            assert len(manager.graphs) == 2 and all(
+                graph.replays for graph in manager.graphs.values()
+            )
 
 
 @pytest.mark.parametrize("case", ["dflash2", "trees"])
 def test_the_models_compile_as_one_graph(case, tmp_path):
     draft = draft_for(case, tmp_path)
     compilation = {"mode": "VLLM_COMPILE", "backend": "eager"}
-    with engine(tiny_pair("dense").target, dflash(draft, CASES[case]), compilation_config=compilation) as e:
+    with engine(
+        tiny_pair("dense").target, dflash(draft, CASES[case]), compilation_config=compilation
+    ) as e:
         assert_right(e, e.generate(PROMPTS, greedy(16)), case, draft)
         assert e.runner.speculator.model.model.compiled
 
@@ -72,9 +80,23 @@ def test_our_part_of_a_step_reads_no_device_tensor_on_the_host(case):
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            names = ("tolist", "item", "numpy", "cpu", "__int__", "__bool__", "__float__", "__index__", "nonzero")
+            names = (
+                "tolist",
+                "item",
+                "numpy",
+                "cpu",
+                "__int__",
+                "__bool__",
+                "__float__",
+                "__index__",
+                "nonzero",
+            )
             code = sys._getframe(1).f_code
-            if function.__name__ in names and "dflash_" in code.co_filename and "/cpu/" not in code.co_filename:
+            if (
+                function.__name__ in names
+                and "dflash_" in code.co_filename
+                and "/cpu/" not in code.co_filename
+            ):
                 reads.add(code.co_qualname)
             return function(*args, **kwargs or {})
 
@@ -90,19 +112,31 @@ def seeded_answers():
     """Through every sampling kernel, plainly and with each way of drafting."""
     pair, hybrid = tiny_pair("dense"), tiny_pair("hybrid")
     cuts = [{}, {"top_k": 6, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}]
-    settings = [greedy(9, temperature=1.3, seed=i, logprobs=None, **cut) for i, cut in enumerate(cuts)]
+    settings = [
+        greedy(9, temperature=1.3, seed=i, logprobs=None, **cut) for i, cut in enumerate(cuts)
+    ]
     systems = {
         "plain": (pair.target, None),
         "trees": (pair.target, dflash(pair.draft, CASES["trees"])),
         "built-in": (pair.target, dflash(for_the_built_in(pair.draft), None)),
-        "ngram": (pair.target, {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}),
+        "ngram": (
+            pair.target,
+            {
+                "method": "ngram",
+                "num_speculative_tokens": 3,
+                "prompt_lookup_max": 2,
+                "prompt_lookup_min": 1,
+            },
+        ),
         "hybrid": (hybrid.target, dflash(hybrid.draft)),
     }
     answers = {}
     for name, system in systems.items():
         with engine(*system) as e:
             outputs = e.generate(prompts(14, 61), settings)
-            answers[name] = [[list(o.outputs[0].token_ids), sorted(e.proposals(o).items())] for o in outputs]
+            answers[name] = [
+                [list(o.outputs[0].token_ids), sorted(e.proposals(o).items())] for o in outputs
+            ]
     return json.loads(json.dumps(answers))
 
 
@@ -113,8 +147,21 @@ def test_interpreted_answers_equal_native_ones():
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")
 def test_all_this_holds_on_the_interpreter():
-    env = {**os.environ, "DFLASH_PLUGIN_CPU_KERNELS": "interpret", "NATIVE_ANSWERS": json.dumps(seeded_answers())}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", "captured or interpreted_answers"]
+    env = {
+        **os.environ,
+        "DFLASH_PLUGIN_CPU_KERNELS": "interpret",
+        "NATIVE_ANSWERS": json.dumps(seeded_answers()),
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        __file__,
+        "-k",
+        "captured or interpreted_answers",
+    ]
     run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0 and f"{len(CASES) + 1} passed" in run.stdout, run.stdout[-6000:]
 
@@ -125,7 +172,10 @@ def test_a_published_pair_keeps_its_acceptance_length():
     from vllm import SamplingParams
 
     speculative = dflash("z-lab/Qwen3-8B-DFlash-b16", depth=15)
-    questions = [f"A crate holds {n} pears. How many are in {n + 5} crates? Reason step by step." for n in range(12, 28)]
+    questions = [
+        f"A crate holds {n} pears. How many are in {n + 5} crates? Reason step by step."
+        for n in range(12, 28)
+    ]
     with engine("Qwen/Qwen3-8B", speculative, base={"max_model_len": 2048}) as e:
         assert e.said("dflash-plugin active") and not e.said("failed its check")
         outputs = e.llm.chat(

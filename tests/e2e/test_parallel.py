@@ -36,12 +36,25 @@ def assert_authors_proposals(pair, steps):
 
 
 def on_rank(server, rank, prompt, tokens):
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    body = {
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
     headers = {"Content-Type": "application/json", "X-data-parallel-rank": str(rank)}
-    request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=90) as reply:
+    request = urllib.request.Request(
+        f"{server.url}/v1/completions", json.dumps(body).encode(), headers
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        request, timeout=90
+    ) as reply:
         (choice,) = json.load(reply)["choices"]
-    return SimpleNamespace(prompt_token_ids=prompt, outputs=[SimpleNamespace(token_ids=choice["token_ids"], logprobs=None)])
+    return SimpleNamespace(
+        prompt_token_ids=prompt,
+        outputs=[SimpleNamespace(token_ids=choice["token_ids"], logprobs=None)],
+    )
 
 
 @pytest.mark.parametrize("family", ["dense", "moe", "mla"])
@@ -51,7 +64,9 @@ def test_two_tensor_ranks_propose_what_one_does(family, tmp_path):
     with engine(pair.target, dflash(pair.draft)) as e:
         e.generate(PROMPTS, greedy(30))
         alone = 1 + e.metric("spec_decode_num_accepted_tokens") / e.metric("spec_decode_num_drafts")
-    with serve(pair.target, dflash(pair.draft), "-tp", "2", *PROBE, PROBE_FOLDER=str(tmp_path)) as server:
+    with serve(
+        pair.target, dflash(pair.draft), "-tp", "2", *PROBE, PROBE_FOLDER=str(tmp_path)
+    ) as server:
         counter = StepCounter(server)
         for prompt in PROMPTS:
             assert_greedy(pair.text_model, complete(server, prompt))
@@ -59,7 +74,12 @@ def test_two_tensor_ranks_propose_what_one_does(family, tmp_path):
     first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "0-1")
     assert first == second
     assert_authors_proposals(pair, first)
-    gathered = [shape for step in first for operation, shape in step["collectives"] if operation == "all_gather"]
+    gathered = [
+        shape
+        for step in first
+        for operation, shape in step["collectives"]
+        if operation == "all_gather"
+    ]
     assert gathered and all(shape[-1] < VOCAB // 2 for shape in gathered)
 
 
@@ -68,7 +88,9 @@ def test_trees_and_the_budget_on_two_tensor_ranks_with_skewed_clocks_then_a_kill
     sampled = {"temperature": 1.1, "top_k": 9, "seed": 5}
     with engine(pair.target) as e:
         expected = list(e.generate(PROMPTS[:1], greedy(80, **sampled))[0].outputs[0].token_ids)
-    with serve(pair.target, dflash(pair.draft, {}), "-tp", "2", *PROBE, PROBE_FOLDER=str(tmp_path)) as server:
+    with serve(
+        pair.target, dflash(pair.draft, {}), "-tp", "2", *PROBE, PROBE_FOLDER=str(tmp_path)
+    ) as server:
         counter = StepCounter(server)
         for output in together(*(partial(complete, server, prompt, 150) for prompt in PROMPTS)):
             assert_greedy(pair.target, output)
@@ -76,7 +98,11 @@ def test_trees_and_the_budget_on_two_tensor_ranks_with_skewed_clocks_then_a_kill
         assert counter.tokens_per_step() > 1.5
         assert steps_of(tmp_path, "0-0")[:20] == steps_of(tmp_path, "0-1")[:20]
 
-        workers = [p for p in psutil.Process(server.process.pid).children(True) if "Worker" in " ".join(p.cmdline())]
+        workers = [
+            p
+            for p in psutil.Process(server.process.pid).children(True)
+            if "Worker" in " ".join(p.cmdline())
+        ]
         workers[-1].kill()
         with pytest.raises((CommandError, OSError)):
             complete(server, PROMPTS[0])
@@ -88,34 +114,53 @@ def run_uneven_loads(server, pair):
     """One rank idle; then uneven load; then one rank prefills while the other decodes."""
     (long,) = prompts(200)
     outputs = [on_rank(server, 1, PROMPTS[0], 20)]
-    outputs += together(*(partial(on_rank, server, int(i == 0), p, 10 + 8 * i) for i, p in enumerate(PROMPTS)))
-    outputs += together(partial(on_rank, server, 0, PROMPTS[1], 200), lambda: (time.sleep(0.1), on_rank(server, 1, long, 8))[1])
+    outputs += together(
+        *(partial(on_rank, server, int(i == 0), p, 10 + 8 * i) for i, p in enumerate(PROMPTS))
+    )
+    outputs += together(
+        partial(on_rank, server, 0, PROMPTS[1], 200),
+        lambda: (time.sleep(0.1), on_rank(server, 1, long, 8))[1],
+    )
     for output in outputs:
         assert_greedy(pair.text_model, output)
 
 
-@pytest.mark.parametrize(("flags", "options"), [((), PLAIN), (("--enable-expert-parallel",), {})], ids=["plain", "ep_trees"])
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [((), PLAIN), (("--enable-expert-parallel",), {})],
+    ids=["plain", "ep_trees"],
+)
 def test_two_data_ranks(flags, options, tmp_path):
     pair, flags = tiny_pair("moe"), ("-dp", "2", "--max-num-batched-tokens", "48", *flags, *PROBE)
-    with serve(pair.target, dflash(pair.draft, options), *flags, PROBE_FOLDER=str(tmp_path)) as server:
+    with serve(
+        pair.target, dflash(pair.draft, options), *flags, PROBE_FOLDER=str(tmp_path)
+    ) as server:
         counter = StepCounter(server)
         run_uneven_loads(server, pair)
         assert counter.tokens_per_step() > 1.5
     first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0")
     idle = [step for step in first + second if step["idle"]]
     assert idle and not any(step["wrote"] for step in idle)
-    assert any(b["prefills"] and a["proposals"] and not a["prefills"] for a, b in zip(first, second, strict=False))
+    assert any(
+        b["prefills"] and a["proposals"] and not a["prefills"]
+        for a, b in zip(first, second, strict=False)
+    )
     if options == PLAIN:
         assert_authors_proposals(pair, first + second)
 
 
 def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
-    pair, flags = tiny_pair("moe"), ("-dp", "2", "-tp", "2", "--max-num-batched-tokens", "48", *PROBE)
+    pair, flags = (
+        tiny_pair("moe"),
+        ("-dp", "2", "-tp", "2", "--max-num-batched-tokens", "48", *PROBE),
+    )
     with serve(pair.target, dflash(pair.draft), *flags, PROBE_FOLDER=str(tmp_path)) as server:
         run_uneven_loads(server, pair)
     ranks = [steps_of(tmp_path, name) for name in ("0-0", "0-1", "1-0", "1-1")]
     steps = list(zip(*ranks, strict=False))
-    assert any(step[0]["idle"] and step[2]["proposals"] and step[0]["collectives"] for step in steps)
+    assert any(
+        step[0]["idle"] and step[2]["proposals"] and step[0]["collectives"] for step in steps
+    )
     for step in steps:
         assert len({tuple(operation for operation, _ in rank["collectives"]) for rank in step}) == 1
     assert_authors_proposals(pair, ranks[0] + ranks[3])
@@ -125,7 +170,9 @@ def test_pipeline_parallelism_is_served_by_the_built_in(tmp_path):
     from tests.support import checkpoints
 
     pair = tiny_pair("dense")
-    draft = checkpoints.save(tmp_path, *checkpoints.with_taps_in_order(*checkpoints.load(pair.draft), [0, 2]))
+    draft = checkpoints.save(
+        tmp_path, *checkpoints.with_taps_in_order(*checkpoints.load(pair.draft), [0, 2])
+    )
     with serve(pair.target, dflash(draft, None), "-pp", "2") as server:
         assert "hands over to vLLM's own DFlash, because pipeline parallelism is on" in server.log
         counter = StepCounter(server)

@@ -27,11 +27,17 @@ def requests(e):
         "sampled": greedy(30, temperature=1.2, seed=3, logprobs=2),
         "truncated": greedy(30, temperature=1.5, seed=4, top_k=8, top_p=0.9, min_p=0.02),
         "repetition": greedy(30, repetition_penalty=1.8),
-        "frequency": greedy(30, frequency_penalty=1.5, presence_penalty=1.0, temperature=0.5, seed=1),
+        "frequency": greedy(
+            30, frequency_penalty=1.5, presence_penalty=1.0, temperature=0.5, seed=1
+        ),
         "bad_words": greedy(12, bad_words=[text[3:5]]),
         "bias": greedy(12, logit_bias={tokens[2]: -50.0, FIRST_WORD: 2.0}),
         "min_tokens": greedy(16, stop_token_ids=tokens[1:3], min_tokens=6, ignore_eos=False),
-        "grammar": greedy(30, structured_outputs=StructuredOutputsParams(regex=r"[a-zA-N]{9}-[a-m]{7}"), ignore_eos=False),
+        "grammar": greedy(
+            30,
+            structured_outputs=StructuredOutputsParams(regex=r"[a-zA-N]{9}-[a-m]{7}"),
+            ignore_eos=False,
+        ),
         "opted_out": greedy(30, extra_args={"dflash": 0}),
         **{f"stop_token_{i}": greedy(30, stop_token_ids=[tokens[i]]) for i in (2, 3)},
         **{f"stop_text_{i}": greedy(30, stop=[text[i : i + 2]]) for i in (5, 6)},
@@ -41,7 +47,9 @@ def requests(e):
 def summary(output):
     answer = output.outputs[0]
     steps = [*answer.logprobs, *(output.prompt_logprobs or [None])[1:]]
-    logprobs = {(i, token): entry.logprob for i, step in enumerate(steps) for token, entry in step.items()}
+    logprobs = {
+        (i, token): entry.logprob for i, step in enumerate(steps) for token, entry in step.items()
+    }
     return (list(answer.token_ids), answer.text, answer.finish_reason, answer.stop_reason), logprobs
 
 
@@ -54,13 +62,27 @@ def test_every_option_gives_plain_decodings_result(family):
     for settings in (PLAIN, TREES, {}, {"p_min": 0.3, "n_min": 2, "budget": "fixed"}):
         with engine(pair.target, dflash(pair.draft, settings), max_num_seqs=16) as e:
             assert e.said("dflash-plugin active")
-            outputs = dict(zip(options, e.generate(PROMPTS[:1] * len(options), list(options.values())), strict=True))
+            outputs = dict(
+                zip(
+                    options,
+                    e.generate(PROMPTS[:1] * len(options), list(options.values())),
+                    strict=True,
+                )
+            )
             for (name, output), wanted in zip(outputs.items(), expected, strict=True):
                 assert summary(output)[0] == summary(wanted)[0], (name, settings)
-                assert summary(output)[1] == pytest.approx(summary(wanted)[1], abs=3e-4), (name, settings)
+                assert summary(output)[1] == pytest.approx(summary(wanted)[1], abs=3e-4), (
+                    name,
+                    settings,
+                )
             assert set(e.widths(outputs["opted_out"])) == {0}
             if settings in (PLAIN, TREES):
-                assert min(max(e.step_lengths(outputs[x])) for x in ("greedy", "repetition", "grammar")) > 1
+                assert (
+                    min(
+                        max(e.step_lengths(outputs[x])) for x in ("greedy", "repetition", "grammar")
+                    )
+                    > 1
+                )
             if settings == TREES and family == "dense":
                 assert len(e.said("chains for requests with")) == 3
 
@@ -83,7 +105,9 @@ def test_a_custom_processor_gets_chains_only_where_it_applies():
         states = {}
         e.before_each_step(lambda: states.update(e.runner.req_states.req_id_to_index))
         e.generate(PROMPTS[:2], [greedy(9, extra_args={"on": 1}), greedy(9)])
-        assert [bool(e.runner.speculator.trees.branching[i]) for _, i in sorted(states.items())] == [False, True]
+        assert [
+            bool(e.runner.speculator.trees.branching[i]) for _, i in sorted(states.items())
+        ] == [False, True]
 
 
 SAMPLERS = {
@@ -101,7 +125,7 @@ def test_samples_follow_the_targets_distribution(kind):
         assert e.said("dflash-plugin active")
         settings = [greedy(3, temperature=temperature, seed=i, logprobs=None) for i in range(count)]
         outputs = e.generate([prompt] * count, settings)
-        assert 1.1 < e.tokens_per_step(outputs)
+        assert e.tokens_per_step(outputs) > 1.1
     # Each token's place in its own conditional distribution is uniform if the sampling is exact.
     texts = torch.tensor([prompt + list(output.outputs[0].token_ids) for output in outputs])
     probs = (model(texts).logits[:, -3:-1] / temperature).softmax(-1)
@@ -117,11 +141,22 @@ def test_probabilistic_dflash2_keeps_greedy_text_and_samples_the_lattice(tmp_pat
     from dflash_plugin.checkpoint.spec import DFlash2
 
     pair = tiny_pair("dense")
-    tiny_models.train_draft(pair.target, tmp_path / "draft", replace(tiny_models.DRAFT, dflash2=DFlash2(2, 16, 16, 4)), 80)
-    with engine(pair.target, dflash(tmp_path / "draft", {}, draft_sample_method="probabilistic")) as e:
-        outputs = e.generate(PROMPTS[:1] * 3, [greedy(10), *(greedy(10, temperature=2.0, seed=i) for i in (1, 2))])
+    tiny_models.train_draft(
+        pair.target,
+        tmp_path / "draft",
+        replace(tiny_models.DRAFT, dflash2=DFlash2(2, 16, 16, 4)),
+        80,
+    )
+    with engine(
+        pair.target, dflash(tmp_path / "draft", {}, draft_sample_method="probabilistic")
+    ) as e:
+        outputs = e.generate(
+            PROMPTS[:1] * 3, [greedy(10), *(greedy(10, temperature=2.0, seed=i) for i in (1, 2))]
+        )
         assert_greedy(pair.target, outputs[0])
-        assert_proposals(AuthorsOracle(pair.target, tmp_path / "draft"), outputs[0], e.proposals(outputs[0]))
+        assert_proposals(
+            AuthorsOracle(pair.target, tmp_path / "draft"), outputs[0], e.proposals(outputs[0])
+        )
         assert e.proposals(outputs[1]) != e.proposals(outputs[2])
         finite = e.runner.speculator.draft_logits.values.isfinite().sum(2)
         assert collections.Counter(finite.flatten().tolist()) == {4: 3 * DEPTH, 0: DEPTH}
@@ -130,19 +165,25 @@ def test_probabilistic_dflash2_keeps_greedy_text_and_samples_the_lattice(tmp_pat
 def test_a_schedule_by_batch_size():
     pair = tiny_pair("dense")
     schedule = [[1, 1, DEPTH], [2, 2, 2], [3, 4, 0]]
-    with engine(pair.target, dflash(pair.draft, num_speculative_tokens_per_batch_size=schedule)) as e:
+    with engine(
+        pair.target, dflash(pair.draft, num_speculative_tokens_per_batch_size=schedule)
+    ) as e:
         assert e.said("dflash-plugin active")
         outputs = e.generate(PROMPTS, [greedy(tokens) for tokens in (6, 24, 70)])
         assert set(e.widths(outputs[2])) == {0, 2, DEPTH}
         assert_greedy(pair.target, outputs[2])
-        assert_proposals(AuthorsOracle(pair.target, pair.draft), outputs[2], e.proposals(outputs[2]))
+        assert_proposals(
+            AuthorsOracle(pair.target, pair.draft), outputs[2], e.proposals(outputs[2])
+        )
 
 
 def test_fp8_cache():
     pair = tiny_pair("dense")
     with engine(pair.target, kv_cache_dtype="fp8") as e:
         expected = [output.outputs[0].token_ids for output in e.generate(PROMPTS)]
-    with engine(pair.target, dflash(pair.draft, TREES | {"lookup": False}), kv_cache_dtype="fp8") as e:
+    with engine(
+        pair.target, dflash(pair.draft, TREES | {"lookup": False}), kv_cache_dtype="fp8"
+    ) as e:
         assert e.said("dflash-plugin active") and e.said("verifies chains")
         outputs = e.generate(PROMPTS)
         assert [output.outputs[0].token_ids for output in outputs] == expected
@@ -156,14 +197,21 @@ def test_lora_on_the_target(tmp_path):
     pair, generator = tiny_pair("dense"), torch.Generator().manual_seed(0)
     name = "base_model.model.model.layers.1.self_attn.o_proj.lora_{}.weight"
     shapes = {"A": (8, 64), "B": (64, 8)}
-    save_file({name.format(k): 0.1 * torch.randn(v, generator=generator) for k, v in shapes.items()}, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}')
+    save_file(
+        {name.format(k): 0.1 * torch.randn(v, generator=generator) for k, v in shapes.items()},
+        tmp_path / "adapter_model.safetensors",
+    )
+    (tmp_path / "adapter_config.json").write_text(
+        '{"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}'
+    )
     adapters, results = [LoRARequest("tuned", 1, str(tmp_path)), None], []
     for speculative in (None, dflash(pair.draft, TREES)):
         with engine(pair.target, speculative, enable_lora=True) as e:
             outputs = e.generate(PROMPTS[:1] * 2, greedy(30), lora_request=adapters)
             results.append([summary(output) for output in outputs])
-            assert not speculative or (e.said("dflash-plugin active") and e.tokens_per_step(outputs) >= 2)
+            assert not speculative or (
+                e.said("dflash-plugin active") and e.tokens_per_step(outputs) >= 2
+            )
     assert results[0][0][1] != pytest.approx(results[0][1][1], abs=1e-3)
     for plain, drafted in zip(*results, strict=True):
         assert drafted[0] == plain[0] and drafted[1] == pytest.approx(plain[1], abs=3e-4)
@@ -174,21 +222,32 @@ def test_images_with_m_rope():
 
     pair, results = tiny_pair("vision"), []
     picture = Image.radial_gradient("L").resize((32, 24)).convert("RGB")
-    prompt = {"prompt": "ab<|vision_start|><|image_pad|><|vision_end|>cdefg", "multi_modal_data": {"image": picture}}
+    prompt = {
+        "prompt": "ab<|vision_start|><|image_pad|><|vision_end|>cdefg",
+        "multi_modal_data": {"image": picture},
+    }
     for speculative in (None, dflash(pair.draft, PLAIN)):
         with engine(pair.target, speculative, limit_mm_per_prompt={"image": 1, "video": 0}) as e:
             assert e.core.vllm_config.model_config.uses_mrope
             with_image, without = e.generate([prompt, PROMPTS[1]], greedy(30))
             assert_greedy(pair.text_model, without)
             results.append(summary(with_image))
-            assert not speculative or (e.said("dflash-plugin active") and e.tokens_per_step([with_image]) >= 1.5)
-    assert results[1][0] == results[0][0] and results[1][1] == pytest.approx(results[0][1], abs=3e-4)
+            assert not speculative or (
+                e.said("dflash-plugin active") and e.tokens_per_step([with_image]) >= 1.5
+            )
+    assert results[1][0] == results[0][0] and results[1][1] == pytest.approx(
+        results[0][1], abs=3e-4
+    )
 
 
 def test_metrics_count_what_was_verified():
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, {}), async_scheduling=False) as e:
-        outputs = e.generate(PROMPTS, [greedy(40), greedy(50), greedy(70, extra_args={"dflash": 0})])
-        assert e.metric("spec_decode_num_verified_tokens") == sum(sum(e.widths(output)) for output in outputs)
+        outputs = e.generate(
+            PROMPTS, [greedy(40), greedy(50), greedy(70, extra_args={"dflash": 0})]
+        )
+        assert e.metric("spec_decode_num_verified_tokens") == sum(
+            sum(e.widths(output)) for output in outputs
+        )
         accepted = sum(length - 1 for output in outputs for length in e.step_lengths(output))
         assert e.metric("spec_decode_num_accepted_tokens") == accepted > 0

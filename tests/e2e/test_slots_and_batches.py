@@ -29,7 +29,9 @@ class Case:
 
     @contextmanager
     def engine(self, **arguments):
-        with engine(self.pair.target, dflash(self.pair.draft, self.options), **arguments) as self.running:
+        with engine(
+            self.pair.target, dflash(self.pair.draft, self.options), **arguments
+        ) as self.running:
             assert self.running.said("dflash-plugin active")
             yield self.running
 
@@ -61,7 +63,9 @@ def watch_draft_writes(e):
         (group,), tables, size = proposer.layout.pagings(), e.runner.block_tables, changed.shape[1]
         written = []
         for row, state in enumerate(batch.idx_mapping.tolist()):
-            pages = tables.input_block_tables[group][row, : tables.num_blocks.np[group, state]].long()
+            pages = tables.input_block_tables[group][
+                row, : tables.num_blocks.np[group, state]
+            ].long()
             written.append(changed[pages].flatten().nonzero().flatten().tolist())
             changed[pages[pages > 0]] = False
         assert not changed.any(), "a page that no request in the batch owns was written"
@@ -78,7 +82,9 @@ def test_chunked_prefill_stores_context_and_no_block(case):
         passes = watch_draft_writes(e)
         outputs = e.generate(prompts(100, 2 * PAGE, 70), greedy(20))
         case.assert_right(outputs)
-        mid_prompt = [[end < prompt for end, prompt in zip(*step[:2], strict=True)] for step in passes]
+        mid_prompt = [
+            [end < prompt for end, prompt in zip(*step[:2], strict=True)] for step in passes
+        ]
         assert any(map(all, mid_prompt)) and any(any(rows) and not all(rows) for rows in mid_prompt)
         for ends, prompt_lens, written, _ in passes:
             for end, prompt_len, positions in zip(ends, prompt_lens, written, strict=True):
@@ -104,7 +110,9 @@ def test_the_whole_block_lies_in_reserved_pages(case):
 @pytest.mark.parametrize("last_chunk", [1, DEPTH + 1, TREES["tree_nodes"] + 1])
 def test_a_last_chunk_is_not_taken_for_a_verify_batch(case, last_chunk):
     with case.engine(long_prefill_token_threshold=PAGE) as e:
-        case.assert_right(e.generate(prompts(5, 2 * PAGE + last_chunk, 3 * PAGE + last_chunk), greedy(16)))
+        case.assert_right(
+            e.generate(prompts(5, 2 * PAGE + last_chunk, 3 * PAGE + last_chunk), greedy(16))
+        )
 
 
 def test_a_cache_hit_changes_neither_shared_pages_nor_proposals(case):
@@ -112,11 +120,15 @@ def test_a_cache_hit_changes_neither_shared_pages_nor_proposals(case):
         (shared,) = prompts(12 * PAGE, seed=5)
         case.assert_right(e.generate([shared + shared[:3], shared], greedy(8)))
         passes = watch_draft_writes(e)
-        outputs = e.generate([shared + shared[:3], shared + shared[5:6], shared + shared[20:30]], greedy(20))
+        outputs = e.generate(
+            [shared + shared[:3], shared + shared[5:6], shared + shared[20:30]], greedy(20)
+        )
         case.assert_right(outputs)
         hit = min(output.num_cached_tokens for output in outputs)
         assert hit >= 4 * PAGE
-        assert min(position for step in passes for written in step[2] for position in written) >= hit
+        assert (
+            min(position for step in passes for written in step[2] for position in written) >= hit
+        )
 
 
 def test_running_into_max_model_len_beside_another_request(case):
@@ -139,7 +151,12 @@ def test_preemption_and_resumption(case):
 def test_aborts_slot_reuse_and_staggered_arrivals(case, is_async):
     with case.engine(max_num_seqs=3, async_scheduling=is_async) as e:
         assert (type(e.core.scheduler).__name__ == "AsyncScheduler") == is_async
-        llm, waiting, finished, step = e.llm.llm_engine, list(enumerate(prompts(*range(4, 40, 4)))), [], 0
+        llm, waiting, finished, step = (
+            e.llm.llm_engine,
+            list(enumerate(prompts(*range(4, 40, 4)))),
+            [],
+            0,
+        )
         while waiting or llm.has_unfinished_requests():
             if waiting and step % 3 == 0:
                 number, prompt = waiting.pop(0)
@@ -160,7 +177,11 @@ def test_the_mask_id_in_a_prompt(case):
 def test_other_methods_are_untouched(tmp_path):
     pair = tiny_pair("dense")
     config, tensors = checkpoints.load(pair.draft)
-    eagle = config | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+    eagle = config | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+    }
     del eagle["dflash_config"], eagle["layer_types"], eagle["is_causal"]
     methods = {
         "NgramGPUSpeculator": {"method": "ngram", "prompt_lookup_max": 3},
@@ -172,6 +193,9 @@ def test_other_methods_are_untouched(tmp_path):
     }
     for name, settings in methods.items():
         with engine(pair.target, settings | {"num_speculative_tokens": 3}) as e:
-            assert (type(e.runner).__name__, type(e.runner.speculator).__name__) == ("GPUModelRunner", name)
+            assert (type(e.runner).__name__, type(e.runner.speculator).__name__) == (
+                "GPUModelRunner",
+                name,
+            )
             assert not e.said("dflash-plugin active")
             assert_greedy(pair.target, e.generate(prompts(10), greedy(6))[0])

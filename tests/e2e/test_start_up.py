@@ -32,7 +32,9 @@ def configure(pair, speculative, **arguments):
     """All that happens before a weight loads."""
     from vllm import EngineArgs
 
-    return EngineArgs(str(pair.target), speculative_config=speculative, **TINY | arguments).create_engine_config()
+    return EngineArgs(
+        str(pair.target), speculative_config=speculative, **TINY | arguments
+    ).create_engine_config()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,10 @@ def test_missing_and_truncated_drafts(pair):
     with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
         configure(pair, dflash(pair.draft))
     weights.unlink()
-    with pytest.raises(ValueError, match=r"has no model\.safetensors"), engine(pair.target, dflash(pair.draft)):
+    with (
+        pytest.raises(ValueError, match=r"has no model\.safetensors"),
+        engine(pair.target, dflash(pair.draft)),
+    ):
         pass
     with engine(pair.target, dflash(pair.draft), load_format="dummy") as e:
         assert len(e.generate(prompts(5), greedy(4))[0].outputs[0].token_ids) == 4
@@ -80,7 +85,9 @@ def test_missing_and_truncated_drafts(pair):
 def test_a_gguf_is_answered_with_a_command_that_works(pair, tmp_path):
     from dflash_plugin.cli import main
 
-    path = checkpoints.save_gguf(tmp_path / "it's a $draft.gguf", *checkpoints.load(pair.draft), "F32")
+    path = checkpoints.save_gguf(
+        tmp_path / "it's a $draft.gguf", *checkpoints.load(pair.draft), "F32"
+    )
     with pytest.raises(ValueError, match="is a GGUF file") as caught:
         configure(pair, dflash(path))
     words = shlex.split(caught.value.errors()[0]["msg"].partition("new folder: ")[2])
@@ -95,7 +102,9 @@ def test_a_sharded_draft_with_a_config_as_people_save_it(pair):
     config, tensors = checkpoints.load(pair.draft)
     files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tensors)}
     for file in set(files.values()):
-        save_file({name: x for name, x in tensors.items() if files[name] == file}, pair.draft / file)
+        save_file(
+            {name: x for name, x in tensors.items() if files[name] == file}, pair.draft / file
+        )
     (pair.draft / "model.safetensors").unlink()
     (pair.draft / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (pair.draft / "code.py").write_text("raise SystemExit('code in a checkpoint ran')")
@@ -119,7 +128,10 @@ def test_settling_the_options_twice_changes_nothing(pair):
 
     first = configure(pair, dflash(pair.draft, {})).speculative_config
     second = replace(first, prompt_lookup_min=None, prompt_lookup_max=None)
-    assert (second.num_speculative_tokens, second.speculator_config.num_query_tokens) == (31, DEPTH + 1)
+    assert (second.num_speculative_tokens, second.speculator_config.num_query_tokens) == (
+        31,
+        DEPTH + 1,
+    )
     assert second.speculator_options == first.speculator_options
 
 
@@ -143,17 +155,32 @@ def test_settings_that_are_handed_over(pair, settings, arguments, reason):
     from vllm import EngineArgs
     from vllm.config import ParallelConfig
 
-    engine_arguments = EngineArgs(str(pair.target), speculative_config=dflash(pair.draft, **settings), **TINY)
+    engine_arguments = EngineArgs(
+        str(pair.target), speculative_config=dflash(pair.draft, **settings), **TINY
+    )
     with vllm_log() as log:
-        spec = engine_arguments.create_speculative_config(engine_arguments.create_model_config(), ParallelConfig(**arguments))
+        spec = engine_arguments.create_speculative_config(
+            engine_arguments.create_model_config(), ParallelConfig(**arguments)
+        )
     assert type(spec.speculator_config).__name__ == "DFlashSpeculatorConfig"
     assert [reason in line for line in log if "hands over" in line] == [True]
 
 
 def test_a_checkpoint_that_only_the_built_in_serves(pair):
-    edit(pair.draft, {"target_layer_ids": [0, 2]}, rope_parameters={"rope_type": "dynamic", "factor": 1.0, "rope_theta": 1e4})
+    edit(
+        pair.draft,
+        {"target_layer_ids": [0, 2]},
+        rope_parameters={"rope_type": "dynamic", "factor": 1.0, "rope_theta": 1e4},
+    )
     with engine(pair.target, dflash(pair.draft)) as e:
-        assert len(e.said("hands over to vLLM's own DFlash, because the draft's rope_type is 'dynamic'")) == 1
+        assert (
+            len(
+                e.said(
+                    "hands over to vLLM's own DFlash, because the draft's rope_type is 'dynamic'"
+                )
+            )
+            == 1
+        )
         assert type(e.runner.speculator).__name__ == "DFlashSpeculator"
         assert_greedy(pair.target, e.generate(prompts(9))[0])
 
@@ -163,7 +190,11 @@ def test_relatives_keep_their_own_classes():
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
-    ours = {name for name, entry in ModelRegistry.models.items() if "dflash_plugin" in getattr(entry, "module_name", "")}
+    ours = {
+        name
+        for name, entry in ModelRegistry.models.items()
+        if "dflash_plugin" in getattr(entry, "module_name", "")
+    }
     assert ours == {"DFlashDraftModel", "DFlash2DraftModel"}
 
 

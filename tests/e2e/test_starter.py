@@ -16,13 +16,20 @@ OWN_PROMPTS = read_prompts(BUILT_IN)[1:4]
 
 
 def chat(e, conversations, tokens):
-    return e.llm.chat(conversations, greedy(tokens, ignore_eos=False, logprobs=None), use_tqdm=False)
+    return e.llm.chat(
+        conversations, greedy(tokens, ignore_eos=False, logprobs=None), use_tqdm=False
+    )
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the benchmark prompts")
-@pytest.mark.parametrize(("layout", "is_batched"), [("block", False), ("block", True), ("rows", True), ("rows", False)])
+@pytest.mark.parametrize(
+    ("layout", "is_batched"), [("block", False), ("block", True), ("rows", True), ("rows", False)]
+)
 def test_text_and_steps_equal_the_recorded_reference(layout, is_batched):
-    rows = [json.loads(line) for line in (SHARED / "starter-draft" / "reference.jsonl").read_text().splitlines()]
+    rows = [
+        json.loads(line)
+        for line in (SHARED / "starter-draft" / "reference.jsonl").read_text().splitlines()
+    ]
     rows = rows if is_batched else rows[::4]
     asked = [read_prompts(SHARED / "prompts" / f"{row['set']}.jsonl")[row["index"]] for row in rows]
     with engine(SMOL, dflash(STARTER, PLAIN | {"block_layout": layout}, 7), REAL) as e:
@@ -56,7 +63,9 @@ def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
     if layout == "speculators":
         checkpoints.save(tmp_path / "draft", checkpoints.as_speculators(config), tensors)
     elif layout == "permuted_taps":
-        checkpoints.save(tmp_path / "draft", *checkpoints.with_taps_in_order(config, tensors, [27, 9, 19]))
+        checkpoints.save(
+            tmp_path / "draft", *checkpoints.with_taps_in_order(config, tensors, [27, 9, 19])
+        )
     else:
         path = checkpoints.save_gguf(tmp_path / "draft.gguf", config, tensors, layout)
         assert main(["convert", str(path), str(tmp_path / "draft")]) == 0
@@ -69,5 +78,7 @@ def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
 
 def test_the_defaults_give_the_same_text_in_fewer_steps(baseline):
     outputs, steps, _ = steps_with(STARTER, {"budget": "fixed", "tree_nodes": 15})
-    assert [o.outputs[0].token_ids for o in outputs] == [o.outputs[0].token_ids for o in baseline[0]]
+    assert [o.outputs[0].token_ids for o in outputs] == [
+        o.outputs[0].token_ids for o in baseline[0]
+    ]
     assert sum(map(len, steps)) < 0.8 * sum(map(len, baseline[1]))

@@ -21,7 +21,9 @@ def save(folder, config, tensors):
 
 def as_speculators(config, **more):
     nested = config["dflash_config"]
-    body = {k: v for k, v in config.items() if k not in ("dflash_config", "architectures", "block_size")}
+    body = {
+        k: v for k, v in config.items() if k not in ("dflash_config", "architectures", "block_size")
+    }
     return {
         "architectures": ["DFlashDraftModel"],
         "speculators_model_type": "dflash",
@@ -46,9 +48,10 @@ def with_taps_in_order(config, tensors, order):
 _GGUF_NAMES = [
     ("layers.", "blk."), ("hidden_norm", "enc.output_norm"), ("input_layernorm", "attn_norm"),
     ("post_attention_layernorm", "ffn_norm"), ("self_attn.o_proj", "attn_output"),
-    ("self_attn.attention_sink_bias", "attn_sinks.weight"), ("self_attn.", "attn_"), ("mlp.", "ffn_"),
-    (".kernel_projection", "_PROJ"), ("candidate_selector.hidden_projection", "selector_hidden"),
-    ("_proj.", "."), ("_PROJ", "_proj"), ("attention_conv", "attn_conv"), ("mlp_conv", "ffn_conv"),
+    ("self_attn.attention_sink_bias", "attn_sinks.weight"), ("self_attn.", "attn_"),
+    ("mlp.", "ffn_"), (".kernel_projection", "_PROJ"),
+    ("candidate_selector.hidden_projection", "selector_hidden"), ("_proj.", "."),
+    ("_PROJ", "_proj"), ("attention_conv", "attn_conv"), ("mlp_conv", "ffn_conv"),
     (".base_kernel", "_base"), ("candidate_selector.", "selector_"), ("_codebook", ".weight"),
     ("lm_head", "output"), ("embed_tokens", "token_embd"),
 ]  # fmt: skip
@@ -73,7 +76,10 @@ def save_gguf(path, config, tensors, kind="F16", architecture="dflash", raw=None
             writer.add_uint32(f"dflash.{key}", nested[key])
     if config.get("sliding_window"):
         writer.add_sliding_window(config["sliding_window"])
-        writer.add_array("dflash.attention.sliding_window_pattern", ["sliding" in x for x in config["layer_types"]])
+        writer.add_array(
+            "dflash.attention.sliding_window_pattern",
+            ["sliding" in x for x in config["layer_types"]],
+        )
     writer.add_mask_token_id(nested["mask_token_id"])
     writer.add_token_list([str(i) for i in range(config["vocab_size"])])
     for original, tensor in tensors.items():

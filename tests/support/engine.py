@@ -12,8 +12,8 @@ from tests.support.tiny_models import DEPTH, MAX_LENGTH
 PLAIN = {"tree_nodes": 0, "lookup": False, "budget": "fixed", "draft_head": "full"}
 TREES = {"tree_nodes": 11, "lookup": True, "budget": "fixed"}
 TINY = dict(
-    dtype="float32", max_model_len=MAX_LENGTH, max_num_seqs=4, block_size=16, max_num_batched_tokens=512,
-    kv_cache_memory_bytes=16 << 20,
+    dtype="float32", max_model_len=MAX_LENGTH, max_num_seqs=4, block_size=16,
+    max_num_batched_tokens=512, kv_cache_memory_bytes=16 << 20,
 )  # fmt: skip
 
 
@@ -25,7 +25,9 @@ def dflash(draft, options=PLAIN, depth=DEPTH, **more):
 def greedy(tokens=40, **more):
     from vllm import SamplingParams
 
-    return SamplingParams(**{"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, **more})
+    return SamplingParams(
+        **{"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, **more}
+    )
 
 
 @contextmanager
@@ -55,7 +57,10 @@ class Engine:
         self.runner = self.core.model_executor.driver_worker.worker.model_runner
         self._proposals, self._steps = defaultdict(dict), defaultdict(list)
         if self.runner.speculator is not None:
-            self._propose, self.runner.speculator.propose = self.runner.speculator.propose, self._record
+            self._propose, self.runner.speculator.propose = (
+                self.runner.speculator.propose,
+                self._record,
+            )
 
     def _record(self, *args, **kwargs):
         tokens = self._propose(*args, **kwargs)
@@ -64,7 +69,9 @@ class Engine:
             lengths = self.runner.req_states.total_len.gpu[batch.idx_mapping].tolist()
             for row, request in enumerate(name.partition("-")[0] for name in batch.req_ids):
                 if sampled[row] and kwargs["num_speculative_tokens"]:
-                    self._proposals[request][lengths[row] - 1] = [t for t in tokens[row].tolist() if t >= 0]
+                    self._proposals[request][lengths[row] - 1] = [
+                        t for t in tokens[row].tolist() if t >= 0
+                    ]
                 if not batch.is_prefilling_np[row]:
                     self._steps[request].append((sampled[row], sampled[row] + rejected[row] - 1))
         return tokens
@@ -111,7 +118,12 @@ def engine(target, speculative=None, base=TINY, **arguments):
     with vllm_log() as log, mock.patch("gc.collect"):
         running = None
         try:
-            llm = LLM(str(target), speculative_config=speculative, disable_log_stats=False, **base | arguments)
+            llm = LLM(
+                str(target),
+                speculative_config=speculative,
+                disable_log_stats=False,
+                **base | arguments,
+            )
             yield (running := Engine(llm, log))
         finally:
             if running:

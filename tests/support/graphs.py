@@ -57,13 +57,17 @@ def use_graph_stand_in(monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", recorded_launch)
     monkeypatch.setattr(PortableCpuPlatform, "check_and_update_config", staticmethod(with_graphs))
-    monkeypatch.setattr(PortableCpuPlatform, "support_static_graph_mode", staticmethod(lambda: True))
+    monkeypatch.setattr(
+        PortableCpuPlatform, "support_static_graph_mode", staticmethod(lambda: True)
+    )
     monkeypatch.setattr(PortableCpuPlatform, "get_global_graph_pool", lambda _: None)
     monkeypatch.setattr(CpuWorker, "compile_or_warm_up_model", warm_up_and_capture)
     monkeypatch.setattr(CpuWorker, "_replay_steps", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", _capturing)
-    monkeypatch.setattr(cudagraph_utils, "graph_capture", lambda *_: nullcontext(SimpleNamespace(stream=None)))
+    monkeypatch.setattr(
+        cudagraph_utils, "graph_capture", lambda *_: nullcontext(SimpleNamespace(stream=None))
+    )
     monkeypatch.setattr(cudagraph_utils, "capture_pool", lambda *_: nullcontext())
     monkeypatch.setattr(cudagraph_utils, "current_stream", lambda: None)
     monkeypatch.setattr("vllm.v1.worker.gpu.model_runner.lock_workspace", lambda: None)

@@ -20,9 +20,14 @@ def quantize(tensors):
 
 class Int8Linear(LinearMethodBase):
     def create_weights(self, layer, input_size_per_partition, output_partition_sizes, *_, **extra):
-        shapes = {"weight": (input_size_per_partition, torch.int8), "weight_scale": (1, torch.float32)}
+        shapes = {
+            "weight": (input_size_per_partition, torch.int8),
+            "weight_scale": (1, torch.float32),
+        }
         for name, (width, dtype) in shapes.items():
-            tensor = torch.nn.Parameter(torch.empty(sum(output_partition_sizes), width, dtype=dtype), False)
+            tensor = torch.nn.Parameter(
+                torch.empty(sum(output_partition_sizes), width, dtype=dtype), False
+            )
             set_weight_attrs(tensor, {"output_dim": 0, "weight_loader": extra["weight_loader"]})
             layer.register_parameter(name, tensor)
 

@@ -22,7 +22,11 @@ def assert_greedy(target_folder, output):
     """Every token is transformers' choice, with transformers' log-probability if one was asked for."""
     prompt, (answer,) = list(output.prompt_token_ids), output.outputs
     tokens = list(answer.token_ids)
-    logprobs = _run_target(target_folder, (*prompt, *tokens)).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    logprobs = (
+        _run_target(target_folder, (*prompt, *tokens))
+        .logits[0, len(prompt) - 1 : -1]
+        .log_softmax(-1)
+    )
     assert tokens == logprobs.argmax(-1).tolist()
     if answer.logprobs:
         served = [step[token].logprob for step, token in zip(answer.logprobs, tokens, strict=True)]
@@ -71,7 +75,11 @@ class TorchOracle:
 def assert_proposals(oracle, output, proposals, limit=None):
     """`proposals` maps the anchor's position to the tokens. Blocks that reach `limit` are cut short."""
     text = (*output.prompt_token_ids, *output.outputs[0].token_ids)
-    checked = {p: tokens for p, tokens in proposals.items() if p < len(text) and p + len(tokens) < (limit or 1e9)}
+    checked = {
+        p: tokens
+        for p, tokens in proposals.items()
+        if p < len(text) and p + len(tokens) < (limit or 1e9)
+    }
     assert checked or limit
     assert checked == {p: oracle.propose(text, p, len(tokens)) for p, tokens in checked.items()}
 

@@ -20,7 +20,9 @@ class ProbeWorker(CpuWorker):
         proposer, collectives = self.model_runner.speculator, []
         propose, name = proposer.propose, f"{self.parallel_config.data_parallel_index}-{self.rank}"
         if name != "0-0":
-            trimming.time = SimpleNamespace(perf_counter=lambda: 50 * time.perf_counter() + random.random())
+            trimming.time = SimpleNamespace(
+                perf_counter=lambda: 50 * time.perf_counter() + random.random()
+            )
 
         def noting(operation, run):
             return lambda communicator, tensor, *args: (
@@ -29,7 +31,9 @@ class ProbeWorker(CpuWorker):
             )[1]
 
         for operation in ("all_reduce", "all_gather"):
-            setattr(GlooCommunicator, operation, noting(operation, getattr(GlooCommunicator, operation)))
+            setattr(
+                GlooCommunicator, operation, noting(operation, getattr(GlooCommunicator, operation))
+            )
 
         def recorded(*args, **kwargs):
             cache = proposer.model.attentions[0].attn.kv_cache
@@ -44,10 +48,14 @@ class ProbeWorker(CpuWorker):
                 "wrote": not torch.equal(before, cache),
                 "proposals": [
                     [proposer.texts.tokens[state, :length].tolist(), drafted]
-                    for state, length, drafted, count in zip(batch.idx_mapping, texts, tokens.tolist(), args[5], strict=True)
+                    for state, length, drafted, count in zip(
+                        batch.idx_mapping, texts, tokens.tolist(), args[5], strict=True
+                    )
                     if count and kwargs["num_speculative_tokens"]
-                ] if args else [],
-            }  # fmt: skip
+                ]
+                if args
+                else [],
+            }
             with (Path(os.environ["PROBE_FOLDER"]) / name).open("a") as file:
                 print(json.dumps(step), file=file)
             return tokens

@@ -16,12 +16,20 @@ ROOT = Path(__file__).parents[2]
 
 def serve(target, speculative, *flags, **environment):
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": str(ROOT), **environment}
-    return Server(str(target), speculative, [*TINY_FLAGS, *flags], environment=environment, start_seconds=400)
+    return Server(
+        str(target), speculative, [*TINY_FLAGS, *flags], environment=environment, start_seconds=400
+    )
 
 
 def complete(server, prompt, tokens=30, **settings):
     """Shaped like the engine's own output, for the oracles."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    body = {
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
     (choice,) = server.post("/v1/completions", body | settings)["choices"]
     answer = SimpleNamespace(token_ids=choice["token_ids"], logprobs=None)
     return SimpleNamespace(prompt_token_ids=prompt, outputs=[answer])

@@ -40,17 +40,33 @@ FAMILIES = {
     "window": ("mistral", dict(head_dim=16, sliding_window=6)),
     "moe": ("qwen3_moe", dict(head_dim=16, num_experts=4, norm_topk_prob=True, **_EXPERTS)),
     "hybrid": ("qwen3_5_text", _HYBRID),
-    "hybrid_moe": ("qwen3_5_moe_text", dict(num_experts=4, shared_expert_intermediate_size=64, **_EXPERTS, **_HYBRID)),
-    "mla": ("deepseek_v3", dict(
-        num_key_value_heads=4, q_lora_rank=32, kv_lora_rank=32, qk_nope_head_dim=16,
-        qk_rope_head_dim=8, v_head_dim=16, n_routed_experts=4, n_group=2, topk_group=1,
-        first_k_dense_replace=1, topk_method="noaux_tc", scoring_func="sigmoid", **_EXPERTS,
-    )),
-}  # fmt: skip
+    "hybrid_moe": (
+        "qwen3_5_moe_text",
+        dict(num_experts=4, shared_expert_intermediate_size=64, **_EXPERTS, **_HYBRID),
+    ),
+    "mla": (
+        "deepseek_v3",
+        dict(
+            num_key_value_heads=4,
+            q_lora_rank=32,
+            kv_lora_rank=32,
+            qk_nope_head_dim=16,
+            qk_rope_head_dim=8,
+            v_head_dim=16,
+            n_routed_experts=4,
+            n_group=2,
+            topk_group=1,
+            first_k_dense_replace=1,
+            topk_method="noaux_tc",
+            scoring_func="sigmoid",
+            **_EXPERTS,
+        ),
+    ),
+}
 DRAFT = DraftSpec(
     hidden_size=64, intermediate_size=128, heads=4, kv_heads=1, head_size=16,
-    layers=(Layer(None, False),) * 2, vocab_size=VOCAB, draft_vocab_size=VOCAB, block_size=DEPTH + 1,
-    mask_id=MASK, taps=(2, 0), tap_width=64, target_layers=4,
+    layers=(Layer(None, False),) * 2, vocab_size=VOCAB, draft_vocab_size=VOCAB,
+    block_size=DEPTH + 1, mask_id=MASK, taps=(2, 0), tap_width=64, target_layers=4,
     rope={"rope_type": "default", "rope_theta": 1e4}, max_positions=MAX_LENGTH,
 )  # fmt: skip
 
@@ -71,7 +87,9 @@ def prompts(*lengths, seed=1):
 
 def _fit(parameters, loss_of_batch, steps, rate):
     optimizer = torch.optim.AdamW(parameters, rate, betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.1, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, rate, steps, pct_start=0.1, cycle_momentum=False
+    )
     for _ in range(steps):
         optimizer.zero_grad()
         loss_of_batch().backward()
@@ -82,9 +100,21 @@ def _fit(parameters, loss_of_batch, steps, rate):
 
 def _save_tokenizer(folder):
     characters = string.ascii_letters + string.digits + string.punctuation + " \n"
-    names = ["<unk>", "<mask>", "<end>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "<spare>", *characters]
+    names = [
+        "<unk>",
+        "<mask>",
+        "<end>",
+        "<|image_pad|>",
+        "<|video_pad|>",
+        "<|vision_start|>",
+        "<|vision_end|>",
+        "<spare>",
+        *characters,
+    ]
     names += [f"<{i}>" for i in range(len(names), VOCAB)]
-    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [], unk_token="<unk>"))
+    tokenizer = Tokenizer(
+        models.BPE({name: i for i, name in enumerate(names)}, [], unk_token="<unk>")
+    )
     tokenizer.decoder = decoders.Fuse()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", extra_special_tokens=names[3:7],
@@ -95,7 +125,9 @@ def _save_tokenizer(folder):
 def train_target(family, folder):
     torch.manual_seed(0)
     model_type, settings = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(model_type, **_SIZES | settings, initializer_range=0.06)
+    config = transformers.AutoConfig.for_model(
+        model_type, **_SIZES | settings, initializer_range=0.06
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
 
@@ -143,10 +175,14 @@ def wrap_as_kimi(text_folder, folder):
         eos_token_id=END, tie_word_embeddings=False,
     )  # fmt: skip
     (folder / "config.json").write_text(json.dumps(config))
-    images = dict(merge_kernel_size=2, temporal_merge_kernel_size=4, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    images = dict(
+        merge_kernel_size=2, temporal_merge_kernel_size=4, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
     (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": images}))
     tensors = load_file(text_folder / "model.safetensors")
-    save_file({f"language_model.{name}": x for name, x in tensors.items()}, folder / "model.safetensors")
+    save_file(
+        {f"language_model.{name}": x for name, x in tensors.items()}, folder / "model.safetensors"
+    )
     _save_tokenizer(folder)
 
 
@@ -155,8 +191,8 @@ def wrap_with_vision(text_folder, folder):
     torch.manual_seed(0)
     text = load_target(text_folder)
     vision = dict(
-        depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64, patch_size=4,
-        num_position_embeddings=16,
+        depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64,
+        patch_size=4, num_position_embeddings=16,
     )  # fmt: skip
     config = transformers.Qwen3_5Config(
         text_config=text.config.to_dict(), vision_config=vision, image_token_id=3, video_token_id=4,
@@ -170,5 +206,7 @@ def wrap_with_vision(text_folder, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sizes = dict(patch_size=4, merge_size=2, size={"shortest_edge": 64, "longest_edge": 1024})
     transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(**sizes), tokenizer, transformers.Qwen3VLVideoProcessor(**sizes)
+        transformers.Qwen2VLImageProcessor(**sizes),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**sizes),
     ).save_pretrained(folder)

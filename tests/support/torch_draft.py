@@ -29,11 +29,15 @@ def random_tensors(spec, seed=0):
 class TorchDraft:
     def __init__(self, spec, tensors, target, mask_embedding=None):
         self.spec, self.tensors, self.mask_embedding = spec, tensors, mask_embedding
-        self.embedding = tensors.get("embed_tokens.weight", target.get_input_embeddings().weight.detach())
+        self.embedding = tensors.get(
+            "embed_tokens.weight", target.get_input_embeddings().weight.detach()
+        )
         self.head = tensors.get("lm_head.weight", target.get_output_embeddings().weight.detach())
         rope = dict(spec.rope)
         width = int(spec.head_size * rope.pop("partial_rotary_factor", 1))
-        config = Qwen3Config(head_dim=width, rope_parameters=rope, max_position_embeddings=spec.max_positions)
+        config = Qwen3Config(
+            head_dim=width, rope_parameters=rope, max_position_embeddings=spec.max_positions
+        )
         self.rotary = Qwen3RotaryEmbedding(config)
 
     def linear(self, name, x):
@@ -47,7 +51,9 @@ class TorchDraft:
         turned, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
         a, b = turned.chunk(2, -1) if self.spec.neox else (turned[..., ::2], turned[..., 1::2])
         pair = (a * cos - b * sin, b * cos + a * sin)
-        return torch.cat([*(pair if self.spec.neox else [torch.stack(pair, -1).flatten(-2)]), rest], -1)
+        return torch.cat(
+            [*(pair if self.spec.neox else [torch.stack(pair, -1).flatten(-2)]), rest], -1
+        )
 
     def attend(self, name, x, context, positions, seen):
         def heads(part, inputs):
@@ -55,9 +61,13 @@ class TorchDraft:
             return projected.unflatten(-1, (-1, self.spec.head_size)).transpose(1, 2)
 
         both, group = torch.cat([context, x], 1), self.spec.heads // self.spec.kv_heads
-        q = self.rotate(self.norm(f"{name}.q_norm", heads("q", x)), positions[:, context.shape[1] :])
+        q = self.rotate(
+            self.norm(f"{name}.q_norm", heads("q", x)), positions[:, context.shape[1] :]
+        )
         k = self.rotate(self.norm(f"{name}.k_norm", heads("k", both)), positions)
-        k, v = (y.repeat_interleave(group, 1) for y in (k, heads("v", both) * self.spec.value_scale))
+        k, v = (
+            y.repeat_interleave(group, 1) for y in (k, heads("v", both) * self.spec.value_scale)
+        )
         scores = (q @ k.mT / self.spec.head_size**0.5).masked_fill(~seen[:, None], -torch.inf)
         if self.spec.sinks:
             sinks = self.tensors[f"{name}.attention_sink_bias"][:, None, None]
@@ -69,12 +79,18 @@ class TorchDraft:
         """The functions before and after a sublayer whose input is `x`."""
         if not (sizes := self.spec.dflash2):
             return (lambda y: y), (lambda y: y)
-        deltas = self.linear(f"{name}.kernel_projection", x).unflatten(-1, (2, sizes.conv_kernel_size, -1))
-        weights = self.tensors[f"{name}.base_kernel"] + deltas.repeat_interleave(sizes.conv_group_size, -1)
+        deltas = self.linear(f"{name}.kernel_projection", x).unflatten(
+            -1, (2, sizes.conv_kernel_size, -1)
+        )
+        weights = self.tensors[f"{name}.base_kernel"] + deltas.repeat_interleave(
+            sizes.conv_group_size, -1
+        )
 
         def convolve(y, side):
             blocks = y.unflatten(1, (-1, rows))
-            earlier = [F.pad(blocks, (0, 0, tap, 0))[:, :, :rows] for tap in range(sizes.conv_kernel_size)]
+            earlier = [
+                F.pad(blocks, (0, 0, tap, 0))[:, :, :rows] for tap in range(sizes.conv_kernel_size)
+            ]
             return (torch.stack(earlier, 3).flatten(1, 2) * weights[:, :, side]).sum(2)
 
         return (lambda y: convolve(y, 0)), (lambda y: convolve(y, 1))
@@ -98,13 +114,19 @@ class TorchDraft:
         act = F.silu if spec.activation == "silu" else F.gelu
         for index, layer in enumerate(spec.layers):
             name = f"layers.{index}"
-            seen = allowed & (distance.abs() < (layer.window or torch.inf)) & ((distance >= 0) | (not layer.causal))
+            seen = (
+                allowed
+                & (distance.abs() < (layer.window or torch.inf))
+                & ((distance >= 0) | (not layer.causal))
+            )
             y = self.norm(f"{name}.input_layernorm", x)
             before, after = self.convolutions(f"{name}.attention_conv", y, rows)
             x = x + after(self.attend(f"{name}.self_attn", before(y), context, positions, seen))
             y = self.norm(f"{name}.post_attention_layernorm", x)
             before, after = self.convolutions(f"{name}.mlp_conv", y, rows)
-            gate, up = (self.linear(f"{name}.mlp.{part}_proj", before(y)) for part in ("gate", "up"))
+            gate, up = (
+                self.linear(f"{name}.mlp.{part}_proj", before(y)) for part in ("gate", "up")
+            )
             x = x + after(self.linear(f"{name}.mlp.down_proj", act(gate) * up))
         return self.norm("norm", x).unflatten(1, (-1, rows))[:, :, -depth:]
 
@@ -115,7 +137,9 @@ class TorchDraft:
         if "d2t" not in self.tensors:
             return logits
         ids = self.tensors["d2t"] + torch.arange(logits.shape[-1])
-        return logits.new_full((*logits.shape[:-1], self.spec.vocab_size), -torch.inf).index_copy(-1, ids, logits)
+        return logits.new_full((*logits.shape[:-1], self.spec.vocab_size), -torch.inf).index_copy(
+            -1, ids, logits
+        )
 
     def propose(self, target_states, tokens, anchor, depth):
         hidden = self.hidden(target_states, tokens, torch.tensor([[anchor]]), depth)[0, 0]
@@ -126,5 +150,14 @@ class TorchDraft:
             values, ids = self.logits(row).topk(self.spec.dflash2.selector_top_k)
             gated = self.linear("candidate_selector.hidden_projection", row)
             gated = gated * self.tensors["candidate_selector.predecessor_codebook"][path[-1]]
-            path.append(int(ids[(values + self.tensors["candidate_selector.successor_codebook"][ids] @ gated).argmax()]))
+            path.append(
+                int(
+                    ids[
+                        (
+                            values
+                            + self.tensors["candidate_selector.successor_codebook"][ids] @ gated
+                        ).argmax()
+                    ]
+                )
+            )
         return path[1:]

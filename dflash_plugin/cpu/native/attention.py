@@ -5,8 +5,19 @@ import torch
 
 from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native.lang import (
-    Floats, Ints, Vector, as_float32, exp, fma, helper, lane_max, lane_sum, load, pair_sums,
-    scratch_floats, splat,
+    Floats,
+    Ints,
+    Vector,
+    as_float32,
+    exp,
+    fma,
+    helper,
+    lane_max,
+    lane_sum,
+    load,
+    pair_sums,
+    scratch_floats,
+    splat,
 )  # fmt: skip
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, share
@@ -23,15 +34,26 @@ def _eight_scores(query: Floats, keys: Floats, size: int) -> Vector:
     for i in range(0, size, LANES):
         q = load(query, i, LANES)
         a, b = fma(q, load(keys, i, LANES), a), fma(q, load(keys, size + i, LANES), b)
-        c, d = fma(q, load(keys, 2 * size + i, LANES), c), fma(q, load(keys, 3 * size + i, LANES), d)
-        e, f = fma(q, load(keys, 4 * size + i, LANES), e), fma(q, load(keys, 5 * size + i, LANES), f)
-        g, h = fma(q, load(keys, 6 * size + i, LANES), g), fma(q, load(keys, 7 * size + i, LANES), h)
+        c, d = (
+            fma(q, load(keys, 2 * size + i, LANES), c),
+            fma(q, load(keys, 3 * size + i, LANES), d),
+        )
+        e, f = (
+            fma(q, load(keys, 4 * size + i, LANES), e),
+            fma(q, load(keys, 5 * size + i, LANES), f),
+        )
+        g, h = (
+            fma(q, load(keys, 6 * size + i, LANES), g),
+            fma(q, load(keys, 7 * size + i, LANES), h),
+        )
     left = pair_sums(pair_sums(a, b), pair_sums(c, d))
     return pair_sums(left, pair_sums(pair_sums(e, f), pair_sums(g, h)))
 
 
 @helper
-def _absorb(mixed: Floats, softmax: Floats, scores: Floats, values: Floats, count: int, size: int) -> None:
+def _absorb(
+    mixed: Floats, softmax: Floats, scores: Floats, values: Floats, count: int, size: int
+) -> None:
     """Add a tile to one row's running softmax, which is its maximum and its denominator."""
     mixed, softmax = as_float32(mixed), as_float32(softmax)
     scores, values = as_float32(scores), as_float32(values)
@@ -58,8 +80,15 @@ def _attend(
     key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
     most = min(group, 8)  # Heads at a time.
     keys, values = scratch_floats(TILE * key_pad), scratch_floats(TILE * value_pad)
-    queries, mixed = scratch_floats(CHUNK * most * key_pad), scratch_floats(CHUNK * most * value_pad)
-    softmax, scores, bias = scratch_floats(2 * CHUNK * most), scratch_floats(TILE), scratch_floats(TILE)
+    queries, mixed = (
+        scratch_floats(CHUNK * most * key_pad),
+        scratch_floats(CHUNK * most * value_pad),
+    )
+    softmax, scores, bias = (
+        scratch_floats(2 * CHUNK * most),
+        scratch_floats(TILE),
+        scratch_floats(TILE),
+    )
     fill(keys, 0, TILE * key_pad, 0.0)
     fill(values, 0, TILE * value_pad, 0.0)
     turn = thread  # Threads take turns at the shares of the heads, which may be uneven.
@@ -83,9 +112,16 @@ def _attend(
                 for line in range(rows * together):
                     token, q = start + first_row + line // together, queries + line * key_pad
                     fill(q, key_size, key_pad, 0.0)
-                    copy(q, query + (token * query_stride + (head + line % together) * query_head_stride), key_size)
+                    copy(
+                        q,
+                        query
+                        + (token * query_stride + (head + line % together) * query_head_stride),
+                        key_size,
+                    )
                     fill(mixed, line * value_pad, (line + 1) * value_pad, 0.0)
-                    softmax[2 * line] = max(sinks[head + line % together], -1e30) if sinks else -1e30
+                    softmax[2 * line] = (
+                        max(sinks[head + line % together], -1e30) if sinks else -1e30
+                    )
                     softmax[2 * line + 1] = 1.0 if sinks else 0.0
 
                 for first in range(oldest - oldest % TILE, end, TILE):
@@ -93,23 +129,33 @@ def _attend(
                     page, offset = first // page_size, first % page_size
                     for key in range(present):
                         place = page_table[request * table_stride + page] * page_stride
-                        entry = cache + (place + head // group * head_stride + offset * token_stride)
+                        entry = cache + (
+                            place + head // group * head_stride + offset * token_stride
+                        )
                         if first + key >= oldest:  # A page before the window may have been reused.
                             copy(keys + key * key_pad, entry, key_size)
                             copy(values + key * value_pad, entry + value_offset, value_size)
-                        page, offset = (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
+                        page, offset = (
+                            (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
+                        )
                     for row in range(rows):
                         token = start + first_row + row
                         position = positions[token] if visible else context + first_row + row
-                        is_open = first + TILE <= (context if visible else position if causal else end)
-                        if window and (position - first >= window or first + TILE - position > window):
+                        is_open = first + TILE <= (
+                            context if visible else position if causal else end
+                        )
+                        if window and (
+                            position - first >= window or first + TILE - position > window
+                        ):
                             is_open = False
                         reach = present
                         if not is_open:
                             reach = 0
                             for key in range(TILE):
                                 index = first + key
-                                seen = key < present and (not causal or index <= context + first_row + row)
+                                seen = key < present and (
+                                    not causal or index <= context + first_row + row
+                                )
                                 if seen and visible and index >= context:
                                     seen = visible[token * width + index - context] != 0
                                     index = positions[start + index - context]
@@ -119,13 +165,22 @@ def _attend(
                             for key in range(0, TILE, LANES):
                                 found = splat(0.0, LANES)
                                 if key < reach:
-                                    found = _eight_scores(queries + line * key_pad, keys + key * key_pad, key_pad)
+                                    found = _eight_scores(
+                                        queries + line * key_pad, keys + key * key_pad, key_pad
+                                    )
                                 found = found * scale
                                 if softcap:
                                     doubled = exp(found * (2 / softcap))
                                     found = (doubled - 1.0) / (doubled + 1.0) * softcap
                                 scores[key] = found if is_open else found + load(bias, key, LANES)
-                            _absorb(mixed + line * value_pad, softmax + 2 * line, scores, values, reach, value_pad)
+                            _absorb(
+                                mixed + line * value_pad,
+                                softmax + 2 * line,
+                                scores,
+                                values,
+                                reach,
+                                value_pad,
+                            )
 
                 for line in range(rows * together):
                     result = mixed + line * value_pad
@@ -158,7 +213,9 @@ def paged_attention(
     requests = seq_lens.shape[0]
     if tape.is_recording():
         # One tape serves any number of requests: the buffer behind `starts` marks their end.
-        requests = starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
+        requests = (
+            starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
+        )
     _attend(
         out, query, cache, page_table, starts, seq_lens, positions, visible, sinks, requests,
         *query.shape, out.shape[2], query.shape[2] if value_offset is None else value_offset,
@@ -181,12 +238,22 @@ def _write(
     for token in share(tokens, thread, threads):
         slot = slots[token]
         for head in range(heads if slot >= 0 else 0):
-            entry = cache + (slot // page_size * page_stride + head * head_stride + slot % page_size * token_stride)
+            entry = cache + (
+                slot // page_size * page_stride
+                + head * head_stride
+                + slot % page_size * token_stride
+            )
             copy(entry, key + (token * key_stride + head * key_head_stride), key_size)
-            copy(entry + key_size, value + (token * value_stride + head * value_head_stride), value_size)
+            copy(
+                entry + key_size,
+                value + (token * value_stride + head * value_head_stride),
+                value_size,
+            )
 
 
-def write_cache(cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
+def write_cache(
+    cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor
+) -> None:
     """A slot of -1 writes nothing."""
     if cache.dtype == torch.uint8:  # Bytes are copied four at a time.
         cache, key, value = (x.view(torch.float32) for x in (cache, key, value))

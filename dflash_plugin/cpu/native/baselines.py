@@ -49,7 +49,9 @@ def dflash_inputs(
             row = request * rows + i
             out_input_ids[row], out_is_padding[row] = parallel_drafting_token_id if i else anchor, 0
             out_query_positions[row] = min(root + i, max_model_len - 1)
-            out_query_slot_mapping[row] = _slot(pages, block_table_stride, root + i, block_size, block_stride)
+            out_query_slot_mapping[row] = _slot(
+                pages, block_table_stride, root + i, block_size, block_stride
+            )
         for step in range(depth):
             i = request * depth + step
             out_sample_indices[i] = request * rows + step + 1 - sample_from_anchor
@@ -77,5 +79,9 @@ def ngram_copy(
         state, start = idx_mapping[request], scratch[request * scratch_stride]
         for i in range(k):
             is_copied = start > 0 and start + i < total_len[state]
-            token = token_ids[state * token_ids_stride + start + i] if is_copied else last_sampled[state]
+            token = (
+                token_ids[state * token_ids_stride + start + i]
+                if is_copied
+                else last_sampled[state]
+            )
             drafts[request * k + i] = token

@@ -12,7 +12,10 @@ def prompt_inputs(
 ) -> None:  # fmt: skip
     for request in range(programs_0):
         state, start = idx_mapping[request], query_start_loc[request]
-        count, left = query_start_loc[request + 1] - start, prefill_lens[state] - num_computed_tokens[state]
+        count, left = (
+            query_start_loc[request + 1] - start,
+            prefill_lens[state] - num_computed_tokens[state],
+        )
         rest = all_token_ids + (state * all_token_ids_stride + num_computed_tokens[state])
         if left > 0:
             for i in range(count):
@@ -41,11 +44,15 @@ def positions_and_lengths(
 def decode_inputs(
     programs_0: int, input_ids: Ints, idx_mapping: Ints, last_sampled_tokens: Ints,
     query_start_loc: Ints, seq_lens: Ints, prefill_len: Ints, draft_tokens: Ints,
-    draft_tokens_stride: int, cu_num_logits: Ints, logits_indices: Ints, num_new_sampled_tokens: int,
+    draft_tokens_stride: int, cu_num_logits: Ints, logits_indices: Ints,
+    num_new_sampled_tokens: int,
 ) -> None:  # fmt: skip
     for request in range(programs_0):
         state, count = idx_mapping[request], cu_num_logits[request + 1] - cu_num_logits[request]
-        first, past_prompt = query_start_loc[request + 1] - count, seq_lens[request] - prefill_len[state]
+        first, past_prompt = (
+            query_start_loc[request + 1] - count,
+            seq_lens[request] - prefill_len[state],
+        )
         for i in range(count):
             logits_indices[cu_num_logits[request] + i] = first + i
             node = i - num_new_sampled_tokens
@@ -64,7 +71,9 @@ def count_rejected(
         if seq_lens[request] < prefill_len[idx_mapping[request]]:
             num_sampled[request] = num_rejected[request] = 0
         else:
-            num_rejected[request] = cu_num_logits[request + 1] - cu_num_logits[request] - num_sampled[request]
+            num_rejected[request] = (
+                cu_num_logits[request + 1] - cu_num_logits[request] - num_sampled[request]
+            )
 
 
 @Kernel
@@ -80,7 +89,9 @@ def commit_tokens(
         if state < 0:
             continue
         for i in range(num_draft_tokens):
-            draft_tokens_out[state * num_draft_tokens + i] = draft_tokens[request * num_draft_tokens + i]
+            draft_tokens_out[state * num_draft_tokens + i] = draft_tokens[
+                request * num_draft_tokens + i
+            ]
         for i in range(num_sampled[request]):
             token = last_sampled_tokens[state] = sampled_tokens[request * sampled_tokens_stride + i]
             if total_len[state] < all_token_ids_stride:  # A step past the end is never emitted.
@@ -118,7 +129,9 @@ def gather_tables(
             if request < num_reqs:
                 state = batch_idx_to_req_idx[request]
                 owned = num_blocks[group * num_blocks_stride + state]
-                blank = max(num_computed_tokens[state] - reach, 0) // block_sizes[group] if reach else 0
+                blank = (
+                    max(num_computed_tokens[state] - reach, 0) // block_sizes[group] if reach else 0
+                )
                 blank = min(blank, owned)
             source = pointer_at(src_block_table_ptrs[group], block_sizes) + state * width
             for i in range(max(blank, owned)):
@@ -137,8 +150,13 @@ def map_slots(
             slots[row] = -1
         for request in range(programs_1 - 1 if slot_mapping_enabled[group] else 0):
             state = idx_mapping[request]
-            pages = pointer_at(block_table_ptrs[group], block_sizes) + state * block_table_strides[group]
-            for row in range(query_start_loc[request], query_start_loc[request + 1] if state >= 0 else 0):
+            pages = (
+                pointer_at(block_table_ptrs[group], block_sizes)
+                + state * block_table_strides[group]
+            )
+            for row in range(
+                query_start_loc[request], query_start_loc[request + 1] if state >= 0 else 0
+            ):
                 slots[row] = pages[pos[row] // size] * size + pos[row] % size
 
 
@@ -152,7 +170,10 @@ def staged_writes(
         row = output + write_indices[write] * output_stride
         if write_group_ids:
             group = write_group_ids[write]
-            row = pointer_at(output[group], write_contents) + write_indices[write] * output_strides[group]
+            row = (
+                pointer_at(output[group], write_contents)
+                + write_indices[write] * output_strides[group]
+            )
         for i in range(write_cu_lens[write] - done):
             row[write_starts[write] + i] = write_contents[done + i]
         done = write_cu_lens[write]

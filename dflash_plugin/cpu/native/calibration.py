@@ -6,7 +6,16 @@ import torch
 from dflash_plugin.cpu.native.lang import Floats, Ints, helper
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.drafting.calibration import (
-    ALONE, CEILING, CLASSES, COPY_CLASSES, DRAFT_BINS, MEMORY, OWN_DECAY, PRIOR, UNIT, Calibration,
+    ALONE,
+    CEILING,
+    CLASSES,
+    COPY_CLASSES,
+    DRAFT_BINS,
+    MEMORY,
+    OWN_DECAY,
+    PRIOR,
+    UNIT,
+    Calibration,
 )  # fmt: skip
 
 
@@ -17,9 +26,9 @@ def _ratio(tallies: Ints, kind: int) -> np.float32:
 
 @Kernel
 def _settle(
-    tallies: Ints, own_tallies: Floats, bets: Ints, placed_at: Ints, bet_steps: Ints, drafting: Ints,
-    history: Ints, lengths: Ints, requests: int, size: int, nodes: int, first_drafted: int,
-    candidates: int, max_length: int,
+    tallies: Ints, own_tallies: Floats, bets: Ints, placed_at: Ints, bet_steps: Ints,
+    drafting: Ints, history: Ints, lengths: Ints, requests: int, size: int, nodes: int,
+    first_drafted: int, candidates: int, max_length: int,
 ) -> None:  # fmt: skip
     for is_own in range(2):  # A request's own tally is measured against the updated common one.
         for request in range(requests):
@@ -29,7 +38,10 @@ def _settle(
             tokens = bets + state * 3 * size
             start, followed = placed_at[state], 0
             text, known = history + state * max_length, lengths[state] - start
-            while followed < min(nodes, known) and tokens[followed] == text[min(start + followed, max_length - 1)]:
+            while (
+                followed < min(nodes, known)
+                and tokens[followed] == text[min(start + followed, max_length - 1)]
+            ):
                 followed += 1
             hits = expected = np.float32(0)
             for i in range(first_drafted * is_own, first_drafted + candidates if is_own else size):
@@ -79,15 +91,26 @@ def _weigh(
                 prior = edges[row * columns * count + i]
                 prior = prior if prior > 0 else np.float32(0)
                 kind = first_class + int(np.sqrt(prior) * np.float32(DRAFT_BINS - 0.01))
-                weighed[row * columns * count + i] = min(prior * _ratio(tallies, kind) * trust, CEILING)
+                weighed[row * columns * count + i] = min(
+                    prior * _ratio(tallies, kind) * trust, CEILING
+                )
                 if step < learnt and i < count:
-                    _place(own, size, nodes + shared + step * count + i, ids[row * count + i], kind, prior)
+                    _place(
+                        own,
+                        size,
+                        nodes + shared + step * count + i,
+                        ids[row * count + i],
+                        kind,
+                        prior,
+                    )
 
         for step in range(nodes):
             token, kind = copies[request * nodes + step], match_classes[matches[request] + step]
             prior = copy_priors[kind + ALONE] if matches[request] else np.float32(0)
             _place(own, size, step, token, kind + ALONE + offset, prior)
-            chance = alone[state * nodes + step] = min(prior * _ratio(tallies, kind + ALONE + offset), CEILING)
+            chance = alone[state * nodes + step] = min(
+                prior * _ratio(tallies, kind + ALONE + offset), CEILING
+            )
             if step < depth:
                 row, support = request * depth + step, 0.0
                 for i in range(count):
@@ -105,20 +128,26 @@ class NativeCalibration(Calibration):
     def settle(self, drafting: torch.Tensor) -> None:
         first = self._first_drafted
         _settle(
-            self._tallies, self._own_tallies, self._bets, self._placed_at, self._bet_steps, drafting,
-            self._texts.tokens, self._texts.lengths, len(drafting), len(self._bet_steps), self._nodes,
-            first.start, first.stop - first.start, self._texts.tokens.shape[1],
+            self._tallies, self._own_tallies, self._bets, self._placed_at, self._bet_steps,
+            drafting, self._texts.tokens, self._texts.lengths, len(drafting), len(self._bet_steps),
+            self._nodes, first.start, first.stop - first.start, self._texts.tokens.shape[1],
         )  # fmt: skip
 
     def weigh(
-        self, drafting: torch.Tensor, ids: torch.Tensor, edges: torch.Tensor, copies: torch.Tensor, matches: torch.Tensor
+        self,
+        drafting: torch.Tensor,
+        ids: torch.Tensor,
+        edges: torch.Tensor,
+        copies: torch.Tensor,
+        matches: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         weighed = torch.empty(edges.shape, dtype=torch.float32)
         chances = torch.empty(copies.shape, dtype=torch.float32)
         _weigh(
             weighed, chances, self.copy_chances, self._bets, self._placed_at, self._tallies,
-            self._own_tallies, self._match_classes, self._support_floors, self._copy_priors, drafting,
-            ids, edges.contiguous(), copies, matches, self._texts.lengths, self._texts.temperatures,
-            *edges.shape, self._nodes, self._shared, self._learnt, len(self._bet_steps), self._is_lattice,
+            self._own_tallies, self._match_classes, self._support_floors, self._copy_priors,
+            drafting, ids, edges.contiguous(), copies, matches, self._texts.lengths,
+            self._texts.temperatures, *edges.shape, self._nodes, self._shared, self._learnt,
+            len(self._bet_steps), self._is_lattice,
         )  # fmt: skip
         return weighed, chances

@@ -34,7 +34,10 @@ def _recur(
             copy(state, states + (first_slot * slot_stride + head * size), size)
         for row in range(rows):
             query = mixed + (row * channels + head * (key_width // key_size) // heads * key_size)
-            key, value = query + key_width, mixed + (row * channels + 2 * key_width + head * value_size)
+            key, value = (
+                query + key_width,
+                mixed + (row * channels + 2 * key_width + head * value_size),
+            )
             query_scale = 1 / np.sqrt((dot(query, query, key_size) + 1e-6) * key_size)
             key_scale = 1 / np.sqrt(dot(key, key, key_size) + 1e-6)
             decay, rate = decays[row * heads + head], rates[row * heads + head]
@@ -42,7 +45,9 @@ def _recur(
                 line = state + i * key_size
                 surprise = value[i] - decay * key_scale * dot(line, key, key_size)
                 _blend(line, decay, key, np.float32(surprise * rate * key_scale), key_size)
-                out[(row * heads + head) * value_size + i] = query_scale * dot(line, query, key_size)
+                out[(row * heads + head) * value_size + i] = query_scale * dot(
+                    line, query, key_size
+                )
             if keeps_all or row == rows - 1:
                 copy(states + (slots[row * keeps_all] * slot_stride + head * size), state, size)
 

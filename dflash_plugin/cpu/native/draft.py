@@ -5,11 +5,30 @@ import torch
 
 from dflash_kernels.paged import PagedCaches
 from dflash_plugin.cpu.native.lang import (
-    Floats, Ints, fma, helper, load, pair_sums, pointer_at, prefetch_at, scratch_floats, splat,
+    Floats,
+    Ints,
+    fma,
+    helper,
+    load,
+    pair_sums,
+    pointer_at,
+    prefetch_at,
+    scratch_floats,
+    splat,
 )  # fmt: skip
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.layers import normalise, rotate_head
-from dflash_plugin.cpu.native.rows import LANES, NEG_INF, argmax, copy, dot, fill, logsumexp, round_up, share
+from dflash_plugin.cpu.native.rows import (
+    LANES,
+    NEG_INF,
+    argmax,
+    copy,
+    dot,
+    fill,
+    logsumexp,
+    round_up,
+    share,
+)
 
 Tensor = torch.Tensor
 
@@ -39,9 +58,9 @@ def _context_inputs(
 
 
 def context_inputs(
-    rows: Tensor, positions: Tensor, slots: Tensor, starts: Tensor, seq_lens: Tensor, states: Tensor,
-    num_sampled: Tensor, num_rejected: Tensor, paths: Tensor, page_table: Tensor, page_size: int,
-    page_stride: int, max_position: int,
+    rows: Tensor, positions: Tensor, slots: Tensor, starts: Tensor, seq_lens: Tensor,
+    states: Tensor, num_sampled: Tensor, num_rejected: Tensor, paths: Tensor, page_table: Tensor,
+    page_size: int, page_stride: int, max_position: int,
 ) -> None:  # fmt: skip
     _context_inputs(
         rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected, paths,
@@ -100,7 +119,11 @@ def _block_inputs(
         lengths[request] = min(context + rows, max_length) * is_real
         for i in range(rows):
             row, position = request * rows + i, context + i
-            page = page_table[request * table_stride + position // page_size] if position < limit else 0
+            page = (
+                page_table[request * table_stride + position // page_size]
+                if position < limit
+                else 0
+            )
             ids[row] = anchors[state] if i == 0 and state >= 0 else mask_id
             positions[row] = min(position, max_position) * is_real
             slots[row] = page * page_stride + position % page_size if page > 0 else -1
@@ -133,7 +156,11 @@ def _block_conv(
                 delta = deltas[row * deltas_stride + tap * groups + group]
                 first, whole = group * size, (group + 1) * size - size % LANES
                 for i in range(first, whole, LANES):
-                    total[i] = fma(load(weights, i, LANES) + delta, load(source, i, LANES), load(total, i, LANES))
+                    total[i] = fma(
+                        load(weights, i, LANES) + delta,
+                        load(source, i, LANES),
+                        load(total, i, LANES),
+                    )
                 for i in range(whole, first + size):
                     total[i] += (weights[i] + delta) * source[i]
         copy(out + row * channels, total, channels)
@@ -155,20 +182,39 @@ def _lattice(
         for b in range(count):
             copy(after + b * rank, successors + ids[row * count + b] * rank, rank)
         for a in range(count):
-            token = ids[(row - 1) * count + a] if row % depth else anchors[row // depth * anchors_stride]
+            token = (
+                ids[(row - 1) * count + a]
+                if row % depth
+                else anchors[row // depth * anchors_stride]
+            )
             for i in range(0, whole, LANES):
-                gated[i] = load(predecessors, token * rank + i, LANES) * load(gates, row * rank + i, LANES)
+                gated[i] = load(predecessors, token * rank + i, LANES) * load(
+                    gates, row * rank + i, LANES
+                )
             for i in range(whole, rank):
                 gated[i] = predecessors[token * rank + i] * gates[row * rank + i]
             for b in range(count):
-                scores[(row * count + a) * count + b] = logits[row * count + b] + dot(gated, after + b * rank, rank)
+                scores[(row * count + a) * count + b] = logits[row * count + b] + dot(
+                    gated, after + b * rank, rank
+                )
 
 
 def lattice(
     scores: Tensor, ids: Tensor, logits: Tensor, gates: Tensor, anchors: Tensor,
     predecessors: Tensor, successors: Tensor,
 ) -> None:  # fmt: skip
-    _lattice(scores, ids, logits, gates, anchors, predecessors, successors, *ids.shape, gates.shape[2], anchors.stride(0))
+    _lattice(
+        scores,
+        ids,
+        logits,
+        gates,
+        anchors,
+        predecessors,
+        successors,
+        *ids.shape,
+        gates.shape[2],
+        anchors.stride(0),
+    )
 
 
 @Kernel
@@ -222,7 +268,11 @@ def _shortlist_logits(
 ) -> None:  # fmt: skip
     """Four rows by two tokens at a time."""
     size = round_up(width, LANES)
-    inputs, weights, sums = scratch_floats(16 * size), scratch_floats(2 * size), scratch_floats(LANES)
+    inputs, weights, sums = (
+        scratch_floats(16 * size),
+        scratch_floats(2 * size),
+        scratch_floats(LANES),
+    )
     fill(inputs, 0, 16 * size, 0.0)
     fill(weights, 0, 2 * size, 0.0)
     for first_row in range(0, rows, 16):
@@ -234,7 +284,11 @@ def _shortlist_logits(
                 coming = head + listed[min(2 * pair + j + 4, count - 1)] * head_stride
                 for i in range(0, width, 32):
                     prefetch_at(coming + i)
-                copy(weights + j * size, head + listed[min(2 * pair + j, count - 1)] * head_stride, width)
+                copy(
+                    weights + j * size,
+                    head + listed[min(2 * pair + j, count - 1)] * head_stride,
+                    width,
+                )
             for row in range(0, present, 4):
                 x = inputs + row * size
                 a = b = c = d = e = f = g = h = splat(0.0, LANES)

@@ -211,7 +211,9 @@ def _get(pointer: Any, _: Any) -> Any:
         return for_each_tag(b, p, _INT_STORAGE, emit)
 
     if pointer.is_float:
-        return emit_as(types.float32(pointer, types.int64), lambda b, p, i: _load_floats(b, p, i, 1))
+        return emit_as(
+            types.float32(pointer, types.int64), lambda b, p, i: _load_floats(b, p, i, 1)
+        )
     return emit_as(types.int64(pointer, types.int64), load_int)
 
 
@@ -241,7 +243,9 @@ def _advance(pointer: Any, _: Any) -> Any:
 
 @_operator(bool, PointerType)
 def _is_present(pointer: Any) -> Any:
-    return emit_as(types.boolean(pointer), lambda b, p: cgutils.is_not_null(b, b.extract_value(p, 0)))
+    return emit_as(
+        types.boolean(pointer), lambda b, p: cgutils.is_not_null(b, b.extract_value(p, 0))
+    )
 
 
 @intrinsic

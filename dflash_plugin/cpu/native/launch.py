@@ -106,7 +106,10 @@ class Kernel:
     def _compiled(self) -> Any:
         team = [types.int64] * 2 * self._threaded
         signature = types.void(*team, *(_NUMBA_TYPES.get(k, types.float32) for k in self._kinds))
-        users_dir, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _cache_dir(self._function.__module__)
+        users_dir, numba.config.CACHE_DIR = (
+            numba.config.CACHE_DIR,
+            _cache_dir(self._function.__module__),
+        )
         try:
             return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
         finally:

@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dflash_plugin.cpu.native.lang import Floats, Ints, as_float32, exp, helper, load, scratch_floats
+from dflash_plugin.cpu.native.lang import (
+    Floats,
+    Ints,
+    as_float32,
+    exp,
+    helper,
+    load,
+    scratch_floats,
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.rows import LANES, copy, dot, share
@@ -57,7 +65,9 @@ def _rms_norm(
         normalise(out + row * size, values, weight + row // inner * weight_stride, size, eps)
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None) -> Any:
+def rms_norm(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, residual: torch.Tensor | None = None
+) -> Any:
     """With `residual` it also returns the sum. A 2-D `weight` has a row for each `x[i]`."""
     out = torch.empty(x.shape, dtype=x.dtype)
     summed = None if residual is None else torch.empty(x.shape, dtype=x.dtype)
@@ -119,7 +129,9 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
     """As transformers lays them out: x is [1, heads, tokens, size] and the angles [1, tokens, size]."""
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
-    _rotate_halves(out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], parallel=x.numel() > _PARALLEL)
+    _rotate_halves(
+        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], parallel=x.numel() > _PARALLEL
+    )
     return out.transpose(1, 2)
 
 
@@ -140,5 +152,7 @@ def _silu_and_mul(
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
     rows = as_rows(x)
-    _silu_and_mul(out, rows, rows.shape[0], out.shape[-1], rows.stride(0), parallel=x.numel() > _PARALLEL)
+    _silu_and_mul(
+        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), parallel=x.numel() > _PARALLEL
+    )
     return out

@@ -19,7 +19,9 @@ def _mix(b: ir.IRBuilder, state: ir.Value, key: ir.Value) -> ir.Value:
         return b.mul(x, lang.constant(x.type, factor))
 
     def rotated(x: ir.Value, bits: int) -> ir.Value:
-        return b.or_(b.shl(x, lang.constant(x.type, bits)), b.lshr(x, lang.constant(x.type, 32 - bits)))
+        return b.or_(
+            b.shl(x, lang.constant(x.type, bits)), b.lshr(x, lang.constant(x.type, 32 - bits))
+        )
 
     key = times(rotated(times(key, 0xCC9E2D51), 15), 0x1B873593)
     return b.add(times(rotated(b.xor(state, key), 13), 5), lang.constant(state.type, 0xE6546B64))
@@ -37,10 +39,17 @@ def token_uniforms(_: Any, seed: Any, position: Any, first_token: Any) -> Any:
         tokens = b.add(lang.broadcast(b, b.trunc(first, I32), WIDE), words(list(range(WIDE))))
         bits = b.xor(_mix(b, lang.broadcast(b, state, WIDE), tokens), lang.constant(words, 16))
         for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-            bits = b.mul(b.xor(bits, b.lshr(bits, lang.constant(words, shift))), lang.constant(words, factor))
+            bits = b.mul(
+                b.xor(bits, b.lshr(bits, lang.constant(words, shift))), lang.constant(words, factor)
+            )
         high = b.sitofp(b.lshr(bits, lang.constant(words, 16)), floats)
-        low = b.fadd(b.sitofp(b.and_(bits, lang.constant(words, 0xFFFF)), floats), lang.constant(floats, 0.5))
-        return b.fadd(b.fmul(high, lang.constant(floats, 2.0**-16)), b.fmul(low, lang.constant(floats, 2.0**-32)))
+        low = b.fadd(
+            b.sitofp(b.and_(bits, lang.constant(words, 0xFFFF)), floats), lang.constant(floats, 0.5)
+        )
+        return b.fadd(
+            b.fmul(high, lang.constant(floats, 2.0**-16)),
+            b.fmul(low, lang.constant(floats, 2.0**-32)),
+        )
 
     return lang.emit_as(lang.VectorType(WIDE)(types.int64, types.int64, types.int64), body)
 

@@ -8,7 +8,9 @@ from dflash_plugin.cpu.native.launch import Kernel
 
 
 @Kernel
-def note_accepted(programs_0: int, idx_mapping: Ints, num_sampled: Ints, num_accepted: Ints) -> None:
+def note_accepted(
+    programs_0: int, idx_mapping: Ints, num_sampled: Ints, num_accepted: Ints
+) -> None:
     for request in range(programs_0):
         if idx_mapping[request] >= 0:
             num_accepted[idx_mapping[request]] = max(num_sampled[request], 1)
@@ -22,18 +24,29 @@ def choose_pages(
     for request in range(num_reqs):
         state = idx_mapping[request]
         if state >= 0:
-            end = num_computed_tokens[state] + query_start_loc[request + 1] - query_start_loc[request]
-            src_col[state], src_off[state] = state_idx[state], max(num_accepted_tokens[state] - 1, 0)
+            end = (
+                num_computed_tokens[state] + query_start_loc[request + 1] - query_start_loc[request]
+            )
+            src_col[state], src_off[state] = (
+                state_idx[state],
+                max(num_accepted_tokens[state] - 1, 0),
+            )
             state_idx[state] = (end - 1) // mamba_block_size
             if 0 <= src_col[state] != state_idx[state]:
                 num_accepted_tokens[state] = 1
 
 
 @helper
-def _move(pages: Ints, to: int, source: int, row: int, start: int, stride: int, size: int, window: int) -> None:
+def _move(
+    pages: Ints, to: int, source: int, row: int, start: int, stride: int, size: int, window: int
+) -> None:
     """Make the state after `row` the first at column `to`. A window's rows share one page."""
     if window:
-        move_bytes(start + pages[to] * stride, start + pages[source] * stride + row * size, (window - row) * size)
+        move_bytes(
+            start + pages[to] * stride,
+            start + pages[source] * stride + row * size,
+            (window - row) * size,
+        )
     else:
         move_bytes(start + pages[to] * stride, start + pages[source + row] * stride, size)
 
@@ -47,11 +60,17 @@ def carry_states(
 ) -> None:  # fmt: skip
     for request in range(num_reqs):
         state = idx_mapping[request]
-        for i in range(programs_1 if state >= 0 and 0 <= src_col[state] != mamba_state_idx[state] else 0):
-            pages = pointer_at(block_table_ptrs[state_group_indices[i]], src_col) + state * block_table_stride_req
+        for i in range(
+            programs_1 if state >= 0 and 0 <= src_col[state] != mamba_state_idx[state] else 0
+        ):
+            pages = (
+                pointer_at(block_table_ptrs[state_group_indices[i]], src_col)
+                + state * block_table_stride_req
+            )
             _move(
-                pages, mamba_state_idx[state], src_col[state], token_bias[state], state_base_addrs[i],
-                state_block_strides[i], state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
+                pages, mamba_state_idx[state], src_col[state], token_bias[state],
+                state_base_addrs[i], state_block_strides[i],
+                state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
             )  # fmt: skip
 
 
@@ -74,6 +93,7 @@ def keep_boundary_states(
         for i in range(programs_1 if row >= 0 else 0):
             pages = pointer_at(block_table_ptrs[state_group_indices[i]], mamba_state_idx)
             _move(
-                pages + state * block_table_stride_req, to, mamba_state_idx[state], row, state_base_addrs[i],
-                state_block_strides[i], state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
+                pages + state * block_table_stride_req, to, mamba_state_idx[state], row,
+                state_base_addrs[i], state_block_strides[i],
+                state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
             )  # fmt: skip

@@ -2,9 +2,17 @@
 
 import numpy as np
 
-from dflash_plugin.cpu.native.lang import Floats, helper, lane_max, lane_sum, load, maximum, splat
+from dflash_plugin.cpu.native.lang import (
+    Floats,
+    fma,
+    helper,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+)
 from dflash_plugin.cpu.native.lang import exp as vector_exp
-from dflash_plugin.cpu.native.lang import fma
 
 LANES = 8
 WIDE = 32  # Four independent vectors, which hides the latency of a running sum.

@@ -3,7 +3,16 @@
 import numpy as np
 import torch
 
-from dflash_plugin.cpu.native.lang import Floats, Ints, exp, helper, lane_max, load, maximum, scratch_floats
+from dflash_plugin.cpu.native.lang import (
+    Floats,
+    Ints,
+    exp,
+    helper,
+    lane_max,
+    load,
+    maximum,
+    scratch_floats,
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.noise import acceptance_uniform, gumbel, token_uniforms
@@ -13,7 +22,9 @@ _DRAFT_SALT = 1 << 30
 
 
 @helper
-def _draw(logits: Floats, count: int, seed: int, position: int, divisor: np.float32, barred: int) -> int:
+def _draw(
+    logits: Floats, count: int, seed: int, position: int, divisor: np.float32, barred: int
+) -> int:
     """The argmax of logits / divisor plus Gumbel noise.
 
     The noise is at most -log(u), so a token can win only if u < exp(logit - best). That spares
@@ -21,7 +32,9 @@ def _draw(logits: Floats, count: int, seed: int, position: int, divisor: np.floa
     """
     uniforms = scratch_floats(WIDE)
     best, winner = NEG_INF, 0
-    floor = largest(logits, count) / divisor - np.float32(2.82) if barred < 0 else NEG_INF  # The least noise.
+    floor = (
+        largest(logits, count) / divisor - np.float32(2.82) if barred < 0 else NEG_INF
+    )  # The least noise.
     for first in range(0, count, WIDE):
         draws = token_uniforms(seed, position, first)
         if first + WIDE <= count and max(best, floor) > NEG_INF:
@@ -31,7 +44,11 @@ def _draw(logits: Floats, count: int, seed: int, position: int, divisor: np.floa
         uniforms[0] = draws
         for token in range(first, min(first + WIDE, count)):
             value, uniform = logits[token] / divisor, uniforms[token - first]
-            if token != barred and value > NEG_INF and uniform <= np.exp(value - max(best, floor)) * 1.001:
+            if (
+                token != barred
+                and value > NEG_INF
+                and uniform <= np.exp(value - max(best, floor)) * 1.001
+            ):
                 value += gumbel(uniform)
                 if value > best:
                     best, winner = value, token
@@ -49,7 +66,9 @@ def _sample(
             out[row] = argmax(logits + row * stride, count)
         else:
             divisor = temperatures[state] if divides else np.float32(1)
-            out[row] = _draw(logits + row * stride, count, seeds[state], positions[row] + salt, divisor, -1)
+            out[row] = _draw(
+                logits + row * stride, count, seeds[state], positions[row] + salt, divisor, -1
+            )
 
 
 def gumbel_sample(
@@ -105,7 +124,8 @@ def _verify_chains(
             if is_greedy:
                 token = argmax(values, count)
             elif draft < 0 or not (
-                values[draft] - logsumexp(values, count, one) > np.log(acceptance_uniform(seed, positions[row]))
+                values[draft] - logsumexp(values, count, one)
+                > np.log(acceptance_uniform(seed, positions[row]))
             ):
                 token = _draw(values, count, seed, positions[row], one, draft)
             emitted[request * width + step], num_emitted[request] = token, step + 1

@@ -42,7 +42,9 @@ def _lookup(
             copies[request * count + i] = text[end + i % (length - end)] if end else -1
 
 
-def lookup(copies: Tensor, matches: Tensor, drafting: Tensor, history: Tensor, lengths: Tensor) -> None:
+def lookup(
+    copies: Tensor, matches: Tensor, drafting: Tensor, history: Tensor, lengths: Tensor
+) -> None:
     _lookup(copies, matches, drafting, history, lengths, *copies.shape, history.stride(0))
 
 
@@ -64,12 +66,17 @@ def _build_tree(
             chance = copy_probs[request * nodes + depth] if copying else zero
             fill(weights, 0, columns, 0.0)
             if depth < max_depth:
-                place = request * request_stride + depth * depth_stride + column % count * column_stride
+                place = (
+                    request * request_stride + depth * depth_stride + column % count * column_stride
+                )
                 copy(weights, edges + place, count)
             if chance > 0:
                 own = count
                 for c in range(count - 1, -1, -1) if depth < max_depth else range(0):
-                    if ids[(request * max_depth + depth) * count + c] == copies[request * nodes + depth]:
+                    if (
+                        ids[(request * max_depth + depth) * count + c]
+                        == copies[request * nodes + depth]
+                    ):
                         own = c
                 rest = max(one - weights[own], np.float32(1e-3))
             for c in range(columns):
@@ -79,7 +86,11 @@ def _build_tree(
                 weights[c] = prob * weight if weight >= p_min else zero
             if not branching[state]:
                 fill(offers, 0, row, 0.0)
-            offers[row], depths[row], copied_columns[row] = weights[argmax(weights, columns)], depth, own
+            offers[row], depths[row], copied_columns[row] = (
+                weights[argmax(weights, columns)],
+                depth,
+                own,
+            )
 
             parent = argmax(offers, row + 1)
             prob, weights = offers[parent], children + parent * columns
@@ -91,7 +102,9 @@ def _build_tree(
             depth, copying, size = step + 1, column == copied_columns[parent], row + 1
             deepest = max(deepest, depth)
             drafted = (request * max_depth + step) * count + column
-            tokens[request * nodes + row] = copies[request * nodes + step] if copying else ids[drafted]
+            tokens[request * nodes + row] = (
+                copies[request * nodes + step] if copying else ids[drafted]
+            )
             parents[state * nodes + row], probs[state * nodes + row] = parent, prob
         for row in range(size if deepest >= n_min else 0, nodes):
             tokens[request * nodes + row] = -1
@@ -100,8 +113,8 @@ def _build_tree(
 
 
 def build_tree(
-    tokens: Tensor, parents: Tensor, probs: Tensor, drafting: Tensor, branching: Tensor, ids: Tensor,
-    edges: Tensor, copies: Tensor, copy_probs: Tensor, p_min: float, n_min: int,
+    tokens: Tensor, parents: Tensor, probs: Tensor, drafting: Tensor, branching: Tensor,
+    ids: Tensor, edges: Tensor, copies: Tensor, copy_probs: Tensor, p_min: float, n_min: int,
 ) -> None:  # fmt: skip
     _build_tree(
         tokens, parents, probs, drafting, branching, ids, edges, copies, copy_probs, p_min, n_min,
@@ -115,7 +128,11 @@ def _lay_out_tree(
     parents: Ints, requests: int, width: int,
 ) -> None:  # fmt: skip
     for request in range(requests):
-        state, start, count = states[request], starts[request], starts[request + 1] - starts[request]
+        state, start, count = (
+            states[request],
+            starts[request],
+            starts[request + 1] - starts[request],
+        )
         root = seq_lens[request] - count
         for row in range(count if count <= width else 0):
             parent = row - 1
@@ -131,7 +148,17 @@ def lay_out_tree(
     visible: Tensor, positions: Tensor, starts: Tensor, seq_lens: Tensor, states: Tensor,
     prompt_lens: Tensor, parents: Tensor,
 ) -> None:  # fmt: skip
-    _lay_out_tree(visible, positions, starts, seq_lens, states, prompt_lens, parents, states.shape[0], visible.shape[1])
+    _lay_out_tree(
+        visible,
+        positions,
+        starts,
+        seq_lens,
+        states,
+        prompt_lens,
+        parents,
+        states.shape[0],
+        visible.shape[1],
+    )
 
 
 @Kernel
@@ -158,7 +185,19 @@ def walk_tree(
     emitted: Tensor, num_emitted: Tensor, paths: Tensor, samples: Tensor, positions: Tensor,
     starts: Tensor, states: Tensor, prompt_lens: Tensor, tokens: Tensor, parents: Tensor,
 ) -> None:  # fmt: skip
-    _walk_tree(emitted, num_emitted, paths, samples, positions, starts, states, prompt_lens, tokens, parents, *emitted.shape)
+    _walk_tree(
+        emitted,
+        num_emitted,
+        paths,
+        samples,
+        positions,
+        starts,
+        states,
+        prompt_lens,
+        tokens,
+        parents,
+        *emitted.shape,
+    )
 
 
 @Kernel
@@ -172,13 +211,21 @@ def _move_path(
             own = slots + (layer[1] * slots_stride + starts[request])
             for depth in range(1, num_emitted[request]):
                 row = paths[states[request] * width + depth]
-                to, source = cache_entry(layer, own[depth], like), cache_entry(layer, own[row], like)
+                to, source = (
+                    cache_entry(layer, own[depth], like),
+                    cache_entry(layer, own[row], like),
+                )
                 for head in range(layer[3] if row != depth else 0):
                     copy(to + head * layer[6], source + head * layer[6], layer[4])
 
 
 def move_path(
-    caches: PagedCaches, slots: Tensor, starts: Tensor, states: Tensor, num_emitted: Tensor, paths: Tensor
+    caches: PagedCaches,
+    slots: Tensor,
+    starts: Tensor,
+    states: Tensor,
+    num_emitted: Tensor,
+    paths: Tensor,
 ) -> None:
     _move_path(
         caches.table, caches.tensors[0], slots, starts, states, num_emitted, paths,

@@ -4,8 +4,18 @@ import numpy as np
 import torch
 
 from dflash_plugin.cpu.native.lang import (
-    Floats, Ints, exp, helper, lane_max, lane_sum, load, maximum, scratch_floats, scratch_ints,
-    splat, where_at_least,
+    Floats,
+    Ints,
+    exp,
+    helper,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    scratch_floats,
+    scratch_ints,
+    splat,
+    where_at_least,
 )  # fmt: skip
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import NEG_INF, WIDE, fill, largest, logsumexp, share
@@ -32,7 +42,9 @@ def _has_any(values: Floats, first: int, count: int, bound: np.float32) -> bool:
 
 
 @helper
-def _amount_above(values: Floats, count: int, bound: np.float32, total: np.float32, by_mass: bool) -> float:
+def _amount_above(
+    values: Floats, count: int, bound: np.float32, total: np.float32, by_mass: bool
+) -> float:
     """A lower limit on the count, or the probability, of the values that reach `bound`."""
     sums = splat(0.0, WIDE)
     for first in range(0, count - count % WIDE, WIDE):
@@ -57,7 +69,14 @@ def _sift(heap: Ints, size: int, place: int, values: Floats) -> None:
 
 @Kernel
 def _truncate(
-    thread: int, threads: int, logits: Floats, ks: Ints, ps: Floats, rows: int, count: int, stride: int
+    thread: int,
+    threads: int,
+    logits: Floats,
+    ks: Ints,
+    ps: Floats,
+    rows: int,
+    count: int,
+    stride: int,
 ) -> None:
     heap, kept = scratch_ints(count), scratch_floats(count)
     for row in share(rows, thread, threads):
@@ -69,12 +88,16 @@ def _truncate(
         top, total = largest(values, count), logsumexp(values, count, np.float32(1))
         bound = np.float32(-3e38)
         for gap in (4, 7, 10, 14, 20, 32):
-            if _amount_above(values, count, np.float32(top - gap), total, k == count) >= (k if k < count else p + 1e-4):
+            if _amount_above(values, count, np.float32(top - gap), total, k == count) >= (
+                k if k < count else p + 1e-4
+            ):
                 bound = np.float32(top - gap)
                 break
         size = 0
         for first in range(0, count, WIDE):
-            for i in range(first, min(first + WIDE, count) if _has_any(values, first, count, bound) else 0):
+            for i in range(
+                first, min(first + WIDE, count) if _has_any(values, first, count, bound) else 0
+            ):
                 if values[i] >= bound:
                     heap[size], size = i, size + 1
         for place in range(size // 2, -1, -1):
@@ -95,7 +118,10 @@ def _truncate(
 
 
 def top_k_top_p(
-    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, has_topp_only_rows: bool = True
+    logits: torch.Tensor,
+    k: torch.Tensor | None,
+    p: torch.Tensor | None,
+    has_topp_only_rows: bool = True,
 ) -> torch.Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     _truncate(logits, k, p, *logits.shape, logits.stride(0))

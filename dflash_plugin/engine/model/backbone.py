@@ -24,7 +24,11 @@ from dflash_plugin.engine.model.dflash2 import BlockConv, Selector
 class BlockAttention(nn.Module):
     def __init__(self, config: VllmConfig, spec: DraftSpec, layer: Layer, prefix: str) -> None:
         super().__init__()
-        self.causal, self.head_size, self.value_scale = layer.causal, spec.head_size, spec.value_scale
+        self.causal, self.head_size, self.value_scale = (
+            layer.causal,
+            spec.head_size,
+            spec.value_scale,
+        )
         shared = {"bias": spec.bias, "quant_config": config.quant_config, "return_bias": False}
         self.qkv_proj = QKVParallelLinear(
             spec.hidden_size, spec.head_size, spec.heads, spec.kv_heads, **shared,
@@ -58,7 +62,10 @@ class GatedMLP(nn.Module):
         super().__init__()
         shared = {"bias": False, "quant_config": config.quant_config, "return_bias": False}
         self.gate_up_proj = MergedColumnParallelLinear(
-            spec.hidden_size, [spec.intermediate_size] * 2, **shared, prefix=f"{prefix}.gate_up_proj"
+            spec.hidden_size,
+            [spec.intermediate_size] * 2,
+            **shared,
+            prefix=f"{prefix}.gate_up_proj",
         )
         self.down_proj = RowParallelLinear(
             spec.intermediate_size, spec.hidden_size, **shared, prefix=f"{prefix}.down_proj"
@@ -78,7 +85,9 @@ class DraftLayer(nn.Module):
         self.mlp = GatedMLP(config, spec, f"{prefix}.mlp")
         block = config.speculative_config.speculator_config.num_query_tokens
         self.attention_conv, self.mlp_conv = (
-            spec.dflash2 and BlockConv(spec.hidden_size, spec.dflash2, block, f"{prefix}.{name}")
+            BlockConv(spec.hidden_size, spec.dflash2, block, f"{prefix}.{name}")
+            if spec.dflash2
+            else None
             for name in ("attention_conv", "mlp_conv")
         )
 

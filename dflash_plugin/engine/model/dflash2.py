@@ -9,7 +9,9 @@ from dflash_kernels.lattice import lattice
 from dflash_plugin.checkpoint.spec import DFlash2
 
 
-def _convolve(x: torch.Tensor, base: torch.Tensor, deltas: torch.Tensor, block: int) -> torch.Tensor:
+def _convolve(
+    x: torch.Tensor, base: torch.Tensor, deltas: torch.Tensor, block: int
+) -> torch.Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     block_conv(out, x.contiguous(), base, deltas, block)
     return out
@@ -60,5 +62,7 @@ class Selector(nn.Module):
         """Scores [requests, depth, predecessor, candidate] for ids [requests, depth, candidates]."""
         scores = logits.new_empty((*ids.shape, ids.shape[2]))
         gates = self.hidden_projection(hidden).view(*ids.shape[:2], -1)
-        lattice(scores, ids, logits, gates, anchors, self.predecessor_codebook, self.successor_codebook)
+        lattice(
+            scores, ids, logits, gates, anchors, self.predecessor_codebook, self.successor_codebook
+        )
         return scores

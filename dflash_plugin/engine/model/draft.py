@@ -51,7 +51,7 @@ class DFlashDraft(nn.Module):
         first_layer = speculative.target_model_config.get_total_num_hidden_layers()
         map_draft_quant_config(self._quant_config, _STACKED, "model", first_layer, len(spec.layers))
         self.model = Backbone(vllm_config=vllm_config, first_layer=first_layer, prefix="model")
-        self.attentions: list[BlockAttention] = [layer.self_attn for layer in self.model.layers]
+        self.attentions = [x for x in self.model.modules() if isinstance(x, BlockAttention)]
         self.dtype, self.device = self.model.norm.weight.dtype, self.model.norm.weight.device
 
         # These two are the target's unless the checkpoint turns out to have its own.
@@ -61,7 +61,9 @@ class DFlashDraft(nn.Module):
         self.target_ids = torch.arange(spec.draft_vocab_size) if is_reduced else None
         self.mask_embedding: torch.Tensor | None = None
         cap = spec.softcap and spec.softcap / spec.logit_scale  # vLLM caps, then scales.
-        self.logits_processor = LogitsProcessor(spec.draft_vocab_size, None, spec.logit_scale, soft_cap=cap)
+        self.logits_processor = LogitsProcessor(
+            spec.draft_vocab_size, None, spec.logit_scale, soft_cap=cap
+        )
 
         self.key_norms = torch.empty(len(spec.layers), spec.head_size)
         self.context_proj = None
@@ -75,7 +77,9 @@ class DFlashDraft(nn.Module):
         quant_config = self._quant_config if self.spec.keeps_own_head else None
         sizes = (self.spec.draft_vocab_size, self.spec.hidden_size)
         with self.device:
-            return ParallelLMHead(*sizes, params_dtype=self.dtype, quant_config=quant_config, prefix="lm_head")
+            return ParallelLMHead(
+                *sizes, params_dtype=self.dtype, quant_config=quant_config, prefix="lm_head"
+            )
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         outer: dict[str, torch.Tensor] = {}
@@ -102,7 +106,9 @@ class DFlashDraft(nn.Module):
         if self.embed_tokens is None and "embed_tokens.weight" in outer:
             with self.device:
                 sizes = (self.spec.vocab_size, self.spec.hidden_size)
-                self.embed_tokens = VocabParallelEmbedding(*sizes, self.dtype, prefix="embed_tokens")
+                self.embed_tokens = VocabParallelEmbedding(
+                    *sizes, self.dtype, prefix="embed_tokens"
+                )
         AutoWeightsLoader(self).load_weights(outer.items())
         self._load_mask_embedding()
 
@@ -121,7 +127,9 @@ class DFlashDraft(nn.Module):
         if self.context_proj is not None:
             queries = self.attentions[0].heads * self.spec.head_size
             for name, fused in self.context_proj.named_parameters():
-                fused.copy_(torch.cat([getattr(a.qkv_proj, name)[queries:] for a in self.attentions]))
+                fused.copy_(
+                    torch.cat([getattr(a.qkv_proj, name)[queries:] for a in self.attentions])
+                )
 
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
         """Joined taps -> [tokens, layers, 2, KV heads, head size], before norm and rotary."""
