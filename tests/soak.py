@@ -77,7 +77,8 @@ def main():
             "num_preemptions_total", "kv_cache_usage_perc", "num_requests_running"
         )
         print(
-            f"{wrong} wrong of {arguments.requests}; {preemptions:.0f} preemptions; cache in use at the end {usage:.1%}"
+            f"{wrong} wrong of {arguments.requests}; {preemptions:.0f} preemptions; "
+            f"cache in use at the end {usage:.1%}"
         )
         print(f"{counter.tokens_per_step():.2f} tokens per step; MiB after each quarter: {sizes}")
         assert (

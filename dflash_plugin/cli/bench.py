@@ -117,8 +117,9 @@ def run(arguments: argparse.Namespace) -> int:
                             name, speculative, server.command, concurrency, temperature, figures
                         )
                         print(
-                            f"  concurrency {concurrency}, temperature {temperature:g}, run {repeat + 1} of "
-                            f"{arguments.repeats}: {figures['tokens_per_second']:.1f} tokens/s",
+                            f"  concurrency {concurrency}, temperature {temperature:g}, "
+                            f"run {repeat + 1} of {arguments.repeats}: "
+                            f"{figures['tokens_per_second']:.1f} tokens/s",
                             flush=True,
                         )
     finally:

@@ -75,8 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
             is_tie = departure.margin <= _NEAR_TIE[dtype]
             faults, ties = faults + (not is_tie), ties + is_tie
             print(
-                f"{'near-tie' if is_tie else 'FAULT':9}{name}, token {departure.position}: {departure.found} "
-                f"in place of {departure.expected}, which the target preferred by {departure.margin:.4f}"
+                f"{'near-tie' if is_tie else 'FAULT':9}{name}, token {departure.position}: "
+                f"{departure.found} in place of {departure.expected}, "
+                f"which the target preferred by {departure.margin:.4f}"
             )
     print(
         f"{len(prompts) - faults - ties} identical, {ties} near-ties, {faults} faults. "

@@ -78,7 +78,8 @@ def pair_findings(
         target_spec = replace(target_spec, dtype="float16" if dtype == "half" else dtype)
     findings = check_pair(draft_spec, target_spec, depth, ranks)
     if all(finding.level != "error" for finding in findings):
-        summary = f"The draft fits, and was trained for num_speculative_tokens {draft_spec.trained_depth}."
+        depth = draft_spec.trained_depth
+        summary = f"The draft fits, and was trained for num_speculative_tokens {depth}."
         findings.append(Finding("ok", "pair", summary))
     return findings
 

@@ -107,7 +107,8 @@ class Report:
         rows = self.rows()
         plain = {row[1:3]: row.tokens_per_second for row in rows if row.system == "plain"}
         lines = [
-            "| Concurrency | Temperature | System | Tokens/s | Speed-up | First token, ms | Per token, ms | Tokens per step |",
+            "| Concurrency | Temperature | System | Tokens/s | Speed-up "
+            "| First token, ms | Per token, ms | Tokens per step |",
             "|--:|--:|---|--:|--:|--:|--:|--:|",
         ]
         for row in rows:

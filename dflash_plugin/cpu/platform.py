@@ -34,7 +34,8 @@ class PortableCpuPlatform(CpuPlatform):
             raise ValueError(
                 f"--kv-cache-dtype is {wanted.kv_cache_dtype}; on the CPU use {' or '.join(kinds)}."
             )
-        return f"dflash_plugin.cpu.{'mla.LatentBackend' if wanted.use_mla else 'attention.PagedBackend'}"
+        backend = "mla.LatentBackend" if wanted.use_mla else "attention.PagedBackend"
+        return f"dflash_plugin.cpu.{backend}"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:

@@ -53,8 +53,9 @@ def _kv_cost(draft: DFlashDraft, cache_config: KVCacheConfig) -> str:
 def announce(draft: DFlashDraft, options: Options, nodes: int, cache_config: KVCacheConfig) -> None:
     logger.info_once(
         f"dflash-plugin active: {'DFlash2' if draft.spec.dflash2 else 'DFlash'}, "
-        f"{options.depth} draft tokens, up to {nodes} verified, block_layout={options.block_layout}, "
-        f"tree_nodes={options.tree_nodes}, lookup={str(options.lookup).lower()}, "
+        f"{options.depth} draft tokens, up to {nodes} verified, "
+        f"block_layout={options.block_layout}, tree_nodes={options.tree_nodes}, "
+        f"lookup={str(options.lookup).lower()}, "
         f"budget={options.budget}, p_min={options.p_min}, n_min={options.n_min}, "
         f"draft_window={options.draft_window or 'none'}, draft_head={options.draft_head}; "
         f"the draft's KV takes {_kv_cost(draft, cache_config)}"

@@ -23,7 +23,7 @@ class Trimmer:
         self._proposer, self._requests = proposer, requests
         self.limits = np.zeros(proposer.max_num_reqs + 1, dtype=np.int64)  # By state index.
         self.limits[-1] = 0 if proposer.device.type == "cpu" else proposer.trees.nodes
-        # Reading a GPU's probabilities here would stall it; vLLM's adaptive verification cuts there.
+        # Reading a GPU's probabilities would stall it; vLLM's adaptive verification cuts there.
         self._builder = proposer.builder if proposer.device.type == "cpu" else None
         self._budget = Budget() if self._builder and proposer.options.budget == "auto" else None
         self._running: tuple[Load, float] | None = None

@@ -56,7 +56,8 @@ def time_kernel(op: Op, shape: Shape, bandwidth: float) -> float:
     )
     floor = least_bytes(op, shape, arguments) / bandwidth
     print(
-        f"| {op} | {shape.requests} | {shape.context} | {fused:.1f} | {unfused:.0f} | {floor:.2f} |",
+        f"| {op} | {shape.requests} | {shape.context} "
+        f"| {fused:.1f} | {unfused:.0f} | {floor:.2f} |",
         flush=True,
     )
     return fused
@@ -70,9 +71,8 @@ def time_top_k() -> None:
             from flashinfer import top_k
         except ImportError:
             return
-        print(
-            f"The same, FlashInfer: {replayed(partial(top_k, logits, 16, True, deterministic=True)):.1f}"
-        )
+        best = partial(top_k, logits, 16, True, deterministic=True)
+        print(f"The same, FlashInfer: {replayed(best):.1f}")
 
 
 def main() -> None:
@@ -91,9 +91,8 @@ def main() -> None:
     }
     time_kernel(ops["lookup"], replace(SHAPE, context=LONGEST), bandwidth)
 
-    print(
-        f"\nBuild, walk and commit: {times['build_tree'] + times['walk_tree'] + times['move_path']:.1f}"
-    )
+    together = times["build_tree"] + times["walk_tree"] + times["move_path"]
+    print(f"\nBuild, walk and commit: {together:.1f}")
     for shape, tree in attention.items():
         flash = replayed(flash_attention(shape, shape.nodes + 1))
         print(

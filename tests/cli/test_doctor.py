@@ -69,7 +69,8 @@ def test_published_pairs(capsys):
 
 
 def test_it_imports_nothing_heavy(tmp_path):
-    code = "import sys; from dflash_plugin.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    code = "import sys; from dflash_plugin.cli import main; "
+    code += "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     arguments = ["doctor", written(tmp_path / "target.json", SMOL), STARTER]
     assert (
         subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True).returncode

@@ -112,7 +112,7 @@ def test_lookup_continues_the_longest_latest_match_of_its_own_text(text):
 
 
 def test_calibration_learns_the_true_rates_and_distrusts_one_request():
-    """The draft claims 0.8. It is right half the time on seven requests, and never on the eighth."""
+    """The draft claims 0.8. It is right half the time on seven requests, never on the eighth."""
     torch.manual_seed(0)
     texts = Texts(
         torch.zeros(8, 600, dtype=torch.int32), torch.ones(8, dtype=torch.int32), torch.zeros(8)

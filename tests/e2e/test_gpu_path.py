@@ -168,7 +168,7 @@ def test_all_this_holds_on_the_interpreter():
 
 @pytest.mark.gpu
 def test_a_published_pair_keeps_its_acceptance_length():
-    """Qwen3-8B's draft is published at over 6 tokens per step on arithmetic; a broken one gives 1."""
+    """This draft is published at over 6 tokens per step on arithmetic; a broken one gives 1."""
     from vllm import SamplingParams
 
     speculative = dflash("z-lab/Qwen3-8B-DFlash-b16", depth=15)

@@ -19,7 +19,7 @@ def _run_target(folder, text):
 
 
 def assert_greedy(target_folder, output):
-    """Every token is transformers' choice, with transformers' log-probability if one was asked for."""
+    """Every token is transformers' choice, with its log-probability if one was asked for."""
     prompt, (answer,) = list(output.prompt_token_ids), output.outputs
     tokens = list(answer.token_ids)
     logprobs = (
@@ -73,7 +73,7 @@ class TorchOracle:
 
 
 def assert_proposals(oracle, output, proposals, limit=None):
-    """`proposals` maps the anchor's position to the tokens. Blocks that reach `limit` are cut short."""
+    """`proposals` maps an anchor's position to tokens. Blocks that reach `limit` are cut short."""
     text = (*output.prompt_token_ids, *output.outputs[0].token_ids)
     checked = {
         p: tokens

@@ -1,4 +1,4 @@
-"""A worker that writes down what each rank's proposer does, and whose clock is wrong on some ranks."""
+"""A worker that records what each rank's proposer does. Its clock is wrong on some ranks."""
 
 import json
 import os

@@ -165,7 +165,7 @@ def train_draft(target_folder, folder, spec=DRAFT, steps=300):
 
 
 def wrap_as_kimi(text_folder, folder):
-    """The MLA target as the language model of Kimi-K2.5, which is served without its vision tower."""
+    """The MLA target as Kimi-K2.5's language model, to be served without the vision tower."""
     folder.mkdir()
     text = json.loads((text_folder / "config.json").read_text())
     vision = dict(num_hidden_layers=1, hidden_size=32, num_attention_heads=2, intermediate_size=32)

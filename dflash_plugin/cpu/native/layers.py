@@ -126,7 +126,7 @@ def _rotate_halves(
 
 
 def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """As transformers lays them out: x is [1, heads, tokens, size] and the angles [1, tokens, size]."""
+    """As in transformers: x is [1, heads, tokens, size] and the angles [1, tokens, size]."""
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
     _rotate_halves(

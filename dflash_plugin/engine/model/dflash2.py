@@ -59,7 +59,7 @@ class Selector(nn.Module):
     def forward(
         self, hidden: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, anchors: torch.Tensor
     ) -> torch.Tensor:
-        """Scores [requests, depth, predecessor, candidate] for ids [requests, depth, candidates]."""
+        """Ids [request, depth, candidate] -> scores [request, depth, predecessor, candidate]."""
         scores = logits.new_empty((*ids.shape, ids.shape[2]))
         gates = self.hidden_projection(hidden).view(*ids.shape[:2], -1)
         lattice(
