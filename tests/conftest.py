@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Tests run side by side. With one thread a server may also fork, which halves its start-up.
+    os.environ.update(OMP_NUM_THREADS="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
+    torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(

@@ -29,6 +29,7 @@ from dflash_plugin.drafting.trees import TreeBuilder
 from dflash_plugin.engine.head import DraftHead
 
 _RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
+_TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton"
 KERNELS = {
     _RUNNER + "input_batch._prepare_prefill_inputs_kernel": batch.prompt_inputs,
     _RUNNER + "input_batch._prepare_pos_seq_lens_kernel": batch.positions_and_lengths,
@@ -71,7 +72,7 @@ LAUNCHERS: dict[str, Callable[..., Any]] = {
     _RUNNER + "sample.gumbel.gumbel_sample": sampling.gumbel_sample,
     _RUNNER + "sample.greedy_argmax.greedy_argmax": sampling.greedy_argmax,
     _RUNNER + "spec_decode.rejection_sampler_utils.rejection_sample": sampling.rejection_sample,
-    "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton": truncation.top_k_top_p,
+    _TOP_K_TOP_P: truncation.top_k_top_p,
 }
 
 
@@ -132,8 +133,19 @@ def _in_place_of_launcher(
 
 @cache
 def install() -> None:
-    if not uses_native_kernels():
-        return
+    overrides = _native_overrides() if uses_native_kernels() else {_TOP_K_TOP_P: _sort_and_cut}
+    with warnings.catch_warnings(action="ignore"):  # It touches every deprecated name there is.
+        register_kernels(overrides)
+
+
+def _sort_and_cut(logits: Any, k: Any, p: Any, has_topp_only_rows: bool = True) -> Any:
+    """vLLM's kernel casts a loop's variable, which on the interpreter is a plain integer."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return apply_top_k_top_p_pytorch(logits, k, p)
+
+
+def _native_overrides() -> dict[str, Any]:
     use_native_ops()
     TreeBuilder.calibration_class = NativeCalibration
     DraftHead.rank = staticmethod(truncation.rank_logits)
@@ -142,5 +154,4 @@ def install() -> None:
         overrides[name] = _InPlaceOfKernel(kernel, resolve_obj_by_qualname(name))
     for name, function in LAUNCHERS.items():
         overrides[name] = _in_place_of_launcher(function, resolve_obj_by_qualname(name))
-    with warnings.catch_warnings(action="ignore"):  # It touches every deprecated name there is.
-        register_kernels(overrides)
+    return overrides

@@ -26,10 +26,10 @@ ENV["PATH"] = f"{Path(sys.executable).parent}:{ENV['PATH']}"
 RECIPES = sorted(path for path in (ROOT / "recipes").glob("*.sh") if path.name != "common.sh")
 
 
-def interrupt_at(marker, *arguments):
+def interrupt_at(marker, *arguments, env=ENV):
     """Press Ctrl-C once `marker` is printed. Returns the output, having seen every child end."""
     process = subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], env=ENV, stdout=subprocess.PIPE, text=True
+        [*COMMAND, *map(str, arguments)], env=env, stdout=subprocess.PIPE, text=True
     )
     output = ""
     while marker not in output:
@@ -46,7 +46,8 @@ def interrupt_at(marker, *arguments):
 
 
 def test_demo_streams_an_answer_and_leaves_nothing_after_ctrl_c():
-    output = interrupt_at("Timing", "demo")
+    users = {k: v for k, v in ENV.items() if not k.startswith(("OMP_", "VLLM_", "TRITON_"))}
+    output = interrupt_at("Timing", "demo", env=users)
     assert "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct" in output
     assert len(output.partition("\n> ")[2].partition("\n")[2].split()) > 30
 

@@ -181,7 +181,7 @@ def test_other_methods_are_untouched(tmp_path):
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+        "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
     }
     del eagle["dflash_config"], eagle["layer_types"], eagle["is_causal"]
     methods = {

@@ -112,6 +112,7 @@ class Engine:
 def engine(target, speculative=None, base=TINY, **arguments):
     from vllm import LLM
     from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+    from vllm.model_executor.layers.activation import _ACTIVATION_AND_MUL_REGISTRY
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     # vLLM collects garbage a dozen times, which takes longer than the rest of a tiny engine's life.
@@ -130,7 +131,9 @@ def engine(target, speculative=None, base=TINY, **arguments):
                 llm.llm_engine.engine_core.shutdown()
                 vars(running).clear()
             llm = None
-            _ROPE_DICT.clear()  # These layers would carry one engine's native code into the next.
+            # These layers would carry one engine's native code into the next.
+            _ROPE_DICT.clear()
+            _ACTIVATION_AND_MUL_REGISTRY._dict.clear()
             destroy_model_parallel()
             destroy_distributed_environment()
             torch.set_grad_enabled(True)

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from tests.support import checkpoints, tiny_models
 
 _HERE = Path(__file__).parent
@@ -28,11 +30,12 @@ class Pair(NamedTuple):
 
 def _built(name, build):
     folder, partial = _CACHE / name, _CACHE / f"{name}.partial"
-    if not folder.exists():
-        shutil.rmtree(partial, ignore_errors=True)
-        _CACHE.mkdir(parents=True, exist_ok=True)
-        build(partial)
-        partial.rename(folder)
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(_CACHE / f"{name}.lock"):
+        if not folder.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            build(partial)
+            partial.rename(folder)
     return folder
 
 

@@ -16,6 +16,7 @@ from dflash_plugin.cpu.native.lang import (
     lane_sum,
     load,
     pair_sums,
+    prefetch_at,
     scratch_floats,
     splat,
 )  # fmt: skip
@@ -25,6 +26,13 @@ from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, 
 TILE = 32  # Keys, widened to float32 once for all the rows of a chunk.
 CHUNK = 32  # Query tokens.
 SPAN = 64  # Value channels held in registers.
+AHEAD = 32  # Keys. Pages are scattered, so the processor cannot foresee the reads.
+LINE = 32  # 16-bit elements in a cache line.
+
+
+@helper
+def _place(pages: Ints, index: int, page_size: int, page_stride: int, token_stride: int) -> int:
+    return pages[index // page_size] * page_stride + index % page_size * token_stride
 
 
 @helper
@@ -124,20 +132,20 @@ def _attend(
                     )
                     softmax[2 * line + 1] = 1.0 if sinks else 0.0
 
+                cached = cache + head // group * head_stride
+                pages = page_table + request * table_stride
                 for first in range(oldest - oldest % TILE, end, TILE):
                     present = min(TILE, end - first)
-                    page, offset = first // page_size, first % page_size
-                    for key in range(present):
-                        place = page_table[request * table_stride + page] * page_stride
-                        entry = cache + (
-                            place + head // group * head_stride + offset * token_stride
-                        )
-                        if first + key >= oldest:  # A page before the window may have been reused.
-                            copy(keys + key * key_pad, entry, key_size)
-                            copy(values + key * value_pad, entry + value_offset, value_size)
-                        page, offset = (
-                            (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
-                        )
+                    # A page before the window may have been reused.
+                    for key in range(max(oldest - first, 0), present):
+                        index = first + key
+                        entry = cached + _place(pages, index, page_size, page_stride, token_stride)
+                        later = min(index + AHEAD, end - 1)
+                        ahead = cached + _place(pages, later, page_size, page_stride, token_stride)
+                        for i in range(0, max(key_size, value_offset + value_size), LINE):
+                            prefetch_at(ahead + i)
+                        copy(keys + key * key_pad, entry, key_size)
+                        copy(values + key * value_pad, entry + value_offset, value_size)
                     for row in range(rows):
                         token = start + first_row + row
                         position = positions[token] if visible else context + first_row + row
