@@ -29,11 +29,12 @@ _USUAL_CACHE_BYTES = 2 << 30
 class CpuWorker(CPUWorker):
     model_runner: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         operators.supply_extension()
         operators.supply_device_functions()
-        super().__init__(*args, **kwargs)
-        parallel = self.parallel_config
+        parallel = vllm_config.parallel_config
+        parallel.assigned_physical_gpu_ids = None  # Or each rank would need its own NUMA node.
+        super().__init__(vllm_config, *args, **kwargs)
         self._neighbours = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
         self._threads = torch.get_num_threads()
         if "OMP_NUM_THREADS" not in os.environ:
