@@ -6,6 +6,7 @@ import json
 import math
 import shlex
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from dflash_plugin.cli.arguments import (
     speculative_settings,
 )
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.prompts import BUILT_IN, read_prompts, read_sets
+from dflash_plugin.cli.prompts import BUILT_IN, Conversation, read_prompts, read_sets
 from dflash_plugin.cli.report import Report
 from dflash_plugin.cli.server import Server
 
@@ -56,6 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--skip", nargs="+", default=[], metavar="NAME", help="systems to leave out"
     )
     parser.add_argument(
+        "--interleave", action="store_true",
+        help="keep all servers up and let them take turns, so that a machine whose speed drifts "
+        "treats them alike; they must fit in memory together",
+    )  # fmt: skip
+    parser.add_argument(
         "--result-dir", type=Path, metavar="DIR", help="default: a new bench-<time> folder"
     )
 
@@ -80,48 +86,53 @@ def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     return {name: config for name, config in systems.items() if name not in arguments.skip}
 
 
+def _start(
+    running: ExitStack, arguments: argparse.Namespace, name: str, speculative: dict[str, Any] | None
+) -> Server:
+    flags = ["--no-enable-prefix-caching", *arguments.serve_args]  # So a repeat pays for prompts.
+    server = Server(arguments.target, speculative, flags, built_in=name.startswith("built-in"))
+    print(f"{name}: {server.command}", flush=True)
+    return running.enter_context(server)
+
+
+def _run_loads(
+    arguments: argparse.Namespace,
+    sets: dict[str, list[Conversation]],
+    systems: dict[str, dict[str, Any] | None],
+    servers: list[Server],
+    report: Report,
+) -> None:
+    from dflash_plugin.cli.load import measure, send_all
+
+    warm_up, length = read_prompts(BUILT_IN)[-_WARM_UP_PROMPTS:], arguments.output_len
+    for load in itertools.product(arguments.max_concurrency, arguments.temperature):
+        concurrency, temperature = load
+        crowd = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
+        for server in servers:
+            send_all(server, crowd, *load, length // (1 + concurrency // 8) + 1)
+        for repeat in range(arguments.repeats):
+            results = measure(servers, sets, *load, length)
+            for system, server, figures in zip(systems.items(), servers, results, strict=True):
+                report.add(*system, server.command, *load, figures)
+                print(
+                    f"  {system[0]}, concurrency {concurrency}, temperature {temperature:g}, "
+                    f"run {repeat + 1} of {arguments.repeats}: "
+                    f"{figures['tokens_per_second']:.1f} tokens/s",
+                    flush=True,
+                )
+
+
 def run(arguments: argparse.Namespace) -> int:
     sets, systems = read_sets(arguments.dataset_path, arguments.num_prompts), _systems(arguments)
     report = Report(
         arguments.result_dir or Path(time.strftime("bench-%Y%m%d-%H%M%S")), arguments.target
     )
-    from dflash_plugin.cli.load import measure, send_all
-
-    warm_up = read_prompts(BUILT_IN)[-_WARM_UP_PROMPTS:]
-    loads = list(itertools.product(arguments.max_concurrency, arguments.temperature))
+    groups = [systems] if arguments.interleave else [dict([item]) for item in systems.items()]
     try:
-        for name, speculative in systems.items():
-            # With the cache on, a repeat would not pay for its prompts.
-            flags = ["--no-enable-prefix-caching", *arguments.serve_args]
-            server = Server(
-                arguments.target, speculative, flags, built_in=name.startswith("built-in")
-            )
-            print(f"{name}: {server.command}", flush=True)
-            with server:
-                for concurrency, temperature in loads:
-                    crowd = list(
-                        itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up)))
-                    )
-                    send_all(
-                        server,
-                        crowd,
-                        concurrency,
-                        temperature,
-                        arguments.output_len // (1 + concurrency // 8) + 1,
-                    )
-                    for repeat in range(arguments.repeats):
-                        figures = measure(
-                            server, sets, concurrency, temperature, arguments.output_len
-                        )
-                        report.add(
-                            name, speculative, server.command, concurrency, temperature, figures
-                        )
-                        print(
-                            f"  concurrency {concurrency}, temperature {temperature:g}, "
-                            f"run {repeat + 1} of {arguments.repeats}: "
-                            f"{figures['tokens_per_second']:.1f} tokens/s",
-                            flush=True,
-                        )
+        for group in groups:
+            with ExitStack() as running:
+                servers = [_start(running, arguments, *system) for system in group.items()]
+                _run_loads(arguments, sets, group, servers, report)
     finally:
         if report.runs:
             report.finish()

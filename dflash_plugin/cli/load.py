@@ -1,6 +1,7 @@
 """Puts a server under load, with vLLM's benchmark client."""
 
 import asyncio
+import itertools
 import statistics
 import time
 from typing import Any
@@ -45,32 +46,36 @@ def send_all(
 
 
 def measure(
-    server: Server,
+    servers: list[Server],
     sets: dict[str, list[Conversation]],
     concurrency: int,
     temperature: float,
     length: int,
-) -> dict[str, Any]:
-    """Rates are geometric means over the sets. Sets too small for the load are run as one."""
+) -> list[dict[str, Any]]:
+    """The servers take turns at each set. Sets too small for the load are run as one."""
     if concurrency > min(map(len, sets.values())):
         pooled = [messages for conversations in sets.values() for messages in conversations]
         sets = {"all": pooled * -(-concurrency // len(pooled))}
-    by_set, replies = {}, []
-    for name, conversations in sets.items():
+    rates: list[dict[str, dict[str, float]]] = [{} for _ in servers]
+    replies: list[list[Reply]] = [[] for _ in servers]
+    for (name, conversations), (i, server) in itertools.product(sets.items(), enumerate(servers)):
         counter, started = StepCounter(server), time.perf_counter()
         answers = send_all(server, conversations, concurrency, temperature, length)
         speed = sum(reply.output_tokens for reply in answers) / (time.perf_counter() - started)
-        by_set[name] = {"tokens_per_second": speed, "tokens_per_step": counter.tokens_per_step()}
-        replies += answers
+        rates[i][name] = {"tokens_per_second": speed, "tokens_per_step": counter.tokens_per_step()}
+        replies[i] += answers
+    return list(map(_figures, rates, replies))
+
+
+def _figures(by_set: dict[str, dict[str, float]], replies: list[Reply]) -> dict[str, Any]:
     decode_seconds = sum(reply.latency - reply.ttft for reply in replies)
+    decoded = max(sum(reply.output_tokens - 1 for reply in replies), 1)
     return {
         **{
             key: statistics.geometric_mean(figures[key] for figures in by_set.values())
             for key in ("tokens_per_second", "tokens_per_step")
         },
         "first_token_ms": 1000 * statistics.mean(reply.ttft for reply in replies),
-        "per_token_ms": 1000
-        * decode_seconds
-        / max(sum(reply.output_tokens - 1 for reply in replies), 1),
+        "per_token_ms": 1000 * decode_seconds / decoded,
         "sets": by_set,
     }

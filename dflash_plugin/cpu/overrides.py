@@ -25,6 +25,7 @@ from dflash_plugin.cpu.native import (
 from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.ops import use_native_ops
+from dflash_plugin.cpu.native.shortlist import PackedShortlist
 from dflash_plugin.drafting.trees import TreeBuilder
 from dflash_plugin.engine.head import DraftHead
 
@@ -148,6 +149,7 @@ def _sort_and_cut(logits: Any, k: Any, p: Any, has_topp_only_rows: bool = True) 
 def _native_overrides() -> dict[str, Any]:
     use_native_ops()
     TreeBuilder.calibration_class = NativeCalibration
+    DraftHead.shortlist_class = PackedShortlist
     DraftHead.rank = staticmethod(truncation.rank_logits)
     overrides: dict[str, Any] = {}
     for name, kernel in KERNELS.items():

@@ -1,9 +1,10 @@
-"""The CPU's graphs: a tape for each shape, recorded when the shape first occurs.
+"""The CPU's graphs: a tape for each shape, recorded at start-up or once the shape recurs.
 
 Python is about half of a small model's eager step. Unlike `torch.compile`, a tape removes it with
 no compiler and no wait at start-up.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -33,21 +34,27 @@ class Replayed:
         self._function, self._key_of, self._on_record = function, key_of, on_record
         self._tapes: dict[Hashable, tuple[Tape, Any]] = {}
         self._is_on, self._is_checked = True, False
-        self.replays = 0
+        self.patience = 0  # Calls with a new key that run as they are, before one is recorded.
+        self._misses: Counter[Hashable] = Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key = self._key_of(*args, **kwargs) if self._is_on else None
         if key is None:
             return self._function(*args, **kwargs)
         if key not in self._tapes:
-            return self._record(key, args, kwargs)
+            if self._misses[key] >= self.patience:
+                return self._record(key, args, kwargs)
+            if len(self._misses) > 8 * _MAX_TAPES:
+                self._misses.clear()
+            self._misses[key] += 1
+            return self._function(*args, **kwargs)
         tape, result = self._tapes[key] = self._tapes.pop(key)  # The most recently used is last.
         tape.replay()
-        self.replays += 1
         return result if self._is_checked or result is None else self._check(result, args, kwargs)
 
     def _record(self, key: Hashable, args: Any, kwargs: Any) -> Any:
         self._on_record()
+        del self._misses[key]
         tape = Tape()
         try:
             with tape.record():

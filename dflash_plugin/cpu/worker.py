@@ -4,12 +4,14 @@ import vllm.v1.worker.cpu.shm  # noqa: F401 (its stand-ins for streams must come
 
 # isort: split
 import os
+import time
 from functools import partial
 from typing import Any
 
 import psutil
 import torch
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
@@ -24,6 +26,8 @@ from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner import TreeRunner
 
 _USUAL_CACHE_BYTES = 2 << 30
+_RECORDING_SECONDS = 6  # The most that start-up spends on tapes.
+_PATIENCE = 10  # Recording a step costs about as much as this many replays save.
 
 
 class CpuWorker(CPUWorker):
@@ -119,7 +123,23 @@ class CpuWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
+        if isinstance(forward := self.model_runner.model.forward, Replayed):
+            if self.parallel_config.data_parallel_size == 1:
+                self._record_lone_requests()
+            forward.patience = _PATIENCE
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(
             language_model=self.compilation_config.compilation_time, encoder=0.0
         )
+
+    def _record_lone_requests(self) -> None:
+        runner, deadline = self.model_runner, time.monotonic() + _RECORDING_SECONDS
+        runner.kv_connector.set_disabled(True)
+        for rows in range(1, min(runner.decode_query_len, runner.max_num_tokens) + 1):
+            step = SchedulerOutput.make_empty()
+            step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"dummy": rows}, rows
+            runner.execute_model(step, dummy_run=True)
+            runner.execute_model_state = None
+            if time.monotonic() > deadline:
+                break
+        runner.kv_connector.set_disabled(False)

@@ -1,7 +1,7 @@
 """Chooses the nodes that pay for their rows, and whether the draft pass pays for itself.
 
-A second is worth the tokens that an average second has lately given. A choice is worth its
-expected tokens less that price for its time, and the best one maximises tokens per second.
+Each step maximises its own expected tokens per second. A price for time taken from recent steps
+would be wrong: a token that is not won now must be won next, at this passage's rate.
 """
 
 from collections import deque
@@ -11,9 +11,10 @@ import numpy as np
 from dflash_plugin.drafting.costs import Load, StepCosts
 
 _FIRST_ROWS = (0, 4, 12, 0, 8, 2)  # Extra rows in the first steps at a load, to measure them.
-_PROBE_EVERY, _PROBE_ROWS = 64, 3
+_PROBE_EVERY, _PROBE_ROWS = 24, 3
 _RETRY_SHARE = 0.004  # Of the time, spent on draft passes that are not expected to pay.
 _LONGEST_REST = 512
+_CLEAR_LOSS = -0.03  # A rest on every dip of a noisy mean would lose more than it saved.
 _LEAST_CHANCE = 0.01  # No row is so cheap that less would pay, whatever noise suggests.
 
 
@@ -23,8 +24,7 @@ class Budget:
         self._steps: dict[int, int] = {}  # By octave of the number of requests.
         self._draft_times: dict[int, deque[float]] = {}
         self._octave = 0
-        self._tokens = self._seconds = 0.0  # Decaying sums at the present load.
-        self._draft_gain = 0.0  # A running mean, in tokens for each request.
+        self._draft_gain = 0.0  # A running mean, as a share of a step's time.
         self._rest = 0
 
     @property
@@ -42,7 +42,7 @@ class Budget:
         """The nodes to verify for each request."""
         if (octave := len(probs).bit_length()) != self._octave:
             self._rest = 0 if octave < self._octave else self._rest
-            self._octave, self._tokens, self._seconds, self._draft_gain = octave, 0.0, 0.0, 0.5
+            self._octave, self._draft_gain = octave, 0.2
         step = self._steps[octave] = self._steps.get(octave, 0) + 1
         self._rest -= 1
         if draft_seconds:  # The least of the last few, as a first run or a stall says little.
@@ -53,20 +53,15 @@ class Budget:
         if step <= len(_FIRST_ROWS) and self.costs.observations < 64:
             return np.bincount(owners[: _FIRST_ROWS[step - 1]], minlength=len(probs))
 
-        tokens = len(probs) + gains
-        seconds = max(self.costs.of(load), 1e-6) + draft_seconds + extra
-        rate = self._tokens / self._seconds if self._seconds else (tokens / seconds).max()
-        worth = gains - rate * extra
-        count = int(worth.argmax())
-        if load.requests == len(probs):  # A prompt's time says nothing of the rate.
-            decay = max(0.97 ** len(probs), 0.7)
-            self._tokens = decay * self._tokens + tokens[count]
-            self._seconds = decay * self._seconds + seconds[count]
-        if draft_seconds:
+        base = max(self.costs.of(load), 1e-6)
+        tokens, seconds = len(probs) + gains, base + draft_seconds + extra
+        count = int((tokens / seconds).argmax())
+        if draft_seconds and load.requests == len(probs):  # A prompt would hide the draft's time.
             _, gains, extra = self._ranked(probs_without_draft, contexts, load)
-            gain = worth[count] - rate * draft_seconds - (gains - rate * extra).max()
-            self._judge_draft(gain, len(probs), rate * seconds[count])
-        count += _PROBE_ROWS * (step % _PROBE_EVERY == 0)  # Or a cost set too high would stay so.
+            time_without = tokens[count] / ((len(probs) + gains) / (base + extra)).max()
+            self._judge_draft(time_without / seconds[count] - 1, len(probs))
+        if step % _PROBE_EVERY == 0:  # More and fewer in turn, or a wrong cost would stay wrong.
+            count = max(count + _PROBE_ROWS * (-1) ** (step // _PROBE_EVERY), 0)
         return np.bincount(owners[:count], minlength=len(probs))
 
     def _ranked(
@@ -86,10 +81,9 @@ class Budget:
         by_rows[1:] += attention.cumsum()
         return owners, gains, by_rows
 
-    def _judge_draft(self, gain: float, requests: int, step_worth: float) -> None:
+    def _judge_draft(self, gain: float, requests: int) -> None:
         # After a rest, the old mean is stale.
-        weight = requests / (requests + (3 if self._draft_gain < 0 else 32))
-        self._draft_gain += weight * (gain / requests - self._draft_gain)
-        if self._draft_gain < 0:
-            lost_share = -self._draft_gain * requests / step_worth
-            self._rest = min(int(lost_share / _RETRY_SHARE), _LONGEST_REST)
+        weight = requests / (requests + (3 if self._draft_gain < _CLEAR_LOSS else 32))
+        self._draft_gain += weight * (gain - self._draft_gain)
+        if self._draft_gain < _CLEAR_LOSS:
+            self._rest = min(int(-self._draft_gain / _RETRY_SHARE), _LONGEST_REST)

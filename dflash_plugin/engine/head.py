@@ -21,7 +21,8 @@ def rank_logits(logits: torch.Tensor, count: int, with_totals: bool) -> Ranking:
 
 
 class DraftHead:
-    rank = staticmethod(rank_logits)  # A platform may have a faster one.
+    rank = staticmethod(rank_logits)  # A platform may have faster ones.
+    shortlist_class = Shortlist
 
     def __init__(self, draft: DFlashDraft, kind: str, count: int) -> None:
         self._draft, self._count = draft, count
@@ -33,7 +34,9 @@ class DraftHead:
             type(head.quant_method) is UnquantizedEmbeddingMethod and draft.target_ids is None
         )
         if kind == "shortlist" and is_listable and self._columns >= count:
-            self.shortlist = Shortlist(head.weight, self._first_id, self._columns, spec.vocab_size)
+            self.shortlist = self.shortlist_class(
+                head.weight, self._first_id, self._columns, spec.vocab_size
+            )
         elif kind == "shortlist":
             logger.info(
                 "dflash-plugin drafts with the full head, which is quantized or small already."

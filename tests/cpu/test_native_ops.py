@@ -5,12 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_kernels.checks import ALL_OPS, compare
+from dflash_kernels.checks import compare
 from dflash_kernels.examples import Shape
-from dflash_plugin.cpu.native.ops import native_of
+from dflash_plugin.cpu.native.ops import NATIVE_OPS, native_of
+from dflash_plugin.cpu.native.shortlist import PackedShortlist
+from dflash_plugin.drafting.shortlist import Shortlist
 
 
-@pytest.mark.parametrize("op", ALL_OPS, ids=repr)
+@pytest.mark.parametrize("op", NATIVE_OPS, ids=repr)
 @settings(max_examples=60)
 @given(
     seed=st.integers(0, 2**20),
@@ -18,3 +20,16 @@ from dflash_plugin.cpu.native.ops import native_of
 )
 def test_native_equals_reference_on_odd_shapes(op, seed, dtype):
     compare(op, native_of(op), Shape.small(seed, dtype), seed, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_packed_shortlist_follows_the_gathered_one(dtype):
+    torch.manual_seed(0)
+    head, hidden = torch.randn(3001, 36).to(dtype), torch.randn(7, 36).to(dtype)
+    packed, gathered = (kind(head, 3000, 3001, 9000) for kind in (PackedShortlist, Shortlist))
+    for tokens in torch.randint(9500, (300, 1), dtype=torch.int32):
+        packed.admit(tokens)
+        gathered.admit(tokens)
+    assert torch.equal(packed.rows, gathered.rows) and packed.rows.max() > 2000
+    expected = hidden.float() @ head[packed.rows].float().T
+    torch.testing.assert_close(packed.logits(hidden), expected, atol=1e-4, rtol=1e-4)

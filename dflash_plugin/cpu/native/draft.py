@@ -10,11 +10,8 @@ from dflash_plugin.cpu.native.lang import (
     fma,
     helper,
     load,
-    pair_sums,
     pointer_at,
-    prefetch_at,
     scratch_floats,
-    splat,
 )  # fmt: skip
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.layers import normalise, rotate_head
@@ -26,7 +23,6 @@ from dflash_plugin.cpu.native.rows import (
     dot,
     fill,
     logsumexp,
-    round_up,
     share,
 )
 
@@ -259,51 +255,3 @@ def walk_lattice(
         tokens, scores, ids, drafting, temperatures, seeds, lengths, draft_logits, written_ids,
         *ids.shape, tokens.stride(0), *strides,
     )  # fmt: skip
-
-
-@Kernel
-def _shortlist_logits(
-    thread: int, threads: int, logits: Floats, hidden: Floats, head: Floats, listed: Ints,
-    rows: int, width: int, count: int, head_stride: int,
-) -> None:  # fmt: skip
-    """Four rows by two tokens at a time."""
-    size = round_up(width, LANES)
-    inputs, weights, sums = (
-        scratch_floats(16 * size),
-        scratch_floats(2 * size),
-        scratch_floats(LANES),
-    )
-    fill(inputs, 0, 16 * size, 0.0)
-    fill(weights, 0, 2 * size, 0.0)
-    for first_row in range(0, rows, 16):
-        present = min(16, rows - first_row)
-        for row in range(present):
-            copy(inputs + row * size, hidden + (first_row + row) * width, width)
-        for pair in share((count + 1) // 2, thread, threads):
-            for j in range(2):
-                coming = head + listed[min(2 * pair + j + 4, count - 1)] * head_stride
-                for i in range(0, width, 32):
-                    prefetch_at(coming + i)
-                copy(
-                    weights + j * size,
-                    head + listed[min(2 * pair + j, count - 1)] * head_stride,
-                    width,
-                )
-            for row in range(0, present, 4):
-                x = inputs + row * size
-                a = b = c = d = e = f = g = h = splat(0.0, LANES)
-                for i in range(0, size, LANES):
-                    u, v = load(weights, i, LANES), load(weights, size + i, LANES)
-                    p, q = load(x, i, LANES), load(x, size + i, LANES)
-                    r, s = load(x, 2 * size + i, LANES), load(x, 3 * size + i, LANES)
-                    a, b, c, d = fma(p, u, a), fma(p, v, b), fma(q, u, c), fma(q, v, d)
-                    e, f, g, h = fma(r, u, e), fma(r, v, f), fma(s, u, g), fma(s, v, h)
-                left = pair_sums(pair_sums(a, b), pair_sums(c, d))
-                sums[0] = pair_sums(left, pair_sums(pair_sums(e, f), pair_sums(g, h)))
-                for i in range(min(4, present - row)):
-                    for j in range(min(2, count - 2 * pair)):
-                        logits[(first_row + row + i) * count + 2 * pair + j] = sums[2 * i + j]
-
-
-def shortlist_logits(logits: Tensor, hidden: Tensor, head: Tensor, listed: Tensor) -> None:
-    _shortlist_logits(logits, hidden, head, listed, *hidden.shape, listed.shape[0], head.stride(0))

@@ -132,6 +132,17 @@ def store_group(
         copy(out + (row * width + column), line, min(GROUP, width - column))
 
 
+@helper
+def replace_column(
+    weights: Floats, column: int, values: Floats, depth: int, is_paired: int
+) -> None:
+    """bfloat16 pairs up the two halves of a panel."""
+    half, lane = column % PANEL // LANES, column % LANES
+    first = column // PANEL * depth * PANEL + (2 * lane + half if is_paired else column % PANEL)
+    for i in range(depth):
+        weights[first + i * PANEL] = values[i]
+
+
 @Kernel
 def _matmul(
     thread: int,
@@ -198,7 +209,7 @@ class PackedLinear:
         self.width, self.depth = weight.shape
         panels = pad_columns(weight.detach()).reshape(-1, 2, LANES, self.depth)
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        self._weights = huge_pages.copy_of(panels.permute(order))
+        self.weights = huge_pages.copy_of(panels.permute(order))
 
     def __call__(
         self, x: torch.Tensor, _weight: object = None, bias: torch.Tensor | None = None
@@ -209,6 +220,6 @@ class PackedLinear:
         x = as_rows(x)
         if rows := x.shape[0]:
             bias = None if bias is None else pad_columns(bias)
-            sizes = (rows, self.width, self.depth, x.stride(0), self._weights.itemsize)
-            _matmul(out, x, self._weights, bias, *sizes)
+            sizes = (rows, self.width, self.depth, x.stride(0), self.weights.itemsize)
+            _matmul(out, x, self.weights, bias, *sizes)
         return out

@@ -2,7 +2,10 @@
 
 from dflash_kernels.checks import ALL_OPS
 from dflash_kernels.op import Implementation, Op
+from dflash_kernels.shortlist_logits import shortlist_logits
 from dflash_plugin.cpu.native import attention, draft, trees
+
+NATIVE_OPS = [op for op in ALL_OPS if op is not shortlist_logits]  # PackedShortlist needs none.
 
 
 def native_of(op: Op) -> Implementation:
@@ -10,5 +13,5 @@ def native_of(op: Op) -> Implementation:
 
 
 def use_native_ops() -> None:
-    for op in ALL_OPS:
+    for op in NATIVE_OPS:
         op.implementation = native_of(op)
