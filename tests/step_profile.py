@@ -1,0 +1,115 @@
+"""Where a CPU step's time goes, for the bundled pair: `python -m tests.step_profile`."""
+
+import os
+
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="WARNING")
+
+import tempfile
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from dflash_plugin.checkpoint.spec import DFlash2
+from dflash_plugin.checkpoint.stored import StoredDraft, read_safetensors, write_draft
+from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
+from dflash_plugin.cpu.native import launch
+from dflash_plugin.cpu.native.matmul import PackedLinear
+from dflash_plugin.cpu.tape import Tape
+from tests.support.engine import PLAIN, dflash, engine, greedy
+from tests.support.pairs import SMOL, STARTER
+from tests.support.torch_draft import random_tensors
+
+BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False}
+TREE_KERNELS = ("lookup", "settle", "weigh", "build_tree", "lay_out_tree", "walk_tree", "move_path")
+
+
+def answer(e, count, tokens=96):
+    for messages in read_prompts(BUILT_IN)[:count]:
+        e.llm.chat(messages, greedy(tokens, logprobs=None), use_tqdm=False)
+
+
+def seconds_of(function):
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def plain_step_over_the_floor():
+    """The floor is the step's matrix products alone, back to back. The two take turns."""
+    with engine(SMOL, base=BASE) as e:
+        answer(e, 1, 4)
+        products = [getattr(module, "cpu_linear", None) for module in e.runner.model.modules()]
+        with (floor := Tape()).record():
+            for product in filter(lambda p: isinstance(p, PackedLinear), products):
+                product(torch.empty((1, product.depth), dtype=torch.bfloat16).zero_())
+        e.llm.llm_engine.add_request("0", "Once upon a time", greedy(200, logprobs=None))
+        pairs = [(seconds_of(e.llm.llm_engine.step), seconds_of(floor.replay)) for _ in range(190)]
+    step, least = (1000 * median(times) for times in zip(*pairs, strict=True))
+    print(f"A plain step takes {step:.1f} ms, {step / least:.2f}x its products' {least:.1f} ms")
+
+
+def shares_of_a_default_step():
+    spent, run = Counter(), launch._openmp.GOMP_parallel
+
+    def timed(entry, *rest):
+        started = time.perf_counter()
+        run(entry, *rest)
+        spent[entry] += time.perf_counter() - started
+
+    launch._openmp.GOMP_parallel = timed
+    with engine(SMOL, dflash(STARTER, None, 7), base=BASE) as e:
+        answer(e, 2)
+        spent.clear()
+        total = seconds_of(lambda: answer(e, 6))
+    launch._openmp.GOMP_parallel = run
+    shares = Counter()
+    for kernel in launch.KERNELS:
+        name = kernel._function.__name__.lstrip("_")
+        shares["trees and lookup" if name in TREE_KERNELS else name] += spent[kernel.entry] / total
+    listed = {**dict(shares.most_common(3)), "trees and lookup": shares["trees and lookup"]}
+    listed["outside kernels"] = 1 - shares.total()
+    print("With the defaults:", ", ".join(f"{name} {share:.1%}" for name, share in listed.items()))
+
+
+def draft_pass(e, length):
+    """Its lower-quartile milliseconds, and the pages that it holds at the end."""
+    proposer, seen = e.runner.speculator, []
+    (group,) = proposer.layout.pagings()
+    manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
+
+    def look():
+        pages = [page for pages in manager.req_to_blocks.values() for page in pages]
+        seen.append((proposer.draft_seconds, sum(not page.is_null for page in pages)))
+
+    e.before_each_step(look)
+    prompt = torch.randint(100, 40000, (length,), generator=torch.manual_seed(0)).tolist()
+    e.generate([prompt], greedy(64, logprobs=None, temperature=1.5, seed=0))
+    times, held = zip(*seen[-32:], strict=True)
+    return 1000 * sorted(times)[8], max(held)
+
+
+def dflash2_over_dflash():
+    spec = replace(read_safetensors(str(STARTER)).spec, dflash2=DFlash2(2, 16, 256, 16))
+    with tempfile.TemporaryDirectory() as folder:
+        write_draft(StoredDraft(spec, random_tensors(spec)), second := Path(folder) / "draft")
+        for name, draft in (("DFlash", STARTER), ("DFlash2, random weights", second)):
+            with engine(SMOL, dflash(draft, PLAIN, 7), base=BASE) as e:
+                print(f"A draft pass of {name}: {draft_pass(e, 100)[0]:.2f} ms")
+
+
+def window_at_two_lengths():
+    with engine(SMOL, dflash(STARTER, PLAIN | {"draft_window": 256}, 7), base=BASE) as e:
+        for length in (600, 6000):
+            milliseconds, pages = draft_pass(e, length)
+            print(f"draft_window 256 at {length} tokens: {milliseconds:.2f} ms, {pages} pages")
+
+
+if __name__ == "__main__":
+    plain_step_over_the_floor()
+    shares_of_a_default_step()
+    dflash2_over_dflash()
+    window_at_two_lengths()
