@@ -1,5 +1,6 @@
 """The real vLLM engine in this process, with a record of what its proposer did."""
 
+import inspect
 import logging
 from collections import defaultdict
 from contextlib import contextmanager
@@ -108,6 +109,23 @@ class Engine:
         return [line for line in self.log if text in line]
 
 
+def _shut_down(running):
+    """The runner and its models outlive the engine, and would keep its memory."""
+    runner = running.runner
+    models = filter(None, [runner.get_model(), runner.get_draft_model()])
+    modules = list(torch.nn.ModuleList(models).modules())
+    holders = [runner.model.forward, runner.speculator, runner, running]
+    running.llm.llm_engine.engine_core.shutdown()
+    for holder in holders:
+        if not inspect.ismethod(holder):
+            getattr(holder, "__dict__", {}).clear()
+    for module in modules:
+        for weight in module.parameters(recurse=False):
+            weight.data = weight.new_empty(0)
+        for name in ("cpu_linear", "kv_cache"):
+            vars(module).pop(name, None)
+
+
 @contextmanager
 def engine(target, speculative=None, base=TINY, **arguments):
     from vllm import LLM
@@ -128,8 +146,7 @@ def engine(target, speculative=None, base=TINY, **arguments):
             yield (running := Engine(llm, log))
         finally:
             if running:
-                llm.llm_engine.engine_core.shutdown()
-                vars(running).clear()
+                _shut_down(running)
             llm = None
             # These layers would carry one engine's native code into the next.
             _ROPE_DICT.clear()
