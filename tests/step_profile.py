@@ -13,15 +13,15 @@ from statistics import median
 
 import torch
 
-from dflash_plugin.checkpoint.spec import DFlash2
-from dflash_plugin.checkpoint.stored import StoredDraft, read_safetensors, write_draft
+from dflash_plugin.checkpoint.parse import read_draft
+from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
 from dflash_plugin.cpu.native import launch
 from dflash_plugin.cpu.native.matmul import PackedLinear
 from dflash_plugin.cpu.tape import Tape
+from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, dflash, engine, greedy
-from tests.support.pairs import SMOL, STARTER
-from tests.support.torch_draft import random_tensors
+from tests.support.pairs import BUNDLED, SMOL
 
 BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False}
 TREE_KERNELS = ("lookup", "settle", "weigh", "build_tree", "lay_out_tree", "walk_tree", "move_path")
@@ -61,7 +61,7 @@ def shares_of_a_default_step():
         spent[entry] += time.perf_counter() - started
 
     launch._openmp.GOMP_parallel = timed
-    with engine(SMOL, dflash(STARTER, None, 7), base=BASE) as e:
+    with engine(SMOL, dflash(BUNDLED, None, 7), base=BASE) as e:
         answer(e, 2)
         spent.clear()
         total = seconds_of(lambda: answer(e, 6))
@@ -93,16 +93,16 @@ def draft_pass(e, length):
 
 
 def dflash2_over_dflash():
-    spec = replace(read_safetensors(str(STARTER)).spec, dflash2=DFlash2(2, 16, 256, 16))
+    spec = replace(read_draft(str(BUNDLED)), dflash2=None)
     with tempfile.TemporaryDirectory() as folder:
-        write_draft(StoredDraft(spec, random_tensors(spec)), second := Path(folder) / "draft")
-        for name, draft in (("DFlash", STARTER), ("DFlash2, random weights", second)):
+        write_draft(StoredDraft(spec, random_tensors(spec)), first := Path(folder) / "draft")
+        for name, draft in (("its shape as DFlash", first), ("the bundled DFlash2", BUNDLED)):
             with engine(SMOL, dflash(draft, PLAIN, 7), base=BASE) as e:
                 print(f"A draft pass of {name}: {draft_pass(e, 100)[0]:.2f} ms")
 
 
 def window_at_two_lengths():
-    with engine(SMOL, dflash(STARTER, PLAIN | {"draft_window": 256}, 7), base=BASE) as e:
+    with engine(SMOL, dflash(BUNDLED, PLAIN | {"draft_window": 256}, 7), base=BASE) as e:
         for length in (600, 6000):
             milliseconds, pages = draft_pass(e, length)
             print(f"draft_window 256 at {length} tokens: {milliseconds:.2f} ms, {pages} pages")

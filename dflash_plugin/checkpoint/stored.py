@@ -1,10 +1,10 @@
 """Reads a whole draft into memory, and writes one in the z-lab layout."""
 
+import fcntl
 import json
 import os
 import pickle
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +24,7 @@ class StoredDraft:
     spec: DraftSpec
     tensors: Mapping[str, torch.Tensor]
     files: dict[str, bytes] = field(default_factory=dict)  # Others in its folder, by name.
+    mask_embedding: torch.Tensor | None = None  # What one of those holds.
 
 
 def read_mask_embedding(path: Path, spec: DraftSpec) -> torch.Tensor:
@@ -53,7 +54,13 @@ def read_safetensors(model: str, revision: str | None = None) -> StoredDraft:
     stored = {name: tensor for path in files for name, tensor in load_file(path).items()}
     tensors = {name: tensor for key, tensor in stored.items() if (name := canonical_name(key))}
     extras = (folder / name for name in (source.MASK_EMBEDDING, "hf_quant_config.json"))
-    return StoredDraft(spec, tensors, {p.name: p.read_bytes() for p in extras if p.exists()})
+    others, path = (
+        {p.name: p.read_bytes() for p in extras if p.exists()},
+        folder / source.MASK_EMBEDDING,
+    )
+    return StoredDraft(
+        spec, tensors, others, read_mask_embedding(path, spec) if path.exists() else None
+    )
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -69,14 +76,21 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise DraftError(f"{folder} holds more than a draft, so it is kept. Choose another folder.")
 
 
+def staging_folder(folder: Path) -> Path:
+    """Its name is fixed, so that the next try can clear what a kill left."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
 def write_draft(draft: StoredDraft, folder: Path, overwrite: bool = False) -> None:
     """`folder` appears whole or not at all."""
     folder = folder.resolve()
     check_destination(folder, overwrite)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    new, old = work / "new", work / "old"
+    work = staging_folder(folder)
+    work.mkdir(parents=True, exist_ok=True)
+    new, old, lock = work / "new", work / "old", os.open(work, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
     try:
+        shutil.rmtree(new, ignore_errors=True)
         new.mkdir()
         dtype = str(draft.tensors["norm.weight"].dtype).removeprefix("torch.")
         config = json.dumps({**draft.spec.to_config(), "dtype": dtype}, indent=2, sort_keys=True)
@@ -86,9 +100,11 @@ def write_draft(draft: StoredDraft, folder: Path, overwrite: bool = False) -> No
             (new / name).write_bytes(content)
         shutil.copymode(new / source.CONFIG, new / "model.safetensors")  # It is made private.
         if overwrite and folder.exists():
+            shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         new.rename(folder)
     finally:
         if old.exists() and not folder.exists():
             old.rename(folder)
-        shutil.rmtree(work)
+        shutil.rmtree(work, ignore_errors=True)
+        os.close(lock)

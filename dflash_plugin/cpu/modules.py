@@ -16,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from dflash_plugin.cpu.native import layers
+from dflash_plugin.cpu.native.draft import block_conv
 from dflash_plugin.cpu.native.matmul import PackedLinear
 
 
@@ -49,6 +50,13 @@ def _rotate_natively_in(attention: Any) -> None:
         names = {**forward.__globals__, "apply_rotary_pos_emb": _rotate_both}
         own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
         attention.forward = MethodType(own, attention)
+
+
+def _convolve(module: Any, x: torch.Tensor, deltas: torch.Tensor, side: int) -> torch.Tensor:
+    """vLLM's own DFlash2 has a fused kernel for this on a GPU, so it gets one here."""
+    out = torch.empty(x.shape, dtype=x.dtype)
+    block_conv(out, x.contiguous(), module.base_kernel[side], deltas, module.block_size)
+    return out
 
 
 def _computes_as(module: nn.Module, layer: Any) -> bool:
@@ -104,3 +112,5 @@ def make_native(model: nn.Module, frees_weights: bool) -> None:
             module._forward_method = partial(_rotate, module)
         elif type(module).__name__ == "LlamaAttention":
             _rotate_natively_in(module)
+        elif type(module).__name__ == "DFlashGroupedConv":
+            module._convolve = partial(_convolve, module)

@@ -46,6 +46,7 @@ KERNELS = {
     _RUNNER + "sample.min_p._min_p_kernel": truncation.min_p,
     _RUNNER
     + "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
+    _RUNNER + "spec_decode.dflash2.speculator._selector_walk_kernel": baselines.dflash2_walk,
     _RUNNER + "spec_decode.ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
     _RUNNER + "spec_decode.ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
     _RUNNER + "sample.logprob._topk_log_softmax_kernel": request_options.log_probs,
@@ -63,6 +64,7 @@ KERNELS = {
 # The native kernels assume these arguments, where a kernel has them.
 _USUAL = {
     "cp_size": 1,
+    "sample_probabilistic": False,
     "has_idx_mapping": True,
     "precomputed_new_computed": True,
     "conv_state_dim_first": False,

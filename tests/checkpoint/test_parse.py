@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,10 +11,10 @@ from dflash_plugin.checkpoint.parse import parse_draft, read_draft
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, default_taps, fit_to_target
 from tests.support.checkpoints import as_speculators
-from tests.support.pairs import SHARED, STARTER
+from tests.support.pairs import SHARED
 
-CLEAN = json.loads((STARTER / "config.json").read_text())
-SPEC = read_draft(str(STARTER))
+AS_PUBLISHED = Path(__file__).with_name("z_lab_config.json")
+CLEAN, SPEC = json.loads(AS_PUBLISHED.read_text()), read_draft(str(AS_PUBLISHED))
 MIXED = ["sliding_attention", "full_attention"]
 
 

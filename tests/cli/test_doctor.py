@@ -8,7 +8,7 @@ import pytest
 
 import dflash_plugin
 from dflash_plugin.cli import doctor, main
-from tests.support.pairs import SHARED, STARTER
+from tests.support.pairs import BUNDLED, SHARED
 
 SMOL = {"model_type": "llama", "hidden_size": 576, "num_hidden_layers": 30, "vocab_size": 49152}
 
@@ -39,13 +39,13 @@ def written(path, config):
     ],
 )
 def test_each_finding_has_a_fix(target, flags, expected, capsys, tmp_path):
-    found = examine(capsys, written(tmp_path / "target.json", SMOL | target), STARTER, *flags)
+    found = examine(capsys, written(tmp_path / "target.json", SMOL | target), BUNDLED, *flags)
     assert {check: finding["level"] for check, finding in found.items()} == expected
     assert all(finding["fix"] for finding in found.values())
 
 
 def test_four_stream_taps_are_explained(capsys, tmp_path):
-    draft = json.loads((STARTER / "config.json").read_text()) | {"target_hidden_size": 4 * 576}
+    draft = json.loads((BUNDLED / "config.json").read_text()) | {"target_hidden_size": 4 * 576}
     found = examine(
         capsys,
         written(tmp_path / "t.json", SMOL | {"hc_mult": 4}),
@@ -71,7 +71,7 @@ def test_published_pairs(capsys):
 def test_it_imports_nothing_heavy(tmp_path):
     code = "import sys; from dflash_plugin.cli import main; "
     code += "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
-    arguments = ["doctor", written(tmp_path / "target.json", SMOL), STARTER]
+    arguments = ["doctor", written(tmp_path / "target.json", SMOL), BUNDLED]
     assert (
         subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True).returncode
         == 0

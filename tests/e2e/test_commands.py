@@ -23,7 +23,7 @@ from tests.support.tiny_models import prompts
 COMMAND = [sys.executable, "-m", "dflash_plugin.cli"]
 ENV = {k: v for k, v in os.environ.items() if k != "VLLM_ENABLE_V1_MULTIPROCESSING"}
 ENV["PATH"] = f"{Path(sys.executable).parent}:{ENV['PATH']}"
-RECIPES = sorted(path for path in (ROOT / "recipes").glob("*.sh") if path.name != "common.sh")
+RECIPES = sorted(path for path in (ROOT / "recipes").glob("*.sh") if "\nserve " in path.read_text())
 
 
 def interrupt_at(marker, *arguments, env=ENV):

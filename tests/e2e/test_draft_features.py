@@ -8,11 +8,11 @@ import torch
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from tests.support import checkpoints
+from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.oracles import AuthorsOracle, TorchOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, DRAFT, MASK, prompts
-from tests.support.torch_draft import random_tensors
 
 FULL, SLIDING, TWO_SIDED, CAUSAL = (
     Layer(None, False),

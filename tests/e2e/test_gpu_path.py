@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from dflash_plugin.cpu.activation import uses_native_kernels
+from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.graphs import use_graph_stand_in
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import for_the_built_in, tiny_pair
 from tests.support.tiny_models import DRAFT, prompts
-from tests.support.torch_draft import random_tensors
 
 PROMPTS = prompts(7, 14, 30)
 CASES = {

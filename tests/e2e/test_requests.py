@@ -136,16 +136,9 @@ def test_samples_follow_the_targets_distribution(kind):
 
 
 def test_probabilistic_dflash2_keeps_greedy_text_and_samples_the_lattice(tmp_path):
-    from dataclasses import replace
-
-    from dflash_plugin.checkpoint.spec import DFlash2
-
     pair = tiny_pair("dense")
     tiny_models.train_draft(
-        pair.target,
-        tmp_path / "draft",
-        replace(tiny_models.DRAFT, dflash2=DFlash2(2, 16, 16, 4)),
-        80,
+        pair.target, tmp_path / "draft", {"selector_top_k": 4}, 80, kind="dflash2"
     )
     with engine(
         pair.target, dflash(tmp_path / "draft", {}, draft_sample_method="probabilistic")

@@ -8,11 +8,11 @@ import pytest
 from safetensors.torch import save_file
 
 from tests.support import checkpoints
+from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, TINY, dflash, engine, greedy, vllm_log
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
-from tests.support.tiny_models import DEPTH, DRAFT, prompts
-from tests.support.torch_draft import random_tensors
+from tests.support.tiny_models import DEPTH, DRAFT, prompts, train_draft
 
 
 @pytest.fixture
@@ -212,12 +212,8 @@ def test_watermarking_keeps_plain_chains(pair):
 @pytest.mark.parametrize("options", [PLAIN, {}], ids=["plain", "defaults"])
 def test_the_alarm_sounds_once_for_a_wrong_draft_and_never_for_a_right_one(pair, fault, options):
     if fault == "anchor_first":  # Trained so, and saved without saying it.
-        from dataclasses import replace
-
-        from tests.support.tiny_models import train_draft
-
         shutil.rmtree(pair.draft)
-        train_draft(pair.target, pair.draft, replace(DRAFT, sample_from_anchor=True), 60)
+        train_draft(pair.target, pair.draft, {"sample_from_anchor": True}, 60)
         edit(pair.draft, {"sample_from_anchor": False})
     elif fault:
         checkpoints.save(pair.draft, checkpoints.load(pair.draft)[0], random_tensors(DRAFT))

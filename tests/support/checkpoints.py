@@ -7,6 +7,26 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from dflash_plugin.checkpoint.tensors import required_shapes
+
+
+def random_tensors(spec, seed=0):
+    """Scaled so that every tensor has a say in the proposals."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, shape in required_shapes(spec).items():
+        noise = torch.randn(shape, generator=generator)
+        if name == "d2t":
+            kept = torch.randperm(spec.vocab_size, generator=generator)[: shape[0]].sort().values
+            tensors[name] = kept - torch.arange(shape[0])
+        elif name.endswith(("norm.weight", "sink_bias")):
+            tensors[name] = 1 + 0.2 * noise
+        elif name.endswith("base_kernel"):
+            tensors[name] = 0.3 * noise + (torch.arange(shape[1]) == 0)[:, None]
+        else:
+            tensors[name] = noise * (0.1 if "kernel_projection" in name else 1) / shape[-1] ** 0.5
+    return tensors
+
 
 def load(folder):
     return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.checkpoint.stored import read_mask_embedding
+from dflash_plugin.distill.model import TorchDraft
 from tests.support.tiny_models import load_target
-from tests.support.torch_draft import TorchDraft
 
 
 @cache
@@ -57,19 +57,28 @@ class AuthorsOracle:
 
 
 class TorchOracle:
-    """Our own plain reference, for what the authors' package lacks."""
+    """The trainer's plain PyTorch draft, for what the authors' package lacks."""
 
     def __init__(self, target_folder, draft_folder, spec=None, tensors=None):
         spec, mask = spec or read_draft(str(draft_folder)), draft_folder / "mask_embedding.pt"
         tensors = tensors or load_file(draft_folder / "model.safetensors")
         mask_embedding = read_mask_embedding(mask, spec) if mask.exists() else None
-        self.target_folder = target_folder
-        self.draft = TorchDraft(spec, tensors, load_target(target_folder), mask_embedding)
+        self.target_folder, target = target_folder, load_target(target_folder)
+        shared = target.get_input_embeddings().weight, target.get_output_embeddings().weight
+        self.draft = TorchDraft(spec, tensors, *shared, mask_embedding)
 
     @torch.no_grad()
     def propose(self, text, anchor, depth):
         states = _run_target(self.target_folder, text).hidden_states
-        return self.draft.propose(states, torch.tensor([text]), anchor, depth)
+        context = self.draft.context(
+            torch.stack([states[tap + 1] for tap in self.draft.spec.taps], 2)
+        )
+        path = [torch.tensor(text[anchor])]
+        for row in self.draft.blocks(
+            context, torch.tensor([text]), torch.tensor([[anchor]]), depth
+        )[0, 0]:
+            path.append(self.draft.choose(row, path[-1]))
+        return [int(token) for token in path[1:]]
 
 
 def assert_proposals(oracle, output, proposals, limit=None):

@@ -10,7 +10,8 @@ from filelock import FileLock
 from tests.support import checkpoints, tiny_models
 
 _HERE = Path(__file__).parent
-_RECIPE = b"".join((_HERE / name).read_bytes() for name in ("tiny_models.py", "torch_draft.py"))
+_TRAINER = sorted((_HERE.parents[1] / "dflash_plugin" / "distill").glob("*.py"))
+_RECIPE = b"".join(path.read_bytes() for path in (_HERE / "tiny_models.py", *_TRAINER))
 _CACHE = _HERE.parents[1] / ".pytest_cache" / "models" / hashlib.sha256(_RECIPE).hexdigest()[:12]
 _WRAPPERS = {
     "kimi": ("mla", tiny_models.wrap_as_kimi),
@@ -19,7 +20,8 @@ _WRAPPERS = {
 
 SHARED = _HERE.parents[2] / "shared" / "data"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STARTER = _HERE.parents[1] / "dflash_plugin" / "bundled_draft"
+STARTER = SHARED / "starter-draft"
+BUNDLED = _HERE.parents[1] / "dflash_plugin" / "bundled_draft"
 
 
 class Pair(NamedTuple):
@@ -33,7 +35,8 @@ def _built(name, build):
     _CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(_CACHE / f"{name}.lock"):
         if not folder.exists():
-            shutil.rmtree(partial, ignore_errors=True)
+            for left in _CACHE.glob(f"{name}.partial*"):
+                shutil.rmtree(left)
             build(partial)
             partial.rename(folder)
     return folder

@@ -10,17 +10,17 @@ import string
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
-from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
-from tests.support.torch_draft import TorchDraft, random_tensors
+from dflash_plugin.distill.run import distill
+from dflash_plugin.distill.settings import Settings
 
 VOCAB, MASK, END, FIRST_WORD, WORDS = 128, 1, 2, 8, 40
 DEPTH, MAX_LENGTH = 4, 256
+CHARACTERS = string.ascii_letters + string.digits + string.punctuation + " \n"
 _SIZES = dict(
     vocab_size=VOCAB, hidden_size=64, intermediate_size=128, num_hidden_layers=4,
     num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=MAX_LENGTH,
@@ -69,10 +69,15 @@ DRAFT = DraftSpec(
     block_size=DEPTH + 1, mask_id=MASK, taps=(2, 0), tap_width=64, target_layers=4,
     rope={"rope_type": "default", "rope_theta": 1e4}, max_positions=MAX_LENGTH,
 )  # fmt: skip
+DRAFT_CONFIG = dict(  # The same shape, as `distill` takes it.
+    intermediate_size=128, num_attention_heads=4, num_key_value_heads=1, num_hidden_layers=2,
+    is_causal=False, block_size=DEPTH + 1, mask_token_id=MASK, target_layer_ids=[2, 0],
+    rope_parameters=DRAFT.rope,
+)  # fmt: skip
 
 
-def texts(count, length, generator):
-    successors = torch.randperm(WORDS, generator=torch.Generator().manual_seed(0))
+def texts(count, length, generator, language=0):
+    successors = torch.randperm(WORDS, generator=torch.Generator().manual_seed(language))
     words = torch.randint(WORDS, (count, length + 2), generator=generator)
     for i in range(2, length + 2):
         coin = words[:, i] % 2 * (words[:, i - 1] % 8 == 0)
@@ -85,21 +90,20 @@ def prompts(*lengths, seed=1):
     return [texts(1, length, generator)[0].tolist() for length in lengths]
 
 
-def _fit(parameters, loss_of_batch, steps, rate):
-    optimizer = torch.optim.AdamW(parameters, rate, betas=(0.9, 0.95))
+def _fit(model, draw_texts, steps, rate):
+    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, rate, steps, pct_start=0.1, cycle_momentum=False
     )
     for _ in range(steps):
         optimizer.zero_grad()
-        loss_of_batch().backward()
-        torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1)
+        model(batch := draw_texts(), labels=batch, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         schedule.step()
 
 
 def _save_tokenizer(folder):
-    characters = string.ascii_letters + string.digits + string.punctuation + " \n"
     names = [
         "<unk>",
         "<mask>",
@@ -109,7 +113,7 @@ def _save_tokenizer(folder):
         "<|vision_start|>",
         "<|vision_end|>",
         "<spare>",
-        *characters,
+        *CHARACTERS,
     ]
     names += [f"<{i}>" for i in range(len(names), VOCAB)]
     tokenizer = Tokenizer(
@@ -130,12 +134,17 @@ def train_target(family, folder):
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
+    size = (4, 64) if family.startswith("hybrid") else (8, 48)
+    _fit(model, lambda: texts(*size, generator), 160, 6e-3)
+    model.save_pretrained(folder)
+    _save_tokenizer(folder)
 
-    def loss():
-        batch = texts(*((4, 64) if family.startswith("hybrid") else (8, 48)), generator)
-        return model(batch, labels=batch, use_cache=False).loss
 
-    _fit(model.parameters(), loss, 160, 6e-3)
+def fine_tune_target(base, folder):
+    """Teaches it a language in which other words follow."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    _fit(model, lambda: texts(8, 48, generator, language=1), 120, 4e-3)
     model.save_pretrained(folder)
     _save_tokenizer(folder)
 
@@ -146,22 +155,19 @@ def load_target(folder):
     return model.eval().requires_grad_(False)
 
 
-def train_draft(target_folder, folder, spec=DRAFT, steps=300):
-    target, generator = load_target(target_folder), torch.Generator().manual_seed(0)
-    tokens = texts(96, 48, generator)
-    states = target(tokens, output_hidden_states=True, use_cache=False).hidden_states
-    tensors = {name: x.requires_grad_() for name, x in random_tensors(spec).items()}
-    draft = TorchDraft(spec, tensors, target)
+def conversations(count, seed=0):
+    lengths = [2 + 5 * i % 23 for i in range(count)]
+    words = ["".join(CHARACTERS[t - FIRST_WORD] for t in p) for p in prompts(*lengths, seed=seed)]
+    return [(f"prompt {i}", [{"role": "user", "content": text}]) for i, text in enumerate(words)]
 
-    def loss():
-        rows = torch.randint(len(tokens), (12,), generator=generator)
-        anchors = torch.randint(1, tokens.shape[1] - DEPTH, (12, 8), generator=generator)
-        hidden = draft.hidden([x[rows] for x in states], tokens[rows], anchors, DEPTH)
-        labels = tokens[rows].gather(1, (anchors[:, :, None] + 1 + torch.arange(DEPTH)).flatten(1))
-        return F.cross_entropy(draft.logits(hidden).flatten(0, 2), labels.flatten())
 
-    _fit(tensors.values(), loss, steps, 1e-2)
-    write_draft(StoredDraft(spec, {name: x.detach() for name, x in tensors.items()}), folder)
+def train_draft(target_folder, folder, config=None, steps=300, **more):
+    """`config` changes the shape of DRAFT."""
+    settings = dict(
+        kind="dflash", draft_config=DRAFT_CONFIG | (config or {}), steps=steps, output_len=32,
+        max_num_seqs=128, batch_size=12, anchors=8,
+    )  # fmt: skip
+    distill(Settings(str(target_folder), folder, **settings | more), conversations(160))
 
 
 def wrap_as_kimi(text_folder, folder):

@@ -59,6 +59,23 @@ def dflash_inputs(
 
 
 @Kernel
+def dflash2_walk(
+    programs_0: int, scores: Floats, candidate: Ints, req_state: Ints, tokens: Ints,
+    realized_scores: Floats, num_steps: int, top_k: int,
+) -> None:  # fmt: skip
+    """Greedy drafts only."""
+    for request in range(programs_0):
+        is_real, chosen = req_state[request * num_steps] >= 0, 0
+        for row in range(request * num_steps, (request + 1) * num_steps):
+            offered, chosen = scores + (row * top_k + chosen) * top_k, 0
+            for i in range(top_k if is_real else 0):
+                realized_scores[row * top_k + i] = offered[i]
+                chosen = i if offered[i] > offered[chosen] else chosen
+            if is_real:
+                tokens[row] = candidate[row * top_k + chosen]
+
+
+@Kernel
 def ngram_scan(
     programs_0: int, token_ids: Ints, token_ids_stride: int, idx_mapping: Ints, total_len: Ints,
     num_sampled: Ints, scratch: Ints, scratch_stride: int, min_n: int, max_n: int,

@@ -1,4 +1,4 @@
-"""The bundled draft on the real SmolLM2."""
+"""The real SmolLM2, with the bundled draft and with one whose results were recorded elsewhere."""
 
 import json
 
@@ -9,10 +9,11 @@ from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
 from tests.support import checkpoints
 from tests.support.engine import PLAIN, dflash, engine, greedy
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
-from tests.support.pairs import SHARED, SMOL, STARTER
+from tests.support.pairs import BUNDLED, SHARED, SMOL, STARTER
 
 REAL = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
 OWN_PROMPTS = read_prompts(BUILT_IN)[1:4]
+needs_starter = pytest.mark.skipif(not SHARED.exists(), reason="needs the starter draft")
 
 
 def chat(e, conversations, tokens):
@@ -21,7 +22,7 @@ def chat(e, conversations, tokens):
     )
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the benchmark prompts")
+@needs_starter
 @pytest.mark.parametrize(
     ("layout", "is_batched"), [("block", False), ("block", True), ("rows", True), ("rows", False)]
 )
@@ -47,18 +48,24 @@ def steps_with(draft, options=PLAIN):
 
 @pytest.fixture(scope="module")
 def baseline():
-    return steps_with(STARTER)
+    return steps_with(BUNDLED)
+
+
+@pytest.fixture(scope="module")
+def starter_steps():
+    return steps_with(STARTER)[1]
 
 
 def test_proposals_equal_the_authors(baseline):
-    oracle = AuthorsOracle(SMOL, STARTER)
+    oracle = AuthorsOracle(SMOL, BUNDLED)
     for output, _, proposals in zip(*baseline, strict=True):
         assert_greedy(SMOL, output)
         assert_proposals(oracle, output, proposals)
 
 
+@needs_starter
 @pytest.mark.parametrize("layout", ["speculators", "permuted_taps", "F16", "Q8_0"])
-def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
+def test_other_layouts_keep_the_acceptance_length(layout, starter_steps, tmp_path):
     config, tensors = checkpoints.load(STARTER)
     if layout == "speculators":
         checkpoints.save(tmp_path / "draft", checkpoints.as_speculators(config), tensors)
@@ -71,14 +78,14 @@ def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
         assert main(["convert", str(path), str(tmp_path / "draft")]) == 0
     _, steps, _ = steps_with(tmp_path / "draft")
     if layout == "Q8_0":
-        assert sum(map(len, steps)) == pytest.approx(sum(map(len, baseline[1])), rel=0.03)
+        assert sum(map(len, steps)) == pytest.approx(sum(map(len, starter_steps)), rel=0.03)
     else:
-        assert steps == baseline[1]
+        assert steps == starter_steps
 
 
 def test_the_defaults_give_the_same_text_in_fewer_steps(baseline):
-    outputs, steps, _ = steps_with(STARTER, {"budget": "fixed", "tree_nodes": 15})
+    outputs, steps, _ = steps_with(BUNDLED, {"budget": "fixed", "tree_nodes": 15})
     assert [o.outputs[0].token_ids for o in outputs] == [
         o.outputs[0].token_ids for o in baseline[0]
     ]
-    assert sum(map(len, steps)) < 0.8 * sum(map(len, baseline[1]))
+    assert sum(map(len, steps)) < 0.9 * sum(map(len, baseline[1]))

@@ -1,0 +1,58 @@
+"""The model card of a trained draft."""
+
+import json
+import re
+import shlex
+from importlib import metadata
+from typing import Any
+
+from dflash_plugin.checkpoint import source
+from dflash_plugin.checkpoint.spec import DraftSpec
+
+
+def public_name(model: str) -> str:
+    """A card gets published, so it leaves out where a folder lies."""
+    return path.resolve().name if (path := source.local_path(model)) else model
+
+
+def serve_command(target: str, draft: str, spec: DraftSpec) -> str:
+    config = {"method": "dflash", "model": draft, "num_speculative_tokens": spec.trained_depth}
+    return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
+
+
+def _fenced(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def model_card(target: str, spec: DraftSpec, tokens_per_step: float, facts: dict[str, Any]) -> str:
+    """Names that the user chose stand only in code blocks and quoted strings."""
+    base = "" if source.local_path(target) else f"base_model: {json.dumps(target)}\n"
+    kind, name = "DFlash2" if spec.dflash2 else "DFlash", public_name(target)
+    lines = [
+        f"  {json.dumps(key)}: {json.dumps(value)}"
+        for key, value in {"target": name, **facts}.items()
+    ]
+    details = "{\n" + ",\n".join(lines) + "\n}"
+    taps = ", ".join(map(str, spec.taps or ()))
+    return f"""---
+{base}tags: [dflash, speculative-decoding, draft-model]
+---
+
+# A {kind} draft
+
+It proposes {spec.trained_depth} tokens at a time for one target, and writes no text by itself.
+With DRAFT as this folder:
+
+{_fenced("bash", serve_command(name, "DRAFT", spec))}
+
+It gives **{tokens_per_step:.2f} tokens per step** as a plain chain, on the target's greedy answers
+to held-out prompts. Traffic unlike those prompts may give less.
+
+## Training
+
+`dflash-plugin distill` {metadata.version("dflash-plugin")} trained it on the target's own answers.
+It has {len(spec.layers)} layers, and reads the target's layers {taps}.
+
+{_fenced("json", details)}
+"""

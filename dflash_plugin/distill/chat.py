@@ -1,0 +1,66 @@
+"""Turns conversations into the target's tokens, and starts prompts for the target to finish."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from dflash_plugin.distill.answering import Ending, Prompt
+from dflash_plugin.distill.teacher import loading
+
+_OPENERS: dict[str, Any] = json.loads(Path(__file__).with_name("openers.json").read_bytes())
+_SLOT = "@@prompt@@"
+
+
+class Chat:
+    def __init__(self, name: str, template_arguments: dict[str, Any], **hub: Any) -> None:
+        with loading("tokenizer", name):
+            self.tokenizer = AutoTokenizer.from_pretrained(name, **hub)
+        self.stops = {self.tokenizer.eos_token_id} - {None}
+        self._arguments = template_arguments
+
+    def _render(self, conversation: list[dict[str, Any]]) -> str:
+        """A model with no chat template continues the messages as they are."""
+        if not self.tokenizer.chat_template:
+            return "\n".join(message["content"] for message in conversation)
+        return self.tokenizer.apply_chat_template(
+            conversation, tokenize=False, add_generation_prompt=True, **self._arguments
+        )
+
+    def _tokens(self, text: str, is_start: bool = True) -> list[int]:
+        adds = is_start and not self.tokenizer.chat_template
+        return self.tokenizer.encode(text, add_special_tokens=adds, verbose=False)
+
+    def encode(self, conversation: list[dict[str, Any]]) -> list[int]:
+        return self._tokens(self._render(conversation))
+
+    def spare_token(self) -> int:
+        """One for masks: best a special token that no chat contains, else the rarest."""
+        used = {*self.encode([{"role": "user", "content": "?"}]), *self.stops}
+        added = self.tokenizer.added_tokens_decoder
+        spare = [number for number, token in added.items() if token.special and number not in used]
+        return self.tokenizer.mask_token_id or max(spare, default=self.tokenizer.vocab_size - 1)
+
+    def opener(self, chance: random.Random) -> Prompt:
+        """A user's turn with its first words, of a kind drawn by the kinds' weights."""
+        kinds = list(_OPENERS["kinds"].values())
+        (kind,) = chance.choices(kinds, [kind["weight"] for kind in kinds])
+        text = "".join(chance.choice(part) for part in kind["parts"])
+        for name, words in _OPENERS["words"].items():
+            while f"<{name}>" in text:
+                text = text.replace(f"<{name}>", chance.choice(words), 1)
+        text = text.replace("<number>", str(round(2 ** chance.uniform(1, 8))))
+        before, _, after = self._render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
+        least, ends = chance.randint(*kind["least_tokens"]), tuple(kind["ends"])
+        closings = [self._tokens(fence + after, False) for fence in ("", "\n```")]
+
+        def is_due(written: list[int]) -> bool:
+            return len(written) >= least and self.tokenizer.decode(written[-3:]).endswith(ends)
+
+        def closing(written: list[int]) -> list[int]:
+            """Left in an open code fence, a model would only close it."""
+            return closings[(text + self.tokenizer.decode(written)).count("```") % 2]
+
+        return Prompt(self._tokens(before + text), Ending(is_due, closing, len(closings[1])))

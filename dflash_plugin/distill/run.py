@@ -1,0 +1,156 @@
+"""A whole run: check, answer, train, measure, write."""
+
+import math
+import shutil
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import IO, Any
+
+import torch
+
+from dflash_plugin.checkpoint import source
+from dflash_plugin.checkpoint.stored import (
+    StoredDraft,
+    check_destination,
+    read_safetensors,
+    staging_folder,
+    write_draft,
+)
+from dflash_plugin.distill.answering import Answerer
+from dflash_plugin.distill.card import model_card, public_name, serve_command
+from dflash_plugin.distill.chat import Chat
+from dflash_plugin.distill.collecting import collect_answers
+from dflash_plugin.distill.corpus import Corpus
+from dflash_plugin.distill.errors import DistillError
+from dflash_plugin.distill.evaluation import tokens_per_step
+from dflash_plugin.distill.questions import (
+    Conversations,
+    GivenQuestions,
+    Questions,
+    WrittenQuestions,
+)
+from dflash_plugin.distill.ranks import Ranks, join_ranks
+from dflash_plugin.distill.settings import Settings
+from dflash_plugin.distill.shape import draft_spec
+from dflash_plugin.distill.student import Student
+from dflash_plugin.distill.teacher import Teacher, read_config
+from dflash_plugin.distill.training import train
+from dflash_plugin.distill.workspace import Workspace
+
+_CARD = "README.md"
+_ANSWERING_SHARE = 0.45  # Of a time limit.
+_DECIDES_ANSWERS = (
+    "revision", "seed", "num_prompts", "output_len", "max_model_len", "chat_template_kwargs",
+    "max_num_seqs",
+)  # fmt: skip
+_DECIDES_TRAINING = (
+    "init", "kind", "draft_config", "steps", "batch_size", "anchors", "learning_rate",
+)  # fmt: skip
+
+
+def distill(settings: Settings, conversations: Conversations | None = None) -> None:
+    """With no `conversations`, the target writes its own prompts."""
+    deadline = time.monotonic() + 60 * (settings.time_limit or math.inf)
+    out = settings.out.resolve()
+    work = Workspace(settings.work_dir or out.with_name(f"{out.name}.work"))
+    if work.folder.resolve().is_relative_to(out):
+        raise DistillError(f"--work-dir {work.folder} lies in --out. Choose another folder.")
+    with join_ranks(settings.device) as ranks, ExitStack() as stack:
+        if ranks.leads:
+            stack.enter_context(work.held())
+        cards = [path.read_bytes() for path in (work.card, out / _CARD) if path.is_file()]
+        is_written = ranks.largest(len(cards) == 2 and cards[0] == cards[1])
+        if not is_written:
+            check_destination(out, settings.overwrite)
+            with torch.enable_grad():
+                _Run(settings, work, ranks, deadline).finish(conversations)
+        if ranks.leads:
+            shutil.rmtree(staging_folder(out), ignore_errors=True)
+            work.clear(keeps_answers=settings.work_dir is not None)
+            print(f"Wrote {settings.out}.")
+
+
+class _Run:
+    """Everything that can be checked is, before the target's weights load."""
+
+    def __init__(self, settings: Settings, work: Workspace, ranks: Ranks, deadline: float) -> None:
+        self._settings, self._work, self._ranks, self._deadline = settings, work, ranks, deadline
+        config = read_config(settings.target, **settings.hub)
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self._max_length = min(settings.max_model_len, positions or settings.max_model_len)
+        self._chat = Chat(settings.target, settings.chat_template_kwargs, **settings.hub)
+        self._spec = draft_spec(settings, config, self._chat.spare_token())
+        self._start = start = read_safetensors(settings.init) if settings.init else None
+        if start and (self._spec.quantization or "hf_quant_config.json" in start.files):
+            raise DistillError(f"{settings.init} is quantized. Give --init the unquantized draft.")
+        self._facts: dict[str, Any] = {"chat_template_kwargs": settings.chat_template_kwargs}
+
+    def finish(self, conversations: Conversations | None) -> None:
+        settings, ranks = self._settings, self._ranks
+        with tempfile.TemporaryFile() as store:
+            questions = self._questions(conversations, store)
+            teacher = Teacher.load(settings.target, ranks.device, settings.dtype, **settings.hub)
+            held_out, corpus = self._answers(teacher, questions)
+        student = Student(self._spec, self._start, teacher, corpus, settings.seed)
+        if settings.init and ranks.leads:
+            before = tokens_per_step(student.draft(), held_out)
+            print(f"Before training: {before:.2f} tokens per step on held-out prompts.", flush=True)
+            self._facts["init"] = public_name(settings.init)
+            self._facts["tokens_per_step_before"] = round(before, 3)
+        self._facts |= {
+            "training_prompts": len(corpus),
+            "answer_tokens": corpus.answer_tokens,
+            "batch_size": settings.batch_size * ranks.count,
+            "seed": settings.seed,
+            "steps": train(student, corpus, self._work, ranks, settings, self._deadline),
+        }
+        if ranks.leads:
+            self._write(student, held_out)
+
+    def _questions(self, conversations: Conversations | None, store: IO[bytes]) -> Questions:
+        settings, questions = self._settings, None
+        if conversations is not None:
+            questions = GivenQuestions(conversations, self._chat, settings, self._max_length, store)
+            if questions.skipped and self._ranks.leads:
+                print(f"Skipped {questions.skipped} overlong prompts.", flush=True)
+        asked = questions or WrittenQuestions(self._chat, settings, self._max_length)
+        self._facts["prompts"] = asked.origin
+        if self._ranks.leads:
+            folder = source.local_path(settings.target)
+            known = {
+                "target": str(folder.resolve() if folder else settings.target),
+                "prompts": asked.origin,
+            }
+            self._work.claim("answers", known | settings.chosen(*_DECIDES_ANSWERS))
+            self._work.claim("training", settings.chosen(*_DECIDES_TRAINING))
+        return asked
+
+    def _answers(self, teacher: Teacher, questions: Questions) -> tuple[Corpus, Corpus]:
+        """The held-out ones, and those to train on. Once training has begun, none are added."""
+        settings, work, taps = self._settings, self._work, self._spec.taps or ()
+        if not self._ranks.largest(work.checkpoint.exists()):
+            stops = teacher.stops | self._chat.stops
+            answerer = Answerer(teacher, taps, stops, settings.output_len, self._max_length)
+            end = (now := time.monotonic()) + _ANSWERING_SHARE * (self._deadline - now)
+            collect_answers(answerer, questions, work, self._ranks, settings, end)
+            self._ranks.largest(0)
+        files = work.all_answers()
+        if len(files) < 2 or files[0] != work.answers(0):
+            fix = "Raise --time-limit" if settings.time_limit else "Give more prompts"
+            raise DistillError(f"The target gave too few answers of two tokens or more. {fix}.")
+        return Corpus(files[:1], teacher, taps), Corpus(files[1:], teacher, taps)
+
+    def _write(self, student: Student, held_out: Corpus) -> None:
+        settings, spec, tensors = self._settings, self._spec, student.finish()
+        figure = tokens_per_step(student.draft(tensors), held_out)
+        facts = self._facts | {
+            "held_out_prompts": len(held_out),
+            "tokens_per_step": round(figure, 3),
+        }
+        card = model_card(settings.target, spec, figure, facts).encode(errors="backslashreplace")
+        self._work.write(self._work.card, lambda path: path.write_bytes(card))
+        extras = {**(self._start.files if self._start else {}), _CARD: card}
+        write_draft(StoredDraft(spec, tensors, extras), settings.out, settings.overwrite)
+        print(f"{figure:.2f} tokens per step on {len(held_out)} held-out prompts. To serve it:")
+        print(serve_command(settings.target, str(settings.out), spec))

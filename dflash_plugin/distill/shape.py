@@ -1,0 +1,89 @@
+"""The architecture of the draft to train."""
+
+import math
+from typing import Any
+
+from dflash_plugin.checkpoint.errors import BuiltInOnly
+from dflash_plugin.checkpoint.pair import check_pair
+from dflash_plugin.checkpoint.parse import parse_draft, read_draft
+from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
+from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
+from dflash_plugin.distill.errors import DistillError
+from dflash_plugin.distill.settings import Settings
+
+_LARGE = 2048  # A target this wide gets the published drafts' block and heads.
+_TAPS = 5
+_KEYS = (
+    "num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads",
+    "head_dim", "attention_bias", "rope_parameters", "is_causal", "layer_types", "sliding_window",
+    "block_size", "target_layer_ids", "mask_token_id", "sample_from_anchor",
+)  # fmt: skip
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+
+
+def _default(target: TargetSpec, text: Any, mask_id: int, dflash2: bool) -> DraftSpec:
+    width, is_large = target.hidden_size, target.hidden_size >= _LARGE
+    head_size = 128 if is_large else min(64, width // 8 * 2)
+    heads = width // head_size
+    # The last layer is no tap: transformers normalises its output, and vLLM does not.
+    taps = {round(i * (target.layers - 2) / (_TAPS - 1)) for i in range(_TAPS)}
+    return DraftSpec(
+        hidden_size=width,
+        intermediate_size=2 * width if is_large else width,
+        heads=heads,
+        kv_heads=math.gcd(heads, getattr(text, "num_key_value_heads", None) or heads),
+        head_size=head_size,
+        layers=(Layer(None, True),) * (6 if dflash2 else 5 if is_large else 3),
+        vocab_size=target.vocab_size,
+        draft_vocab_size=target.vocab_size,
+        block_size=16 if is_large else 8,
+        mask_id=mask_id,
+        taps=tuple(sorted(taps)),
+        tap_width=width,
+        target_layers=target.layers,
+        rope={"rope_type": "default", "rope_theta": 1e12},  # Most of a head hardly rotates.
+        bias=dflash2,  # For heads that attend by position alone.
+        max_positions=getattr(text, "max_position_embeddings", None) or 32768,
+        dflash2=DFlash2(2, math.gcd(width, 64), 64 if is_large else 16, 16) if dflash2 else None,
+    )
+
+
+def _changed(spec: DraftSpec, changes: dict[str, Any]) -> DraftSpec:
+    keys = _KEYS + _DFLASH2_KEYS * bool(spec.dflash2)
+    if unknown := set(changes) - set(keys):
+        hint = " That one needs --kind dflash2." * (min(unknown) in _DFLASH2_KEYS)
+        raise DistillError(
+            f"--draft-config has {min(unknown)!r}. It takes {', '.join(keys)}.{hint}"
+        )
+    config = spec.to_config()
+    del config["layer_types"]
+    nested = {
+        key: value for key, value in config.pop("dflash_config").items() if key not in changes
+    }
+    return parse_draft(config | changes | {"dflash_config": nested}, "--draft-config")
+
+
+def draft_spec(settings: Settings, config: Any, mask_id: int) -> DraftSpec:
+    """`config` is the target's, from transformers."""
+    text = config.get_text_config()
+    target = TargetSpec(
+        text.model_type, text.hidden_size, text.num_hidden_layers, text.vocab_size, None
+    )
+    try:
+        if settings.init:
+            spec = read_draft(settings.init)
+        else:
+            spec = _changed(
+                _default(target, text, mask_id, settings.kind != "dflash"), settings.draft_config
+            )
+    except BuiltInOnly as why:
+        raise DistillError(f"The draft cannot be trained here, because {why}.") from None
+    if errors := [finding for finding in check_pair(spec, target) if finding.level == "error"]:
+        raise DistillError(" ".join(map(str, errors)))
+    spec = fit_to_target(spec, target)
+    if (last := target.layers - 1) in (spec.taps or ()):
+        raise DistillError(
+            f"The draft taps layer {last}, the target's last, whose output transformers "
+            "normalises and vLLM does not. Choose target_layer_ids below it."
+        )
+    return spec

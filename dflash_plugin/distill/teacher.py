@@ -1,0 +1,110 @@
+"""The frozen target, as transformers runs it."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from dflash_plugin.checkpoint import source
+from dflash_plugin.distill.errors import DistillError
+
+_CACHE_KEYS = ("cache", "cache_params", "past_key_values")
+
+
+class _RoomyLayer(DynamicLayer):
+    """Writes in place. transformers' own layer copies the whole cache for every token."""
+
+    def __init__(self, room: int) -> None:
+        super().__init__()
+        self._room, self._length = room, 0
+        self._stores: list[torch.Tensor] = []
+
+    def update(self, *states: Any, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self._stores:
+            self.lazy_initialization(*states[:2])
+            self._stores = [x.new_empty(*x.shape[:2], self._room, x.shape[3]) for x in states[:2]]
+        start, self._length = self._length, self._length + states[0].shape[2]
+        for store, new in zip(self._stores, states, strict=False):
+            store[:, :, start : self._length] = new
+        self.keys, self.values = (store[:, :, : self._length] for store in self._stores)
+        return self.keys, self.values
+
+    def reorder_cache(self, rows: torch.Tensor) -> None:
+        places = torch.arange(len(rows), device=rows.device)
+        for i, old in enumerate(self._stores):
+            grows = len(rows) > len(old)
+            new = old.new_empty(len(rows), *old.shape[1:]) if grows else old[: len(rows)]
+            moved = places if grows else places[rows != places]
+            new[moved, :, : self._length] = old[rows[moved], :, : self._length]
+            self._stores[i] = new
+
+
+@contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise DistillError(
+            f"transformers cannot load the {what} of {name!r} ({reason}). "
+            "Give the folder or hub id of a causal language model."
+        ) from None
+
+
+def read_config(name: str, **hub: Any) -> Any:
+    source.find_config(name, hub["revision"])  # Its errors say more than transformers' do.
+    with loading("config", name):
+        return AutoConfig.from_pretrained(name, **hub)
+
+
+class Teacher:
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.device = model.device
+        self.embedding = model.get_input_embeddings().weight
+        self.head = model.get_output_embeddings().weight
+        if (width := self.head.shape[1]) != model.config.get_text_config().hidden_size:
+            raise DistillError(
+                f"The target's embeddings are {width} wide and its layers are not, so a draft "
+                "cannot share them. Use another speculative method for it."
+            )
+        takes = inspect.signature(model.forward).parameters
+        self._last_row = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self._cache_key = next((key for key in _CACHE_KEYS if key in takes), _CACHE_KEYS[-1])
+
+    @classmethod
+    def load(cls, name: str, device: torch.device, dtype: str, **hub: Any) -> "Teacher":
+        if dtype == "auto" and device.type == "cpu":
+            dtype = "float32"  # Most CPUs only emulate the narrow types.
+        with loading("weights", name):
+            return cls(AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **hub).to(device))
+
+    @property
+    def stops(self) -> set[int]:
+        ids = self.model.generation_config.eos_token_id
+        return {ids} if isinstance(ids, int) else set(ids or ())
+
+    def new_cache(self, room: int) -> Any:
+        cache = DynamicCache(config=self.model.config)
+        cache.layers = [_RoomyLayer(room) if type(x) is DynamicLayer else x for x in cache.layers]
+        return cache
+
+    @torch.no_grad()
+    def read(
+        self, tokens: torch.Tensor, taps: Sequence[int], cache: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The taps [texts, tokens, taps, width], and the logits after each text's last token."""
+        output = self.model(
+            tokens.to(self.device),
+            output_hidden_states=True,
+            use_cache=cache is not None,
+            **{self._cache_key: cache},
+            **self._last_row,
+        )
+        states = torch.stack([output.hidden_states[tap + 1] for tap in taps], 2)
+        return states, output.logits[:, -1].float()

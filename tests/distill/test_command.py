@@ -1,0 +1,163 @@
+"""`dflash-plugin distill`: bad input, kills, limits and several processes."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+from dflash_plugin.checkpoint.stored import read_safetensors
+from dflash_plugin.cli import main
+from dflash_plugin.distill.workspace import Workspace
+from tests.support.pairs import tiny_pair
+from tests.support.tiny_models import conversations
+
+SMALL = ["--output-len", "16", "--max-num-seqs", "16", "--anchors", "8", "--save-every", "0"]
+# Dies as by SIGKILL, just before the n-th call of something that changes a folder.
+KILLED = """
+import os, sys
+import dflash_plugin.distill.run
+from dflash_plugin.cli import main
+
+def die_at(count):
+    def hook(event, arguments):
+        nonlocal count
+        if event in ("os.rename", "os.remove", "os.rmdir") and "draft" in str(arguments[0]):
+            count -= 1
+            if count < 0:
+                os._exit(9)
+    sys.addaudithook(hook)
+
+for count in range(100):
+    if not (child := os.fork()):
+        die_at(count)
+        os._exit(main([*sys.argv[2:], "--out", f"{sys.argv[1]}/{count}/draft"]))
+    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != 9:
+        break
+"""
+
+
+@pytest.fixture
+def data(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("".join(json.dumps({"messages": m}) + "\n" for _, m in conversations(30)))
+    return path
+
+
+@pytest.fixture
+def command(data):
+    return ["distill", str(tiny_pair("dense").target), "--dataset-path", str(data), *SMALL]
+
+
+def facts(folder):
+    return json.loads((folder / "README.md").read_text().partition("```json")[2].strip("`\n"))
+
+
+def test_a_run_killed_at_any_write_resumes_to_the_same_draft(command, tmp_path):
+    command += ["--steps", "2", "--draft-config", '{"num_hidden_layers": 2}']
+    subprocess.run([sys.executable, "-c", KILLED, tmp_path, *command], check=True)
+    *killed, whole = sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name))
+    expected = load_file(whole / "draft" / "model.safetensors")
+    assert len(killed) > 12
+    for folder in killed:
+        is_done = not any(folder.glob("draft.work/*")) and (folder / "draft").exists()
+        if (folder / "draft").exists():
+            read_safetensors(str(folder / "draft"))
+        if not is_done:
+            assert main([*command, "--out", str(folder / "draft")]) == 0
+            assert [path.name for path in folder.iterdir()] == ["draft"]
+        torch.testing.assert_close(load_file(folder / "draft" / "model.safetensors"), expected)
+
+
+def test_two_processes_train_what_one_does_with_twice_the_batch(command, tmp_path):
+    command += ["--steps", "40", "--kind", "dflash", "--save-every", "60"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    local = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    two, one = tmp_path / "two", tmp_path / "one"
+    subprocess.run(
+        [*launcher, *local, "-m", "dflash_plugin.cli", *command, "--out", two], check=True
+    )
+    assert main([*command, "--out", str(one), "--batch-size", "8"]) == 0
+    first, second = facts(one), facts(two)
+    assert second.pop("tokens_per_step") == pytest.approx(first.pop("tokens_per_step"), rel=0.2)
+    assert first == second and not (tmp_path / "two.work").exists()
+
+
+def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, capsys):
+    out, started = tmp_path / "my `$draft'", time.monotonic()
+    arguments = [
+        "--time-limit",
+        "0.2",
+        "--steps",
+        "1000000",
+        "--dtype",
+        "bfloat16",
+        "--cache-gb",
+        "0",
+    ]
+    assert (
+        main(["distill", str(tiny_pair("dense").target), "--out", str(out), *SMALL, *arguments])
+        == 0
+    )
+    assert time.monotonic() - started < 120
+    assert re.search(r"\d\.\d\d tokens per step on \d+ held-out", capsys.readouterr().out)
+    assert facts(out)["prompts"] == "written by the target" and facts(out)["target"] == "dense"
+    assert "dflash" in ModelCard.load(out / "README.md").data.tags
+    assert read_safetensors(str(out)).spec.dflash2
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("", [], "has no prompts"),
+        ('"abc"\n{"prompt": ""}\n', [], "line 2 has no prompt"),
+        ('"abc"\n\n{"prompt": "a\n"b"\n', [], "line 3 is not valid JSON"),
+        ('[\n"abc",\n 7]', [], "line 3 has no prompt"),
+        ('"abc"\n"%s"\n' % ("a" * 255), [], "line 2 has 255 tokens.*--skip-overlong"),
+        ('"abc"\n"%s"\n' % ("a" * 255), ["--skip-overlong"], r"Too few different prompts \(1\)"),
+        ('"abc"\n"abc"\n', [], r"Too few different prompts \(1\)"),
+        (None, ["--draft-config", '{"layers": 2}'], "has 'layers'. It takes num_hidden_layers"),
+        (None, ["--draft-config", '{"block_size": 0}'], "block_size"),
+        (None, ["--draft-config", '{"target_layer_ids": [9]}'], "taps layer 9"),
+        (None, ["--draft-config", '{"target_layer_ids": [3]}'], "the target's last"),
+        (None, ["--init", "a", "--kind", "dflash"], "--init keeps its draft's shape"),
+        (None, ["--init", "./nowhere"], "does not exist"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(content, flags, message, command, data, capsys):
+    if content is not None:
+        data.write_text(content)
+    assert main([*command, "--out", str(data.parent / "draft"), *flags]) == 1
+    assert re.search(message, capsys.readouterr().err)
+    assert list(data.parent.iterdir()) == [data]
+
+
+def test_nothing_of_the_users_is_lost_or_mixed(command, tmp_path, capsys):
+    work, out = tmp_path / "work", tmp_path / "draft"
+    work.mkdir()
+    (work / "notes.txt").write_text("mine")
+    command += ["--steps", "2", "--work-dir", str(work), "--out", str(out)]
+    assert main(command) == 0
+    answers = {path: path.stat().st_mtime_ns for path in work.iterdir()}
+    assert work / "notes.txt" in answers and len(answers) > 3
+
+    assert main(command) == 1 and "pass --overwrite" in capsys.readouterr().err
+    assert main([*command, "--overwrite", "--seed", "1"]) == 1
+    assert "--seed was 0, not 1" in capsys.readouterr().err
+    with Workspace(work).held():
+        assert main([*command, "--overwrite"]) == 1 and "Another run" in capsys.readouterr().err
+    assert main([*command, "--overwrite", "--kind", "dflash"]) == 0
+    assert {path: path.stat().st_mtime_ns for path in work.iterdir()} == answers
+    assert not read_safetensors(str(out)).spec.dflash2

@@ -1,0 +1,65 @@
+"""Drafts from `distill`, in the real engine."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support import checkpoints
+from tests.support.engine import dflash, engine, greedy
+from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
+from tests.support.pairs import tiny_pair
+from tests.support.tiny_models import fine_tune_target, prompts, train_draft
+
+
+def held_out_prompts(work):
+    saved = load_file(work / "answers-000000.safetensors")
+    spans = zip(saved["ends"], saved["answer_starts"], strict=False)
+    return [saved["tokens"][first : first + length].tolist() for first, length in spans]
+
+
+def reported(draft):
+    return json.loads((draft / "README.md").read_text().partition("```json")[2].strip("`\n"))
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+def test_a_new_draft_serves_everywhere_as_the_trainer_measured(kind, tmp_path):
+    target, draft, work = tiny_pair("dense").target, tmp_path / "draft", tmp_path / "work"
+    shape = {"target_layer_ids": [-1, 1, 2], "num_hidden_layers": 3}
+    train_draft(target, draft, steps=120, kind=kind, draft_config=shape, work_dir=work)
+    theirs = shutil.copytree(draft, tmp_path / "theirs")
+    config, tensors = checkpoints.load(draft)
+    checkpoints.save(
+        theirs, config | {"architectures": [config["architectures"][0] + "BuiltIn"]}, tensors
+    )
+    oracle, figure = AuthorsOracle(target, draft), reported(draft)["tokens_per_step"]
+    assert figure > 2
+    for speculative in (dflash(draft, depth=7), dflash(theirs, None, 7)):
+        with engine(target, speculative) as e:
+            is_ours = type(e.runner.speculator).__name__ == "Proposer"
+            assert is_ours == (speculative["model"] == str(draft))
+            outputs = e.generate(held_out_prompts(work), greedy(32))
+            for output in outputs[:4]:
+                assert_greedy(target, output)
+                assert_proposals(oracle, output, e.proposals(output))
+            steps = sum(len(e.step_lengths(output)) for output in outputs)
+            assert 31 * len(outputs) / steps == pytest.approx(figure, rel=0.01)
+
+
+def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
+    pair, tuned, mended = tiny_pair("dense"), tmp_path / "tuned", tmp_path / "mended"
+    fine_tune_target(pair.target, tuned)
+    train_draft(tuned, mended, steps=700, init=str(pair.draft), kind=None, draft_config={})
+
+    def served(target, draft):
+        with engine(target, dflash(draft)) as e:
+            return e.tokens_per_step(e.generate(prompts(*range(6, 22), seed=5), greedy(32)))
+
+    before, lost, after = (
+        served(pair.target, pair.draft),
+        served(tuned, pair.draft),
+        served(tuned, mended),
+    )
+    assert lost < 0.6 * before and after > 0.9 * before
+    assert reported(mended)["tokens_per_step_before"] < 0.6 * reported(mended)["tokens_per_step"]
