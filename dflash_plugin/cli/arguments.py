@@ -1,8 +1,11 @@
 """Arguments that several subcommands take."""
 
 import argparse
+import contextlib
 import json
+import math
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,22 @@ from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.drafting.options import Options, parse_options
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def number(
+    kind: Callable[[str], float], holds: Callable[[float], bool], wanted: str
+) -> Callable[[str], float]:
+    """An argument's type. `wanted` describes the values for which `holds` does."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if holds(value := kind(text)) and value < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+positive = number(int, lambda value: value > 0, "a whole number above 0")
+not_negative = number(float, lambda value: value >= 0, "a number of 0 or more")
 
 
 def speculative_settings(text: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import math
 import shlex
 import time
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from typing import Any
 from dflash_plugin.cli.arguments import (
     add_deployment,
     dflash_config,
+    not_negative,
     positive,
     speculative_settings,
 )
@@ -30,12 +30,6 @@ _NGRAM = {
 _WARM_UP_PROMPTS = 6
 
 
-def _temperature(text: str) -> float:
-    if not 0 <= (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a temperature of 0 or more")
-    return value
-
-
 def _variant(text: str) -> tuple[str, dict[str, Any]]:
     name, equals, settings = text.partition("=")
     if not (name and equals):
@@ -46,7 +40,7 @@ def _variant(text: str) -> tuple[str, dict[str, Any]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_deployment(parser)
     parser.add_argument("--max-concurrency", type=positive, nargs="+", default=[1], metavar="N")
-    parser.add_argument("--temperature", type=_temperature, nargs="+", default=[0.0], metavar="T")
+    parser.add_argument("--temperature", type=not_negative, nargs="+", default=[0.0], metavar="T")
     parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="default: 3")
     parser.add_argument(
         "--add", type=_variant, action="append", default=[], metavar="NAME=JSON",

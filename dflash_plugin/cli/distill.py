@@ -3,40 +3,19 @@
 import argparse
 import itertools
 import json
-import math
 import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from dflash_plugin.cli.arguments import positive
+from dflash_plugin.cli.arguments import not_negative, number, positive
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import find_files, stream_prompts
 from dflash_plugin.distill.settings import Settings
 
-
-def _amount(text: str) -> float:
-    if not 0 <= (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
-    return value
-
-
-def _above_zero(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-    return value
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >> 32:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**32 - 1")
-    return int(text)
-
-
-def _two_or_more(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 2 or more")
-    return int(text)
+_above_zero = number(float, lambda value: value > 0, "a number above 0")
+_two_or_more = number(int, lambda value: value > 1, "a whole number of 2 or more")
+_seed = number(int, lambda value: 0 <= value < 1 << 32, "a whole number from 0 to 2**32 - 1")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -53,7 +32,7 @@ _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
         ("--time-limit", _above_zero, "MINUTES", "for answering and training, in this start"),
         ("--work-dir", Path, "DIR", "to resume from; its answers are kept for another run. "
          "Default: beside --out, and removed at the end"),
-        ("--save-every", _amount, "SECONDS", "between checkpoints"),
+        ("--save-every", not_negative, "SECONDS", "between checkpoints"),
         ("--seed", _seed, "N", "of prompts, weights and batches"),
         ("--overwrite", bool, "", "replace a draft that is in --out"),
     ],
@@ -71,7 +50,7 @@ _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
         ("--skip-overlong", bool, "", "leave out prompts that are too long, and do not stop"),
         ("--chat-template-kwargs", _json_object, "JSON", "as you serve, such as enable_thinking"),
         ("--max-num-seqs", positive, "N", "prompts answered at once"),
-        ("--cache-gb", _amount, "GB", "of disk for the target's hidden states; "
+        ("--cache-gb", not_negative, "GB", "of disk for the target's hidden states; "
          "those that do not fit are computed again"),
     ],
     "the draft": [

@@ -82,7 +82,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             ) as text:
                 for line in text:
                     line.encode()  # It fails on the bytes that were escaped.
-                    if "\0" in line:
+                    if 4 * line.count("\0") > len(line):  # UTF-16 with no mark, or not text.
                         raise UnicodeError
                     yield (number := number + 1), line
         except UnicodeError:

@@ -24,6 +24,20 @@ ANSWERED = [
         ("a", "\n".join(LINES)),
         ("a.json", json.dumps(ANSWERED, indent=2)),
         ("a.jsonl", "\n".join(json.dumps({"turns": [m[0]["content"], "And?"]}) for m in ASKED)),
+        (
+            "a.jsonl",
+            "\n".join(
+                json.dumps(
+                    {
+                        "conversations": [
+                            {"from": "human", "value": m[0]["content"]},
+                            {"from": "gpt", "value": "No."},
+                        ]
+                    }
+                )
+                for m in ASKED
+            ),
+        ),
         ("a.txt", "\r\n\r\n".join(messages[0]["content"] + " " for messages in ASKED)),
     ],
 )
@@ -38,7 +52,9 @@ def test_prompts_as_people_save_them(name, text, encoding, tmp_path):
         (b"\n \n", "has no prompts"),
         (b'{"prompt": "a"}\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
         (b'{"prompt": "a"}\n{"answer": "b"}\n', "line 2 has no prompt"),
-        (b'{"prompt": "caf\xe9"}', "Save it as UTF-8"),
+        (b'"a"\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8 text. Save it as UTF-8"),
+        ('"abc"'.encode("utf-16-le"), "line 1 is not UTF-8"),
+        (b'[\n"a",\n"b"\n', "line 4 is not valid JSON"),
     ],
 )
 def test_bad_prompts_name_the_line(content, message, tmp_path):
