@@ -142,7 +142,7 @@ class Report:
         panels = figure.subplots(len(by_load), squeeze=False, height_ratios=heights)[:, 0]
         for axes, ((concurrency, temperature), rows) in zip(panels, by_load.items(), strict=True):
             colours = [
-                "#8c8c8c" if r.system.startswith(("plain", "ngram", "built-in")) else "#2468b4"
+                "#8c8c8c" if re.match("plain$|ngram|built-in", r.system) else "#2468b4"
                 for r in rows
             ]
             speeds, spreads = (
