@@ -48,18 +48,19 @@ def test_a_new_draft_serves_everywhere_as_the_trainer_measured(kind, tmp_path):
 
 
 def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
-    pair, tuned, mended = tiny_pair("dense"), tmp_path / "tuned", tmp_path / "mended"
+    pair, tuned = tiny_pair("dense"), tmp_path / "tuned"
     fine_tune_target(pair.target, tuned)
-    train_draft(tuned, mended, steps=700, init=str(pair.draft), kind=None, draft_config={})
+    start = {"init": str(pair.draft), "kind": None, "draft_config": {}}
+    train_draft(tuned, mended := tmp_path / "mended", **start)
+    train_draft(tuned, fresh := tmp_path / "fresh")  # The new language has a ceiling of its own.
+    train_draft(pair.target, kept := tmp_path / "kept", steps=2, **start)
 
     def served(target, draft):
         with engine(target, dflash(draft)) as e:
             return e.tokens_per_step(e.generate(prompts(*range(6, 22), seed=5), greedy(32)))
 
-    before, lost, after = (
-        served(pair.target, pair.draft),
-        served(tuned, pair.draft),
-        served(tuned, mended),
-    )
-    assert lost < 0.6 * before and after > 0.9 * before
-    assert reported(mended)["tokens_per_step_before"] < 0.6 * reported(mended)["tokens_per_step"]
+    before = served(pair.target, pair.draft)
+    assert served(tuned, pair.draft) < 0.4 * before
+    assert served(tuned, mended) > max(0.75 * before, 0.95 * served(tuned, fresh))
+    assert served(pair.target, kept) > 0.95 * before
+    assert reported(mended)["tokens_per_step_before"] < 0.4 * reported(mended)["tokens_per_step"]
