@@ -54,13 +54,10 @@ def read_safetensors(model: str, revision: str | None = None) -> StoredDraft:
     stored = {name: tensor for path in files for name, tensor in load_file(path).items()}
     tensors = {name: tensor for key, tensor in stored.items() if (name := canonical_name(key))}
     extras = (folder / name for name in (source.MASK_EMBEDDING, "hf_quant_config.json"))
-    others, path = (
-        {p.name: p.read_bytes() for p in extras if p.exists()},
-        folder / source.MASK_EMBEDDING,
-    )
-    return StoredDraft(
-        spec, tensors, others, read_mask_embedding(path, spec) if path.exists() else None
-    )
+    others = {path.name: path.read_bytes() for path in extras if path.exists()}
+    mask = folder / source.MASK_EMBEDDING
+    embedding = read_mask_embedding(mask, spec) if mask.exists() else None
+    return StoredDraft(spec, tensors, others, embedding)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:

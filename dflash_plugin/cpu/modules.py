@@ -16,8 +16,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from dflash_plugin.cpu.native import layers
-from dflash_plugin.cpu.native.draft import block_conv
 from dflash_plugin.cpu.native.matmul import PackedLinear
+from dflash_plugin.engine.model.dflash2 import convolve_blocks
 
 
 def _norm(module: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
@@ -54,9 +54,7 @@ def _rotate_natively_in(attention: Any) -> None:
 
 def _convolve(module: Any, x: torch.Tensor, deltas: torch.Tensor, side: int) -> torch.Tensor:
     """vLLM's own DFlash2 has a fused kernel for this on a GPU, so it gets one here."""
-    out = torch.empty(x.shape, dtype=x.dtype)
-    block_conv(out, x.contiguous(), module.base_kernel[side], deltas, module.block_size)
-    return out
+    return convolve_blocks(x, module.base_kernel[side], deltas, module.block_size)
 
 
 def _computes_as(module: nn.Module, layer: Any) -> bool:

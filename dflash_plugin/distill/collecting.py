@@ -1,7 +1,6 @@
 """Fills the workspace with the target's answers, skipping the batches that it has."""
 
 import itertools
-import math
 import time
 from functools import partial
 
@@ -41,7 +40,7 @@ def collect_answers(
                 break
             if not path.exists():
                 # The held-out prompts must leave time for others.
-                end = deadline if number or math.isinf(deadline) else (now + deadline) / 2
+                end = deadline if number else (now + deadline) / 2
                 size, texts = settings.max_num_seqs, []
                 for start in range(0, len(places), size):
                     prompts = questions.take(places[start : start + size])

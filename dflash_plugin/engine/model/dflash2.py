@@ -9,7 +9,7 @@ from dflash_kernels.lattice import lattice
 from dflash_plugin.checkpoint.spec import DFlash2
 
 
-def _convolve(
+def convolve_blocks(
     x: torch.Tensor, base: torch.Tensor, deltas: torch.Tensor, block: int
 ) -> torch.Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
@@ -17,7 +17,9 @@ def _convolve(
     return out
 
 
-_convolve_op = torch.library.custom_op("dflash_plugin::block_conv", _convolve, mutates_args=())
+_convolve_op = torch.library.custom_op(
+    "dflash_plugin::block_conv", convolve_blocks, mutates_args=()
+)
 _convolve_op.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 
@@ -42,7 +44,7 @@ class BlockConv(nn.Module):
         return self.kernel_projection(x).view(-1, 2, self.taps, self.groups)
 
     def forward(self, x: torch.Tensor, deltas: torch.Tensor, side: int) -> torch.Tensor:
-        convolve = _convolve_op if torch.compiler.is_compiling() else _convolve
+        convolve = _convolve_op if torch.compiler.is_compiling() else convolve_blocks
         return convolve(x, self.base_kernel[side], deltas[:, side], self.block)
 
 
