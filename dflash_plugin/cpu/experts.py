@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
+from dflash_plugin.cpu.native.fixed_point import pack
 from dflash_plugin.cpu.native.layers import silu_and_mul
-from dflash_plugin.cpu.native.matmul import PackedLinear
 
 
 class PackedExperts:
@@ -19,9 +19,7 @@ class PackedExperts:
             raise ValueError(
                 "The CPU platform's experts use SiLU and no bias. Serve this model on a GPU."
             )
-        self._experts = [
-            (PackedLinear(a), PackedLinear(b)) for a, b in zip(gated, down, strict=True)
-        ]
+        self._experts = [(pack(a), pack(b)) for a, b in zip(gated, down, strict=True)]
         for weight in (gated, down):  # vLLM reads their shapes, and nothing more.
             weight.data = weight.new_zeros(weight.shape[2]).expand(weight.shape)
 

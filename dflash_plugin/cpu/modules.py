@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from dflash_plugin.cpu.native import layers
-from dflash_plugin.cpu.native.matmul import PackedLinear
+from dflash_plugin.cpu.native.fixed_point import pack
 from dflash_plugin.engine.model.dflash2 import convolve_blocks
 
 
@@ -63,7 +63,7 @@ def _computes_as(module: nn.Module, layer: Any) -> bool:
 
 def _pack_on_first_use(head: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
     """Whether an embedding table also serves as a head shows only then."""
-    head.cpu_linear = PackedLinear(weight)
+    head.cpu_linear = pack(weight)
     return head.cpu_linear(x, weight, bias)
 
 
@@ -94,7 +94,7 @@ def make_native(model: nn.Module, frees_weights: bool) -> None:
     module: Any
     for name, module in model.named_modules():
         if _is_packable(module):
-            module.cpu_linear = PackedLinear(module.weight)
+            module.cpu_linear = pack(module.weight)
             # Models read routers' and latent projections' weights directly.
             is_read_directly = name.endswith(("gate", "router", "kv_b_proj"))
             if frees_weights and not is_read_directly:

@@ -6,11 +6,13 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_plugin.cpu.native import layers, sampling, truncation
+from dflash_plugin.cpu.native import fixed_point, layers, sampling, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.matmul import PackedLinear
+from dflash_plugin.cpu.native.shortlist import PackedShortlist
 from dflash_plugin.drafting.calibration import Calibration
+from dflash_plugin.drafting.shortlist import Shortlist
 from dflash_plugin.drafting.texts import Texts
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -30,6 +32,50 @@ def test_a_products_rows_are_right_and_independent_of_the_batch(rows, width, dep
     linear = PackedLinear(weight)
     close(linear(x, None, bias), F.linear(x.float(), weight.float(), bias.float()))
     assert torch.equal(linear(x)[-1:], linear(x[-1:]))
+
+
+needs_fixed_point = pytest.mark.skipif(not fixed_point.IS_FASTER, reason="is for AVX2 alone")
+
+
+@needs_fixed_point
+@given(st.integers(1, 30), st.integers(20, 130), st.integers(1, 1600), st.floats(0, 3))
+def test_fixed_point_loses_less_than_the_inputs_rounding(rows, width, depth, spread):
+    """Channels differ in size by orders of magnitude, as a language model's do."""
+    torch.manual_seed(rows)
+    sizes = (torch.randn(2, depth) * spread).exp()
+    x = torch.randn(rows, depth) * sizes[0]
+    weight, bias = (torch.randn(width, depth) * sizes[1] / sizes[0]).bfloat16(), torch.randn(width)
+    linear, rounded = fixed_point.pack(weight), x.bfloat16().float()
+    assert isinstance(linear, fixed_point.FixedPointLinear)
+    error = linear(rounded, None, bias) - bias - rounded.double() @ weight.double().T
+    rounding = 2**-9 * (x.square() @ weight.float().square().T).sum(1).sqrt()
+    assert (error.norm(dim=1) < 0.3 * rounding + 1e-5).all()
+    assert torch.equal(linear(rounded)[-1:], linear(rounded[-1:]))
+
+
+@needs_fixed_point
+@pytest.mark.parametrize("depth", [1, 64, 255, 511, 512, 513, 20_000])
+def test_fixed_point_does_not_overflow_and_keeps_a_bad_row_to_itself(depth):
+    """Parallel vectors give the largest sums. Padding rows may hold anything."""
+    values = torch.tensor([1.0, -1.0, 1.992, -1.992, 1.41, 0, 1e-12, 1e12]).bfloat16()
+    x = torch.cat([values, torch.tensor([torch.nan, torch.inf])])[:, None].expand(-1, depth)
+    got = fixed_point.pack(values[:6, None].expand(-1, depth))(x)
+    wanted = values.float().outer(values[:6].float()) * depth
+    torch.testing.assert_close(got[:-2], wanted, atol=0, rtol=1e-5)
+    assert not got[-2:].isfinite().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_packed_shortlist_follows_the_portable_one(dtype):
+    torch.manual_seed(0)
+    head, hidden = torch.randn(2000, 48).to(dtype), torch.randn(3, 48).to(dtype)
+    packed, portable = (kind(head, 1000, 2000, 4000) for kind in (PackedShortlist, Shortlist))
+    for tokens in torch.randint(4500, (5, 300), dtype=torch.int32):
+        packed.admit(tokens)
+        for token in tokens:  # Of two that share a place, the later stays.
+            portable.admit(token[None])
+        assert torch.equal(packed.rows, portable.rows)
+        close(packed.logits(hidden).to(dtype), hidden.float() @ head[packed.rows].float().T)
 
 
 @settings(max_examples=30)

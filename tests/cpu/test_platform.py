@@ -72,9 +72,10 @@ def test_products_are_right_without_avx(tmp_path):
     }
     code = """
 import torch
-from dflash_plugin.cpu.native.matmul import PackedLinear
+from dflash_plugin.cpu.native import fixed_point
+assert fixed_point._fixed_matmul.entry  # Start-up compiles it, used or not.
 x, w = torch.randn(7, 40).bfloat16(), torch.randn(50, 40).bfloat16()
-torch.testing.assert_close(PackedLinear(w)(x), (x.float() @ w.float().T).bfloat16())
+torch.testing.assert_close(fixed_point.pack(w)(x), (x.float() @ w.float().T).bfloat16())
 """
     run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

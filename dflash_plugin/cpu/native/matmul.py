@@ -25,12 +25,13 @@ from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import copy, share
 
 llvm.initialize_native_asmparser()
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+_LISTED = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = _LISTED.split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8
 PANEL = 2 * LANES  # Output columns that are stored, and computed, together.
 GROUP = 2 * PANEL
 TILE_ROWS = 6  # 6 x 2 sums, two weights and one input fill 16 vector registers.
-_WIDE_TILE_ROWS = 2  # So few rows take both panels at once, to keep enough sums in flight.
+WIDE_TILE_ROWS = 2  # So few rows take both panels at once, to keep enough sums in flight.
 _INPUT_FLOATS = 96 * 1024  # Inputs widened at a time: most of an L2 cache.
 
 
@@ -48,7 +49,7 @@ def _load_panel_row(b: ir.IRBuilder, weights: ir.Value, step: ir.Value, tag: int
 
 def _accumulate(b: ir.IRBuilder, total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
     """total + x * y, in place. LLVM's own choice of x86 registers spills and runs 2x slower."""
-    if "+fma" not in _FEATURES.split(","):
+    if "+fma" not in FEATURES:
         return lang.call_llvm(b, "fmuladd", x, y, total)
     signature = ir.FunctionType(x.type, [x.type] * 3)
     return b.asm(signature, "vfmadd231ps $2, $1, $0", "=v,v,v,0", [x, y, total], True)
@@ -70,7 +71,7 @@ def out_of_line(b: ir.IRBuilder, name: str, args: Any, emit: Callable[..., None]
 def _emit_tile(rows: int, tag: int, b: ir.IRBuilder, *args: ir.Value) -> None:
     """out[rows, panels] = x[rows, :depth] @ weights[panels, :depth], in registers."""
     out, x, weights, depth, ahead, ahead_step = args
-    panels = 2 if rows <= _WIDE_TILE_ROWS else 1
+    panels = 2 if rows <= WIDE_TILE_ROWS else 1
     zero = ir.VectorType(F32, LANES)(None)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2 * panels)] for _ in range(rows)]
     inputs = [lang.address(b, x, b.mul(depth, I64(row)), F32) for row in range(rows)]
@@ -111,7 +112,7 @@ def _group_product(
 ) -> None:
     """All rows by one group. Its passes share the prefetching of the next group evenly."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    passes = 1 if rows <= _WIDE_TILE_ROWS else 2 * tiles
+    passes = 1 if rows <= WIDE_TILE_ROWS else 2 * tiles
     step = (GROUP * itemsize + passes - 1) // passes
     for turn in range(passes):
         panel, tile = turn // tiles, turn % tiles
@@ -130,17 +131,6 @@ def store_group(
         if bias:
             line[0] = load(line, 0, GROUP) + load(bias, column, GROUP)
         copy(out + (row * width + column), line, min(GROUP, width - column))
-
-
-@helper
-def replace_column(
-    weights: Floats, column: int, values: Floats, depth: int, is_paired: int
-) -> None:
-    """bfloat16 pairs up the two halves of a panel."""
-    half, lane = column % PANEL // LANES, column % LANES
-    first = column // PANEL * depth * PANEL + (2 * lane + half if is_paired else column % PANEL)
-    for i in range(depth):
-        weights[first + i * PANEL] = values[i]
 
 
 @Kernel
@@ -187,7 +177,7 @@ class _HugePages:
         return space.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-huge_pages = _HugePages()
+_huge_pages = _HugePages()
 
 
 def pad_columns(tensor: torch.Tensor) -> torch.Tensor:
@@ -207,9 +197,18 @@ class PackedLinear:
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.width, self.depth = weight.shape
-        panels = pad_columns(weight.detach()).reshape(-1, 2, LANES, self.depth)
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        self.weights = huge_pages.copy_of(panels.permute(order))
+        panels = pad_columns(self._as_stored(weight.detach())).unflatten(0, (-1, 2, LANES))
+        order = (0, 3, 2, 1) if panels.dtype == torch.bfloat16 else (0, 3, 1, 2)
+        self._weights = _huge_pages.copy_of(panels.permute(order))
+        self._columns = self._weights.permute([order.index(axis) for axis in range(4)])
+
+    def _as_stored(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight
+
+    def replace_columns(self, columns: torch.Tensor, weight: torch.Tensor) -> None:
+        """`weight` has a row for each of these outputs."""
+        places = (columns // PANEL, columns % PANEL // LANES, columns % LANES)
+        self._columns[places] = self._as_stored(weight)
 
     def __call__(
         self, x: torch.Tensor, _weight: object = None, bias: torch.Tensor | None = None
@@ -218,8 +217,10 @@ class PackedLinear:
             raise ValueError(f"Expected {self.depth} input features, got {x.shape[-1]}")
         out = torch.empty((*x.shape[:-1], self.width), dtype=x.dtype)
         x = as_rows(x)
-        if rows := x.shape[0]:
-            bias = None if bias is None else pad_columns(bias)
-            sizes = (rows, self.width, self.depth, x.stride(0), self.weights.itemsize)
-            _matmul(out, x, self.weights, bias, *sizes)
+        if x.shape[0]:
+            self._multiply(out, x, None if bias is None else pad_columns(bias))
         return out
+
+    def _multiply(self, out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> None:
+        sizes = (x.shape[0], self.width, self.depth, x.stride(0), self._weights.itemsize)
+        _matmul(out, x, self._weights, bias, *sizes)

@@ -2,36 +2,24 @@
 
 import torch
 
-from dflash_plugin.cpu.native.lang import Floats, Ints
-from dflash_plugin.cpu.native.launch import Kernel
-from dflash_plugin.cpu.native.matmul import PackedLinear, replace_column
+from dflash_plugin.cpu.native.fixed_point import pack
 from dflash_plugin.drafting.shortlist import Shortlist
-
-
-@Kernel
-def _admit(
-    packed: Floats, entries: Ints, tokens: Ints, places: Ints, head: Floats, count: int,
-    vocab_size: int, size: int, first_id: int, width: int, head_stride: int, is_paired: int,
-) -> None:  # fmt: skip
-    for i in range(count):
-        place, row = places[min(tokens[i], vocab_size)], tokens[i] - first_id
-        if place < size and entries[place] != row:
-            entries[place] = row
-            replace_column(packed, place, head + row * head_stride, width, is_paired)
 
 
 class PackedShortlist(Shortlist):
     def __init__(self, head: torch.Tensor, first_id: int, count: int, vocab_size: int) -> None:
         super().__init__(head, first_id, count, vocab_size)
-        self._product = PackedLinear(head[: len(self.rows)])
+        self._product = pack(head[: len(self.rows)])
 
     def admit(self, tokens: torch.Tensor) -> None:
-        head = self._head
-        _admit(
-            self._product.weights, self.rows, tokens, self._place, head, tokens.shape[0],
-            self._place.shape[0] - 1, self.rows.shape[0], self._first_id, head.shape[1],
-            head.stride(0), head.dtype == torch.bfloat16,
-        )  # fmt: skip
+        """In numpy, whose small operations are quicker. Most steps bring no new token."""
+        entries, ids = self._entries.numpy(), tokens.numpy()
+        places, rows = self._place.numpy().take(ids, mode="clip"), ids - self._first_id
+        is_new = (entries[places] != rows) & (places < len(entries) - 1)
+        if is_new.any():
+            entries[places] = rows
+            columns = torch.from_numpy(places[is_new])
+            self._product.replace_columns(columns, self._head[self.rows[columns]])
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._product(hidden.float())
