@@ -18,6 +18,7 @@ from dflash_plugin.cpu.native.lang import (
     pair_sums,
     prefetch_at,
     scratch_floats,
+    scratch_ints,
     splat,
 )  # fmt: skip
 from dflash_plugin.cpu.native.launch import Kernel
@@ -31,8 +32,15 @@ LINE = 32  # 16-bit elements in a cache line.
 
 
 @helper
-def _place(pages: Ints, index: int, page_size: int, page_stride: int, token_stride: int) -> int:
-    return pages[index // page_size] * page_stride + index % page_size * token_stride
+def _find(
+    places: Ints, pages: Ints, first: int, end: int, page_size: int, page_stride: int,
+    token_stride: int,
+) -> None:  # fmt: skip
+    """Where keys `first` to `end` lie in the cache, without a division for each."""
+    page, offset = divmod(first, page_size)
+    for key in range(end - first):
+        places[key] = pages[page] * page_stride + offset * token_stride
+        page, offset = (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
 
 
 @helper
@@ -97,6 +105,7 @@ def _attend(
         scratch_floats(TILE),
         scratch_floats(TILE),
     )
+    places = scratch_ints(TILE + AHEAD)
     fill(keys, 0, TILE * key_pad, 0.0)
     fill(values, 0, TILE * value_pad, 0.0)
     turn = thread  # Threads take turns at the shares of the heads, which may be uneven.
@@ -137,11 +146,14 @@ def _attend(
                 for first in range(oldest - oldest % TILE, end, TILE):
                     present = min(TILE, end - first)
                     # A page before the window may have been reused.
+                    found_keys = min(TILE + AHEAD, end - first)
+                    _find(
+                        places, pages, first, first + found_keys, page_size, page_stride,
+                        token_stride,
+                    )  # fmt: skip
                     for key in range(max(oldest - first, 0), present):
-                        index = first + key
-                        entry = cached + _place(pages, index, page_size, page_stride, token_stride)
-                        later = min(index + AHEAD, end - 1)
-                        ahead = cached + _place(pages, later, page_size, page_stride, token_stride)
+                        entry = cached + places[key]
+                        ahead = cached + places[min(key + AHEAD, found_keys - 1)]
                         for i in range(0, max(key_size, value_offset + value_size), LINE):
                             prefetch_at(ahead + i)
                         copy(keys + key * key_pad, entry, key_size)

@@ -18,6 +18,7 @@ from dflash_plugin.cpu.native.layers import normalise, rotate_head
 from dflash_plugin.cpu.native.rows import (
     LANES,
     NEG_INF,
+    WIDE,
     argmax,
     copy,
     dot,
@@ -85,8 +86,10 @@ def _store_context(
             normalise(values, values, key_norms + layer * size, size, eps)
             rotate_head(values, cos_sin + positions[token] * rotary, rotary // 2, neox)
             copy(key_out, values, size)
+            copy(values, key + heads * size, size)
             for i in range(size):
-                value_out[i] = key[heads * size + i] * value_scale
+                values[i] *= value_scale
+            copy(value_out, values, size)
 
 
 def store_context(
@@ -150,13 +153,14 @@ def _block_conv(
             source, weights = x + (row - tap) * channels, base + tap * channels
             for group in range(groups):
                 delta = deltas[row * deltas_stride + tap * groups + group]
-                first, whole = group * size, (group + 1) * size - size % LANES
-                for i in range(first, whole, LANES):
-                    total[i] = fma(
-                        load(weights, i, LANES) + delta,
-                        load(source, i, LANES),
-                        load(total, i, LANES),
-                    )
+                first, whole = group * size, (group + 1) * size - size % WIDE
+                for i in range(first, whole, WIDE):
+                    weight = load(weights, i, WIDE) + delta
+                    total[i] = fma(weight, load(source, i, WIDE), load(total, i, WIDE))
+                for i in range(whole, first + size - size % LANES, LANES):
+                    weight = load(weights, i, LANES) + delta
+                    total[i] = fma(weight, load(source, i, LANES), load(total, i, LANES))
+                whole = first + size - size % LANES
                 for i in range(whole, first + size):
                     total[i] += (weights[i] + delta) * source[i]
         copy(out + row * channels, total, channels)

@@ -16,28 +16,28 @@ from dflash_plugin.cpu.native.lang import (
 )
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.matmul import as_rows
-from dflash_plugin.cpu.native.rows import LANES, copy, dot, share
+from dflash_plugin.cpu.native.rows import WIDE, copy, dot, share
 
-_PARALLEL = 8192  # Elements, below which a second thread costs more than it saves.
+_PARALLEL = 4096  # Elements, below which a second thread costs more than it saves.
 
 
 @helper
 def normalise(out: Floats, values: Floats, weight: Floats, size: int, eps: np.float32) -> None:
     values = as_float32(values)
     scale = np.float32(1) / np.sqrt(dot(values, values, size) / np.float32(size) + eps)
-    whole = size - size % LANES
-    for i in range(0, whole, LANES):
-        out[i] = load(values, i, LANES) * scale * load(weight, i, LANES)
+    whole = size - size % WIDE
+    for i in range(0, whole, WIDE):
+        out[i] = load(values, i, WIDE) * scale * load(weight, i, WIDE)
     for i in range(whole, size):
         out[i] = values[i] * scale * weight[i]
 
 
 @helper
 def rotate_head(x: Floats, cos_sin: Floats, half: int, neox: int) -> None:
-    whole = half - half % LANES if neox else 0
-    for i in range(0, whole, LANES):
-        cos, sin = load(cos_sin, i, LANES), load(cos_sin, half + i, LANES)
-        left, right = load(x, i, LANES), load(x, half + i, LANES)
+    whole = half - half % WIDE if neox else 0
+    for i in range(0, whole, WIDE):
+        cos, sin = load(cos_sin, i, WIDE), load(cos_sin, half + i, WIDE)
+        left, right = load(x, i, WIDE), load(x, half + i, WIDE)
         x[i], x[half + i] = left * cos - right * sin, right * cos + left * sin
     for i in range(whole, half):
         first, second = (i, half + i) if neox else (2 * i, 2 * i + 1)
@@ -53,12 +53,12 @@ def _rms_norm(
     weight_stride: int, eps: float,
 ) -> None:  # fmt: skip
     values = scratch_floats(size)
-    whole = size - size % LANES
+    whole = size - size % WIDE
     for row in share(outer * inner, thread, threads):
         copy(values, x + (row // inner * outer_stride + row % inner * inner_stride), size)
         if residual:
-            for i in range(0, whole, LANES):
-                values[i] = load(values, i, LANES) + load(residual, row * size + i, LANES)
+            for i in range(0, whole, WIDE):
+                values[i] = load(values, i, WIDE) + load(residual, row * size + i, WIDE)
             for i in range(whole, size):
                 values[i] += residual[row * size + i]
             copy(summed + row * size, values, size)
@@ -115,14 +115,14 @@ def _rotate_halves(
     thread: int, threads: int, out: Floats, x: Floats, cos: Floats, sin: Floats, heads: int,
     tokens: int, size: int, head_stride: int, token_stride: int,
 ) -> None:  # fmt: skip
-    angles = scratch_floats(size)
+    angles, values = scratch_floats(size), scratch_floats(size)
     for token in share(tokens, thread, threads):
         copy(angles, cos + token * size, size // 2)
         copy(angles + size // 2, sin + token * size, size // 2)
         for head in range(heads):
-            result = out + (token * heads + head) * size
-            copy(result, x + (token * token_stride + head * head_stride), size)
-            rotate_head(result, angles, size // 2, True)
+            copy(values, x + (token * token_stride + head * head_stride), size)
+            rotate_head(values, angles, size // 2, True)
+            copy(out + (token * heads + head) * size, values, size)
 
 
 def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -139,12 +139,12 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
 def _silu_and_mul(
     thread: int, threads: int, out: Floats, x: Floats, rows: int, size: int, stride: int
 ) -> None:
-    whole = size - size % LANES
+    whole = size - size % WIDE
     for row in share(rows, thread, threads):
         gates, result = x + row * stride, out + row * size
-        for i in range(0, whole, LANES):
-            gate = load(gates, i, LANES)
-            result[i] = gate / (exp(gate * -1.0) + 1.0) * load(gates, size + i, LANES)
+        for i in range(0, whole, WIDE):
+            gate = load(gates, i, WIDE)
+            result[i] = gate / (exp(gate * -1.0) + 1.0) * load(gates, size + i, WIDE)
         for i in range(whole, size):
             result[i] = gates[i] / (1 + np.exp(-gates[i])) * gates[size + i]
 

@@ -15,7 +15,7 @@ from dflash_plugin.cpu.native.lang import (
 from dflash_plugin.cpu.native.lang import exp as vector_exp
 
 LANES = 8
-WIDE = 32  # Four independent vectors, which hides the latency of a running sum.
+WIDE = 32  # Four vectors hide a running sum's latency, and share one test of the element type.
 NEG_INF = np.float32(-np.inf)
 
 
@@ -33,8 +33,10 @@ def share(count: int, thread: int, threads: int) -> range:
 @helper
 def copy(to: Floats, source: Floats, count: int) -> None:
     """Copy, converting between the two element types."""
-    whole = count - count % LANES
-    for i in range(0, whole, LANES):
+    wide, whole = count - count % WIDE, count - count % LANES
+    for i in range(0, wide, WIDE):
+        to[i] = load(source, i, WIDE)
+    for i in range(wide, whole, LANES):
         to[i] = load(source, i, LANES)
     for i in range(whole, count):
         to[i] = source[i]
