@@ -1,6 +1,5 @@
 """Paged attention that reads the cache where it lies, a tile of keys at a time."""
 
-import numpy as np
 import torch
 
 from dflash_plugin.cpu import tape
@@ -11,11 +10,11 @@ from dflash_plugin.cpu.native.lang import (
     as_float32,
     exp,
     fma,
+    fold,
     helper,
     lane_max,
     lane_sum,
     load,
-    pair_sums,
     prefetch_at,
     scratch_floats,
     scratch_ints,
@@ -26,6 +25,7 @@ from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, 
 
 TILE = 32  # Keys, widened to float32 once for all the rows of a chunk.
 CHUNK = 32  # Query tokens.
+MAX_LINES = 8 * CHUNK  # A line is one head of one query token.
 SPAN = 64  # Value channels held in registers.
 AHEAD = 32  # Keys. Pages are scattered, so the processor cannot foresee the reads.
 LINE = 32  # 16-bit elements in a cache line.
@@ -62,26 +62,36 @@ def _eight_scores(query: Floats, keys: Floats, size: int) -> Vector:
             fma(q, load(keys, 6 * size + i, LANES), g),
             fma(q, load(keys, 7 * size + i, LANES), h),
         )
-    left = pair_sums(pair_sums(a, b), pair_sums(c, d))
-    return pair_sums(left, pair_sums(pair_sums(e, f), pair_sums(g, h)))
+    left = fold(fold(a, b, 1), fold(c, d, 1), 2)
+    return fold(left, fold(fold(e, f, 1), fold(g, h, 1), 2), 4)
 
 
 @helper
 def _absorb(
-    mixed: Floats, softmax: Floats, scores: Floats, values: Floats, count: int, size: int
-) -> None:
-    """Add a tile to one row's running softmax, which is its maximum and its denominator."""
+    mixed: Floats, softmax: Floats, scores: Floats, values: Floats, reaches: Ints, lines: int,
+    size: int,
+) -> None:  # fmt: skip
+    """Add a tile to each line's running softmax: its maximum, denominator and last decay.
+
+    Each stage runs over all lines before the next, so that their latencies overlap.
+    """
     mixed, softmax = as_float32(mixed), as_float32(softmax)
     scores, values = as_float32(scores), as_float32(values)
-    top = max(softmax[0], lane_max(load(scores, 0, TILE)))
-    weights = exp(load(scores, 0, TILE) - top)
-    decay = np.float32(1) if top == softmax[0] else np.exp(softmax[0] - top)
-    scores[0], softmax[0], softmax[1] = weights, top, softmax[1] * decay + lane_sum(weights)
-    for first in range(0, size, SPAN):
-        total = load(mixed, first, SPAN) * decay
-        for key in range(count):
-            total = fma(load(values, key * size + first, SPAN), scores[key], total)
-        mixed[first] = total
+    tops, totals, decays = softmax, softmax + MAX_LINES, softmax + 2 * MAX_LINES
+    for line in range(lines):
+        top = max(tops[line], lane_max(load(scores, line * TILE, TILE)))
+        decays[line], tops[line] = tops[line] - top, top
+    for line in range(0, lines, LANES):
+        decays[line] = exp(load(decays, line, LANES))
+    for line in range(lines):
+        weights = scores[line * TILE] = exp(load(scores, line * TILE, TILE) - tops[line])
+        totals[line] = totals[line] * decays[line] + lane_sum(weights)
+    for line in range(lines):
+        for first in range(0, size, SPAN):
+            total, channels = load(mixed, line * size + first, SPAN) * decays[line], values + first
+            for key in range(reaches[line]):
+                total = fma(load(channels, key * size, SPAN), scores[line * TILE + key], total)
+            mixed[line * size + first] = total
 
 
 @Kernel
@@ -94,18 +104,16 @@ def _attend(
     value_scale: float, softcap: float,
 ) -> None:  # fmt: skip
     key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
-    most = min(group, 8)  # Heads at a time.
+    most = min(group, MAX_LINES // CHUNK)  # Heads at a time.
     keys, values = scratch_floats(TILE * key_pad), scratch_floats(TILE * value_pad)
     queries, mixed = (
         scratch_floats(CHUNK * most * key_pad),
         scratch_floats(CHUNK * most * value_pad),
     )
-    softmax, scores, bias = (
-        scratch_floats(2 * CHUNK * most),
-        scratch_floats(TILE),
-        scratch_floats(TILE),
-    )
+    softmax, scores = scratch_floats(3 * MAX_LINES), scratch_floats(CHUNK * most * TILE)
+    bias, reaches = scratch_floats(TILE), scratch_ints(MAX_LINES)
     places = scratch_ints(TILE + AHEAD)
+    fill(softmax, 2 * MAX_LINES, 3 * MAX_LINES, 0.0)
     fill(keys, 0, TILE * key_pad, 0.0)
     fill(values, 0, TILE * value_pad, 0.0)
     turn = thread  # Threads take turns at the shares of the heads, which may be uneven.
@@ -136,10 +144,8 @@ def _attend(
                         key_size,
                     )
                     fill(mixed, line * value_pad, (line + 1) * value_pad, 0.0)
-                    softmax[2 * line] = (
-                        max(sinks[head + line % together], -1e30) if sinks else -1e30
-                    )
-                    softmax[2 * line + 1] = 1.0 if sinks else 0.0
+                    softmax[line] = max(sinks[head + line % together], -1e30) if sinks else -1e30
+                    softmax[MAX_LINES + line] = 1.0 if sinks else 0.0
 
                 cached = cache + head // group * head_stride
                 pages = page_table + request * table_stride
@@ -181,30 +187,22 @@ def _attend(
                                     index = positions[start + index - context]
                                 seen = seen and (not window or abs(position - index) < window)
                                 bias[key], reach = (0.0, key + 1) if seen else (NEG_INF, reach)
-                        for line in range(row * together, (row + 1) * together if reach else 0):
+                        for line in range(row * together, (row + 1) * together):
+                            q, reaches[line] = queries + line * key_pad, reach
                             for key in range(0, TILE, LANES):
                                 found = splat(0.0, LANES)
                                 if key < reach:
-                                    found = _eight_scores(
-                                        queries + line * key_pad, keys + key * key_pad, key_pad
-                                    )
-                                found = found * scale
+                                    found = _eight_scores(q, keys + key * key_pad, key_pad) * scale
                                 if softcap:
                                     doubled = exp(found * (2 / softcap))
                                     found = (doubled - 1.0) / (doubled + 1.0) * softcap
-                                scores[key] = found if is_open else found + load(bias, key, LANES)
-                            _absorb(
-                                mixed + line * value_pad,
-                                softmax + 2 * line,
-                                scores,
-                                values,
-                                reach,
-                                value_pad,
-                            )
+                                found = found if is_open else found + load(bias, key, LANES)
+                                scores[line * TILE + key] = found
+                    _absorb(mixed, softmax, scores, values, reaches, rows * together, value_pad)
 
                 for line in range(rows * together):
                     result = mixed + line * value_pad
-                    factor = value_scale / max(softmax[2 * line + 1], 1e-30)
+                    factor = value_scale / max(softmax[MAX_LINES + line], 1e-30)
                     for i in range(0, value_pad, LANES):
                         result[i] = load(result, i, LANES) * factor
                     row = (start + first_row + line // together) * heads + head + line % together

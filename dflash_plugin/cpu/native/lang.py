@@ -6,7 +6,7 @@ A pointer carries its element type at run time, so one compiled kernel serves ev
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -372,7 +372,7 @@ def exp(_: Any, vector: Any) -> Any:
     return _elementwise(body, vector)
 
 
-def _pick(b: ir.IRBuilder, x: ir.Value, y: ir.Value, lanes: range) -> ir.Value:
+def _pick(b: ir.IRBuilder, x: ir.Value, y: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return b.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
@@ -389,15 +389,18 @@ lane_sum = _reduction(ir.IRBuilder.fadd)
 lane_max = _reduction(_larger)
 
 
-@intrinsic
-def pair_sums(_: Any, x: Any, y: Any) -> Any:
-    """The sums of neighbouring lanes of `x`, then those of `y`."""
+@intrinsic(prefer_literal=True)
+def fold(_: Any, x: Any, y: Any, distance: Any) -> Any:
+    """Add the lanes that are `distance` apart: `x`'s into the lower of the two, `y`'s the upper."""
+    gap = distance.literal_value
 
-    def body(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-        end = 2 * x.type.count
-        return b.fadd(_pick(b, x, y, range(0, end, 2)), _pick(b, x, y, range(1, end, 2)))
+    def body(b: ir.IRBuilder, x: ir.Value, y: ir.Value, _: ir.Value) -> ir.Value:
+        lanes = range(x.type.count)
+        stay = [i + len(lanes) * bool(i & gap) for i in lanes]
+        cross = [(i ^ gap) + len(lanes) * bool(i & gap) for i in lanes]
+        return b.fadd(_pick(b, x, y, stay), _pick(b, x, y, cross))
 
-    return _elementwise(body, x, y)
+    return emit_as(x(x, y, distance), body)
 
 
 for _function, _instruction in (
