@@ -78,7 +78,7 @@ def shares_of_a_default_step():
 def draft_pass(e, length):
     """Its lower-quartile milliseconds, and the pages that it holds at the end."""
     proposer, seen = e.runner.speculator, []
-    (group,) = proposer.layout.pagings()
+    (group,) = proposer.layout.pagings
     manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
 
     def look():

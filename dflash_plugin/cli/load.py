@@ -1,7 +1,6 @@
 """Puts a server under load, with vLLM's benchmark client."""
 
 import asyncio
-import itertools
 import statistics
 import time
 from typing import Any
@@ -20,9 +19,10 @@ def send_all(
     concurrency: int,
     temperature: float,
     length: int,
+    first: int = 0,  # The first prompt's place in its set, which is also its seed.
 ) -> list[Reply]:
-    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, seed: int) -> Reply:
-        body = {"messages": conversations[seed], "temperature": temperature, "seed": seed}
+    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, i: int) -> Reply:
+        body = {"messages": conversations[i], "temperature": temperature, "seed": first + i}
         async with turn:
             return await timed_chat(session, server.url, server.model, length, **body)
 
@@ -36,7 +36,7 @@ def send_all(
             )
 
     replies = asyncio.run(send_each())
-    for number, reply in enumerate(replies, 1):
+    for number, reply in enumerate(replies, first + 1):
         if not reply.success:
             cause = reply.error.strip().rpartition("\n")[2]
             raise CommandError(
@@ -52,18 +52,29 @@ def measure(
     temperature: float,
     length: int,
 ) -> list[dict[str, Any]]:
-    """The servers take turns at each set. Sets too small for the load are run as one."""
+    """The servers take turns at each set, or at each prompt if prompts are sent one at a time.
+
+    Sets too small for the load are run as one.
+    """
     if concurrency > min(map(len, sets.values())):
         pooled = [messages for conversations in sets.values() for messages in conversations]
         sets = {"all": pooled * -(-concurrency // len(pooled))}
     rates: list[dict[str, dict[str, float]]] = [{} for _ in servers]
     replies: list[list[Reply]] = [[] for _ in servers]
-    for (name, conversations), (i, server) in itertools.product(sets.items(), enumerate(servers)):
-        counter, started = StepCounter(server), time.perf_counter()
-        answers = send_all(server, conversations, concurrency, temperature, length)
-        speed = sum(reply.output_tokens for reply in answers) / (time.perf_counter() - started)
-        rates[i][name] = {"tokens_per_second": speed, "tokens_per_step": counter.tokens_per_step()}
-        replies[i] += answers
+    for name, conversations in sets.items():
+        counters, seconds = list(map(StepCounter, servers)), [0.0] * len(servers)
+        size = 1 if concurrency == 1 else len(conversations)
+        for first in range(0, len(conversations), size):
+            for i, server in enumerate(servers):
+                turn, started = conversations[first : first + size], time.perf_counter()
+                replies[i] += send_all(server, turn, concurrency, temperature, length, first)
+                seconds[i] += time.perf_counter() - started
+        for i, counter in enumerate(counters):
+            tokens = sum(reply.output_tokens for reply in replies[i][-len(conversations) :])
+            rates[i][name] = {
+                "tokens_per_second": tokens / seconds[i],
+                "tokens_per_step": counter.tokens_per_step(),
+            }
     return list(map(_figures, rates, replies))
 
 

@@ -17,6 +17,7 @@ from dflash_plugin.cpu.native.attention import paged_attention, write_cache
 
 class PagedBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    holds_buffers_only = True  # So metadata that was built for one step serves the next.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -17,6 +17,7 @@ from dflash_plugin.engine.log import logger
 
 _MAX_TAPES = 128
 _MAX_TOKENS = 256  # Beyond this, Python is a small part of a step.
+_FEW_ROWS = 16
 
 
 class Replayed:
@@ -34,7 +35,8 @@ class Replayed:
         self._function, self._key_of, self._on_record = function, key_of, on_record
         self._tapes: dict[Hashable, tuple[Tape, Any]] = {}
         self._is_on, self._is_checked = True, False
-        self.patience = 0  # Calls with a new key that run as they are, before one is recorded.
+        # Calls with a new key that run as they are, before one is recorded.
+        self.patience: Callable[[Any], int] = lambda _: 0
         self._misses: Counter[Hashable] = Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +44,7 @@ class Replayed:
         if key is None:
             return self._function(*args, **kwargs)
         if key not in self._tapes:
-            if self._misses[key] >= self.patience:
+            if self._misses[key] >= self.patience(key):
                 return self._record(key, args, kwargs)
             if len(self._misses) > 8 * _MAX_TAPES:
                 self._misses.clear()
@@ -82,8 +84,23 @@ class Replayed:
         self._tapes.clear()
 
 
+def replayed_on_rows(function: Callable[..., None], on_record: Callable[[], None]) -> Callable:
+    """For `function(rows, *flags)`, where the rows may lie anywhere: a few are copied."""
+    replayed = Replayed(function, lambda rows, *flags: (len(rows), *flags), on_record)
+    buffers: dict[int, torch.Tensor] = {}
+
+    def call(rows: torch.Tensor, *flags: Hashable) -> None:
+        if (count := len(rows)) > _FEW_ROWS:
+            return function(rows, *flags)
+        if count not in buffers:
+            buffers[count] = torch.empty_like(rows)
+        return replayed(buffers[count].copy_(rows), *flags)
+
+    return call
+
+
 def forward_key(longest_verified: int, *args: Any, **kwargs: Any) -> Hashable:
-    """What a model's operations depend on, in a step with no long prompt in it."""
+    """What a model's operations depend on, in a step with no long prompt in it. Rows first."""
     layers = get_forward_context().attn_metadata
     if not layers:
         return None
@@ -95,6 +112,7 @@ def forward_key(longest_verified: int, *args: Any, **kwargs: Any) -> Hashable:
         for x in (*args, *kwargs.values())
     ]
     return (
+        batch.num_actual_tokens,
         batch.max_query_len > 1,
         batch.query_start_loc.data_ptr(),
         batch.seq_lens.data_ptr(),

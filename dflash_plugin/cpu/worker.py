@@ -20,7 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
-from dflash_plugin.cpu.replay import Replayed, forward_key
+from dflash_plugin.cpu.replay import Replayed, forward_key, replayed_on_rows
 from dflash_plugin.engine.config import PluginConfig, is_recurrent
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner import TreeRunner
@@ -28,6 +28,7 @@ from dflash_plugin.engine.runner import TreeRunner
 _USUAL_CACHE_BYTES = 2 << 30
 _RECORDING_SECONDS = 6  # The most that start-up spends on tapes.
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
+_FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
 
 
 class CpuWorker(CPUWorker):
@@ -88,8 +89,10 @@ class CpuWorker(CPUWorker):
         if includes_target:
             runner.model.forward = Replayed(runner.model.forward, key, on_record)
         if is_ours:
-            runner.speculator.draft = Replayed(runner.speculator.draft, int, on_record)
-            runner.speculator.look_up = Replayed(runner.speculator.look_up, int, on_record)
+            proposer = runner.speculator
+            proposer.draft = Replayed(proposer.draft, int, on_record)
+            proposer.draft.patience = lambda requests: _PATIENCE * (requests > _FEW_REQUESTS)
+            proposer.look_up = Replayed(proposer.look_up, int, on_record)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
@@ -123,10 +126,16 @@ class CpuWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
+        proposer = self.model_runner.speculator
+        if isinstance(getattr(proposer, "draft", None), Replayed):  # The caches are final now.
+            on_record = self.model_runner.trimmer.ignore_this_step
+            proposer.context.write = replayed_on_rows(proposer.context.write, on_record)
         if isinstance(forward := self.model_runner.model.forward, Replayed):
             if self.parallel_config.data_parallel_size == 1:
                 self._record_lone_requests()
-            forward.patience = _PATIENCE
+            # What start-up had no time for must not look costly, or the budget would avoid it.
+            lone_rows = self.model_runner.decode_query_len
+            forward.patience = lambda key: _PATIENCE * (key[0] > lone_rows)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(
             language_model=self.compilation_config.compilation_time, encoder=0.0

@@ -1,24 +1,29 @@
-"""How long a step takes on this deployment, fitted to the steps that it has run."""
+"""How long a step takes on this deployment, fitted to the steps that it has run.
 
+A shared machine changes pace from one second to the next. So the fit trusts how each step differs
+from the one before it far more than how long it took, and costs are right in proportion only.
+"""
+
+from collections import deque
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
 _KNEES = np.array([0, 3, 6, 12, 32])  # Rows beyond each of these may cost more.
 _FIXED = 4  # Features before the knees.
-_DECAY = 0.998
-_REFIT_EVERY = 8
+_DECAY = 0.999
+_LEVEL_WEIGHT = 0.05  # Of a step's own time, beside its ratio to the last one's.
+_USUAL_JITTER = 0.15  # A larger surprise between neighbours is more likely a stall.
+_FIRST_STEPS = 32  # Each of these is followed by a fit.
+_REFIT_SECONDS = 0.4
 
 
 class Load(NamedTuple):
     requests: int
-    rows: int
     context: float  # Thousands of cached tokens, summed over the requests.
     attended: float  # The same, summed over the rows.
-
-    def features(self) -> np.ndarray:
-        fixed = (1, self.requests, self.context, self.attended)
-        return np.concatenate([fixed, np.maximum(self.rows - _KNEES, 0)])
+    rows: int
 
 
 def _nonnegative_solution(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
@@ -31,36 +36,64 @@ def _nonnegative_solution(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
         solution[worst], free[worst] = 0, False
 
 
+def _beyond_knees(rows: np.ndarray) -> np.ndarray:
+    return np.maximum(rows[:, None] - _KNEES, 0)
+
+
 class StepCosts:
-    """Seconds are linear in the context, and convex and piecewise linear in the rows."""
+    """Costs are linear in the context, and convex and piecewise linear in the rows."""
 
     def __init__(self) -> None:
         size = _FIXED + len(_KNEES)
         self._gram, self._moments = np.zeros((size, size)), np.zeros(size)
         self._weights = np.zeros(size)
+        self._per_step = self._per_request = self._per_context = self.per_attended = 0.0
+        self._by_rows = np.zeros(0)
+        self._latest: deque[tuple[Load, float]] = deque(maxlen=3)
+        self._unfitted: list[tuple[float, ...]] = []  # After the last step that was fitted.
+        self._unfitted_seconds = 0.0
         self.observations = 0
 
-    @property
-    def per_attended(self) -> float:
-        return self._weights[_FIXED - 1]
+    def _of_rows(self, most: int) -> np.ndarray:
+        if most >= len(self._by_rows):
+            self._by_rows = _beyond_knees(np.arange(2 * most + 64)) @ self._weights[_FIXED:]
+        return self._by_rows
 
     def of(self, load: Load) -> float:
-        return float(load.features() @ self._weights)
+        cost = self._per_step + self._per_request * load.requests
+        cost += self._per_context * load.context + self.per_attended * load.attended
+        return max(cost + self._of_rows(load.rows).item(load.rows), 1e-6)
 
     def of_more_rows(self, rows: int, most: int) -> np.ndarray:
         """What 0 to `most` more rows add to a step of `rows`, their attention aside."""
-        totals = np.arange(rows, rows + most + 1)[:, None]
-        seconds = np.maximum(totals - _KNEES, 0) @ self._weights[_FIXED:]
-        return seconds - seconds[0]
+        by_rows = self._of_rows(rows + most)
+        return by_rows[rows : rows + most + 1] - by_rows[rows]
+
+    def of_seconds(self, seconds: float) -> float:
+        """At the machine's present pace."""
+        paces = [took / self.of(load) for load, took in self._latest]
+        return seconds / median(paces or [1.0])
 
     def observe(self, load: Load, seconds: float) -> None:
-        features = load.features()
-        if self.observations >= 2 * _REFIT_EVERY and features @ self._weights > 0:
-            seconds = min(seconds, 1.5 * (features @ self._weights))  # Stalls are not costs.
-        relative = features / seconds
-        self._gram = _DECAY * self._gram + np.outer(relative, relative)
-        self._moments = _DECAY * self._moments + relative
+        self._latest.append((load, seconds))
+        self._unfitted.append((seconds, 1, *load))
+        self._unfitted_seconds += seconds
         self.observations += 1
-        if self.observations < 4 * _REFIT_EVERY or self.observations % _REFIT_EVERY == 0:
-            ridge = 1e-4 * self._gram.diagonal() + 1e-9
-            self._weights = _nonnegative_solution(self._gram + np.diag(ridge), self._moments)
+        if self.observations <= _FIRST_STEPS or self._unfitted_seconds > _REFIT_SECONDS:
+            self._fit()
+
+    def _fit(self) -> None:
+        steps = np.array(self._unfitted)
+        self._unfitted, self._unfitted_seconds = self._unfitted[-1:], 0.0
+        # With the right weights, each of these rows would sum to one.
+        levels = np.hstack([steps[:, 1:-1], _beyond_knees(steps[:, -1])]) / steps[:, :1]
+        changes = np.diff(levels, axis=0)
+        changes /= np.hypot(1, changes @ self._weights / _USUAL_JITTER)[:, None]
+        levels, decay = levels[-max(len(changes), 1) :], _DECAY ** len(changes)
+        self._gram = decay * self._gram + changes.T @ changes + _LEVEL_WEIGHT * levels.T @ levels
+        self._moments = decay * self._moments + _LEVEL_WEIGHT * levels.sum(0)
+        ridge = 1e-4 * self._gram.diagonal() + 1e-9
+        self._weights = _nonnegative_solution(self._gram + np.diag(ridge), self._moments)
+        fixed = self._weights[:_FIXED].tolist()
+        self._per_step, self._per_request, self._per_context, self.per_attended = fixed
+        self._by_rows = self._by_rows[:0]

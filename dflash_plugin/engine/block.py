@@ -1,5 +1,6 @@
 """The draft block's inputs and attention metadata, in either `block_layout`."""
 
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -68,6 +69,13 @@ class BlockLayout:
                 # FlashAttention would plan ahead with one window for all the engine's layers.
                 group.get_metadata_builder().aot_schedule = False
 
+        self._target = config.model_config  # vLLM may yet lower its max_model_len.
+        self._built_for: tuple[int, int] | None = None
+        self._is_static = not self._by_rows and all(
+            getattr(group.get_metadata_builder(), "holds_buffers_only", False)
+            for group in chain(*self.attn_groups)
+        )
+
         sequences = requests * self._sequences
         self._host_starts = torch.arange(sequences + 1, dtype=torch.int32) * (
             self._rows // self._sequences
@@ -105,6 +113,7 @@ class BlockLayout:
             ),
         )
 
+    @cached_property
     def pagings(self) -> dict[int, Paging]:
         return {
             i: Paging.of(same[0], self._tables) for i, same in enumerate(self.attn_groups) if same
@@ -119,16 +128,15 @@ class BlockLayout:
         num_rejected: torch.Tensor,
         anchors: torch.Tensor,
         max_position: int,
-        max_length: int,
     ) -> None:
         b = self._buffers
-        for group, paging in self.pagings().items():
+        for group, paging in self.pagings.items():
             block_inputs(
                 b.ids[:padded], b.positions[:padded], self._slots[group].view_as(b.ids)[:padded],
                 b.lengths[:padded], b.drafting[:padded], batch.seq_lens,
                 batch.idx_mapping[:requests], num_sampled, num_rejected, anchors,
-                self._tables.num_blocks.gpu[group], *paging, max_position, max_length,
-                self._mask_id,
+                self._tables.num_blocks.gpu[group], *paging, max_position,
+                self._target.max_model_len, self._mask_id,
             )  # fmt: skip
 
     def fill_for_capture(self) -> None:
@@ -140,10 +148,19 @@ class BlockLayout:
     def slot_mappings(self, padded: int) -> dict[str, torch.Tensor]:
         return {name: self._slots[i, : padded * self._rows] for name, i in self._group_of.items()}
 
+    def metadata_after(self, batch: InputBatch, requests: int, padded: int) -> dict[str, Any]:
+        """For the blocks that follow the target's batch."""
+        if not self._is_static or self._built_for != (requests, padded):
+            bounds = batch.seq_lens_cpu_upper_bound[:requests] + self._rows
+            self._built = self.metadata(bounds.clamp(max=self._target.max_model_len), padded)
+            self._built_for = (requests, padded)
+        return self._built
+
     def metadata(
         self, length_bounds: torch.Tensor, padded: int, for_capture: bool = False
     ) -> dict[str, Any]:
         """`length_bounds` is on the host, and has an entry for each real request."""
+        self._built_for = None
         tokens, sequences = padded * self._rows, padded * self._sequences
         real_tokens = len(length_bounds) * self._rows
         torch.clamp(self._all_starts, max=real_tokens, out=self._starts)

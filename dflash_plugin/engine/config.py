@@ -20,6 +20,7 @@ from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.registration import built_in_name
 
 _WORKER = "dflash_plugin.engine.worker.TreeWorker"
+_CROWD_ROWS = 512  # The most that a batch reserves on the CPU, down to one node for each request.
 
 
 def draft_of(spec: SpeculativeConfig) -> DraftSpec:
@@ -76,6 +77,8 @@ class PluginConfig(DFlashSpeculatorConfig):
         if current_platform.is_cuda():
             spec.enable_adaptive_verification = options.budget == "auto"
             _choose_worker(spec.target_parallel_config, options)
+        elif options.budget == "auto":
+            _reserve_less_in_crowds(spec)
 
     @property
     def num_query_tokens(self) -> int:
@@ -155,6 +158,17 @@ def _count_nodes(target: ModelConfig, options: Options) -> int:
     if not options.tree_nodes and options.lookup and options.budget == "auto":
         return max(options.depth, CPU_DEFAULTS.tree_nodes)  # Unused rows cost nothing.
     return options.tree_nodes or options.depth
+
+
+def _reserve_less_in_crowds(spec: SpeculativeConfig) -> None:
+    """Slots count against max_num_batched_tokens even if they are cut, and keep requests out."""
+    is_lockstep = spec.target_parallel_config.data_parallel_size > 1  # vLLM forbids it there.
+    if spec.num_speculative_tokens_per_batch_size is None and not is_lockstep:
+        sizes = [1 << power for power in range(_CROWD_ROWS.bit_length() - 1)]
+        spec.num_speculative_tokens_per_batch_size = [
+            (size // 2 + 1, size, min(_CROWD_ROWS // size - 1, spec.num_speculative_tokens))
+            for size in sizes
+        ]
 
 
 def _choose_worker(parallel: Any, options: Options) -> None:

@@ -16,8 +16,10 @@ from dflash_plugin.engine.model import DFlashDraft
 def join_taps(draft: DFlashDraft, states: list[torch.Tensor], tokens: int) -> torch.Tensor:
     """vLLM gives each tapped layer once, in the target's order; `fc` wants the checkpoint's."""
     taps = draft.spec.taps or ()
+    if len(states[0]) > tokens:
+        states = [state[:tokens] for state in states]
     by_layer = dict(zip(sorted(set(taps)), states, strict=True))
-    return torch.cat([by_layer[tap][:tokens] for tap in taps], 1)
+    return torch.cat([by_layer[tap] for tap in taps], 1)
 
 
 class ContextWriter:

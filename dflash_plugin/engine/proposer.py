@@ -73,6 +73,7 @@ class Proposer(DraftModelSpeculator):
 
         # The runner's budget turns the pass off, and reads what the last one took on the host.
         self.runs_draft, self.draft_seconds = True, 0.0
+        self.has_proposed = False  # In the last step, by the draft or by lookup.
         self._has_new_requests = True
 
     @property
@@ -185,7 +186,7 @@ class Proposer(DraftModelSpeculator):
     ) -> torch.Tensor:
         batch, requests = input_batch, input_batch.num_reqs
         features = join_taps(self.model, aux_hidden_states, batch.num_tokens)
-        self.draft_seconds = 0.0
+        had_proposed, self.has_proposed, self.draft_seconds = self.has_proposed, False, 0.0
         if skip_attn_for_dummy_run:  # The memory profile, before there is a cache.
             self.model.project_context(features)
             self._run(requests, None, None, CUDAGraphMode.NONE)
@@ -196,19 +197,20 @@ class Proposer(DraftModelSpeculator):
             num_sampled = torch.zeros_like(num_sampled)
             self.context.locate_nowhere()
         else:
-            self.context.locate(
-                batch, num_sampled, num_rejected, self.trees.paths, self.layout.pagings()
-            )
-            if self.head.shortlist:
+            paths, pagings = self.trees.paths, self.layout.pagings
+            self.context.locate(batch, num_sampled, num_rejected, paths, pagings)
+            is_resting = num_speculative_tokens == 0 or not self.runs_draft
+            if self.head.shortlist and (batch.has_prefill or not is_resting):
                 self.head.shortlist.admit(batch.input_ids[: batch.num_tokens])
         self.context.write(features, bool(self.options.tree_nodes and batch.num_draft_tokens))
         if num_speculative_tokens == 0 or (
             dummy_run and dp_sync_state and dp_sync_state.skip_drafts
         ):
-            if self.builder and not dummy_run:
-                self.trees.probs[batch.idx_mapping] = 0
+            if had_proposed:
+                self.trees.probs.zero_()
             return self.draft_tokens[:requests]
 
+        self.has_proposed = True
         if self._has_new_requests:  # vLLM moves these buffers when it adds a request.
             self.temperature.copy_(temperature)
             self.seeds.copy_(seeds)
@@ -218,15 +220,14 @@ class Proposer(DraftModelSpeculator):
         padded = shape.num_reqs if is_graph else requests
         self.layout.fill(
             batch, requests, padded, num_sampled, num_rejected, last_sampled.flatten(),
-            self.context.max_position, self.max_model_len,
+            self.context.max_position,
         )  # fmt: skip
         if not self.runs_draft and self.options.lookup:
             self.look_up(requests)
             return self.draft_tokens[:requests]
 
         started = time.perf_counter()
-        bounds = batch.seq_lens_cpu_upper_bound[:requests] + self.num_query_per_req
-        metadata = self.layout.metadata(bounds.clamp(max=self.max_model_len), padded)
+        metadata = self.layout.metadata_after(batch, requests, padded)
         if is_graph:
             self.graphs.run_fullgraph(shape)
         else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -30,6 +31,7 @@ class TreeRunner(GPUModelRunner):
         super().load_model(*args, **kwargs)
         proposer, spec = self.speculator, self.speculative_config
         self.trimmer = Trimmer(proposer, self.req_states)
+        self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=self.device)
         keeps_sampler = (
             type(self.rejection_sampler) is not RejectionSampler
             or self.rejection_sampler.watermark_key is not None
@@ -103,7 +105,9 @@ class TreeRunner(GPUModelRunner):
         tables_and_slots = super().prepare_attn(input_batch)
         if input_batch.num_draft_tokens:
             input_batch.input_ids.clamp_(min=0)  # A tree may be smaller than its rows.
-        if self.tree_attention:
+        # With one row each there is nothing to mask, but a graph would run the tree kernel still.
+        has_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+        if self.tree_attention and (input_batch.num_tokens > input_batch.num_reqs or has_graphs):
             self.tree_attention.lay_out(input_batch, self.req_states.prefill_len.gpu)
         return tables_and_slots
 
@@ -121,5 +125,8 @@ class TreeRunner(GPUModelRunner):
         """With no counts, the scheduler would report every row that it reserved as verified."""
         if input_batch.num_draft_tokens_per_req is not None:
             return super()._get_num_drafted_and_verified(input_batch)
+        zeros = self._zeros[: input_batch.num_reqs]
+        if not self.speculator.has_proposed:
+            return zeros, zeros
         drafted = (self.req_states.draft_tokens[input_batch.idx_mapping] != -1).sum(1)
-        return drafted, torch.zeros_like(drafted)
+        return drafted, zeros

@@ -21,12 +21,18 @@ from dflash_plugin.engine.proposer import Proposer
 class Trimmer:
     def __init__(self, proposer: Proposer, requests: RequestState) -> None:
         self._proposer, self._requests = proposer, requests
-        self.limits = np.zeros(proposer.max_num_reqs + 1, dtype=np.int64)  # By state index.
-        self.limits[-1] = 0 if proposer.device.type == "cpu" else proposer.trees.nodes
+        self.limits = [0] * proposer.max_num_reqs  # By state index.
         # Reading a GPU's probabilities would stall it; vLLM's adaptive verification cuts there.
-        self._builder = proposer.builder if proposer.device.type == "cpu" else None
+        is_cpu = proposer.device.type == "cpu"
+        self._limit_on_arrival = 0 if is_cpu else proposer.trees.nodes
+        self._builder = proposer.builder if is_cpu else None
         self._budget = Budget() if self._builder and proposer.options.budget == "auto" else None
         self._running: tuple[Load, float] | None = None
+        self._ranks = get_tp_group()
+        if self._builder:
+            self._probs = proposer.trees.probs.numpy()
+            self._lengths = proposer.texts.lengths.numpy()
+            self._copy_chances = self._builder.calibration.copy_chances.numpy()
 
     def ignore_this_step(self) -> None:
         """Its time is not what such a step costs."""
@@ -34,40 +40,30 @@ class Trimmer:
 
     def trim(self, step: SchedulerOutput) -> SchedulerOutput:
         drafts, known = step.scheduled_spec_decode_tokens, self._requests.req_id_to_index
-        proposer = self._proposer
-        decoding = [
-            r
-            for r, n in step.num_scheduled_tokens.items()
-            if r in drafts or (n == 1 and r in known)
-        ]
+        proposer, counts = self._proposer, step.num_scheduled_tokens
+        decoding = [r for r, n in counts.items() if r in drafts or (n == 1 and r in known)]
         proposer.runs_draft = True
         if not decoding:
             self._running = None
             return step
-        states = np.array([known.get(request, -1) for request in decoding])
-        limits = self.limits[states]
-        widths, wants_draft = np.minimum([len(drafts.get(r, ())) for r in decoding], limits), True
-        if self._builder:
-            probs = proposer.trees.probs.numpy()[states]
-            probs *= np.arange(probs.shape[1]) < widths[:, None]
-            widths = np.count_nonzero(probs, 1)
-            if self._budget:
-                widths, wants_draft = self._agree(*self._choose(self._budget, step, states, probs))
+        states = [known.get(request, -1) for request in decoding]
+        limits = [self.limits[s] if s >= 0 else self._limit_on_arrival for s in states]
+        widths = [min(len(drafts.get(r, ())), n) for r, n in zip(decoding, limits, strict=True)]
+        wants_draft = True
+        if self._budget:
+            widths, wants_draft = self._agree(*self._choose(self._budget, step, states, widths))
+        elif self._builder:
+            widths = np.count_nonzero(self._offered(states, widths), 1).tolist()
 
         step = copy.copy(step)  # The scheduler keeps its own.
-        step.num_scheduled_tokens = dict(step.num_scheduled_tokens)
-        step.scheduled_spec_decode_tokens = {}
-        for request, width in zip(decoding, widths.tolist(), strict=True):
+        step.num_scheduled_tokens, step.scheduled_spec_decode_tokens = dict(counts), {}
+        for request, width in zip(decoding, widths, strict=True):
             step.num_scheduled_tokens[request] -= len(drafts.get(request, ())) - width
             if width:
                 step.scheduled_spec_decode_tokens[request] = drafts[request][:width]
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
 
-        if (
-            len(decoding) == len(step.num_scheduled_tokens)
-            and not limits.any()
-            and -1 not in states
-        ):
+        if len(decoding) == len(counts) and not any(limits) and -1 not in states:
             step.skip_drafts = True  # Everyone has opted out.
         elif proposer.options.lookup and proposer.dp_size == 1:
             proposer.runs_draft = wants_draft
@@ -75,38 +71,42 @@ class Trimmer:
             step.skip_drafts |= not wants_draft
         return step
 
+    def _offered(self, states: list[int], widths: list[int]) -> np.ndarray:
+        probs = self._probs.take(states, 0)
+        if min(widths) < probs.shape[1]:
+            probs *= np.arange(probs.shape[1]) < np.array(widths)[:, None]
+        return probs
+
     def _choose(
-        self, budget: Budget, step: SchedulerOutput, states: np.ndarray, probs: np.ndarray
-    ) -> tuple[np.ndarray, bool]:
-        assert self._builder is not None
-        now, draft_seconds = time.perf_counter(), self._proposer.draft_seconds
+        self, budget: Budget, step: SchedulerOutput, states: list[int], widths: list[int]
+    ) -> tuple[list[int], bool]:
+        proposer, now = self._proposer, time.perf_counter()
         if self._running:
             load, started = self._running
-            budget.costs.observe(load, now - started - draft_seconds)
-        contexts = self._proposer.texts.lengths.numpy()[states] / 1000
-        nodes = sum(map(len, step.scheduled_spec_decode_tokens.values()))
-        context = float(contexts.sum())
-        load = Load(
-            len(step.num_scheduled_tokens),
-            step.total_num_scheduled_tokens - nodes,
-            context,
-            context,
-        )
-        copied = self._builder.calibration.copy_chances.numpy()[states].cumprod(1) * (probs > 0)
-        if self._proposer.dp_size > 1:
-            copied[:] = 0  # Skipping the draft skips lookup too.
-        widths = budget.widths(probs, contexts, load, draft_seconds, copied)
-        chosen = load._replace(
-            rows=load.rows + int(widths.sum()), attended=context + widths @ contexts
-        )
-        self._running = (chosen, now) if load.rows == len(states) else None
-        return widths, budget.wants_draft or not self._proposer.alarm.has_judged
+            budget.costs.observe(load, now - started - proposer.draft_seconds)
+        contexts = [self._lengths.item(state) / 1000 for state in states]
+        reserved = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        rows = step.total_num_scheduled_tokens - reserved
+        if proposer.has_proposed:
+            probs = self._offered(states, widths)
 
-    @staticmethod
-    def _agree(widths: np.ndarray, runs_draft: bool) -> tuple[np.ndarray, bool]:
+            def looked_up() -> np.ndarray:
+                has_lookup = proposer.dp_size == 1  # Or skipping the draft skips lookup too.
+                return self._copy_chances[states].cumprod(1) * (probs > 0) * has_lookup
+
+            offer = (probs, np.array(contexts), rows, proposer.draft_seconds, looked_up)
+            widths = budget.widths(*offer).tolist()
+        else:
+            widths = [0] * len(states)
+        attended = sum(size * (1 + n) for size, n in zip(contexts, widths, strict=True))
+        load = Load(len(states), sum(contexts), attended, rows + sum(widths))
+        self._running = (load, now) if rows == len(states) else None
+        wants_draft = budget.wants_draft(len(step.num_scheduled_tokens))
+        return widths, wants_draft or not proposer.alarm.has_judged
+
+    def _agree(self, widths: list[int], runs_draft: bool) -> tuple[list[int], bool]:
         """Ranks time steps differently, so the first one's choice holds."""
-        if get_tp_group().world_size == 1:
+        if self._ranks.world_size == 1:
             return widths, runs_draft
-        choice = torch.from_numpy(np.append(widths, runs_draft))
-        choice = get_tp_group().broadcast(choice, src=0).numpy()
-        return choice[:-1], bool(choice[-1])
+        *widths, choice = self._ranks.broadcast(torch.tensor([*widths, runs_draft]), 0).tolist()
+        return widths, bool(choice)

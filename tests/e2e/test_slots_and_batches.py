@@ -60,7 +60,7 @@ def watch_draft_writes(e):
         before = draft_caches(e)[0].clone()
         tokens = propose(batch, *args, **kwargs)
         changed = (before.view(torch.int32) != draft_caches(e)[0].view(torch.int32)).any(3).any(1)
-        (group,), tables, size = proposer.layout.pagings(), e.runner.block_tables, changed.shape[1]
+        (group,), tables, size = proposer.layout.pagings, e.runner.block_tables, changed.shape[1]
         written = []
         for row, state in enumerate(batch.idx_mapping.tolist()):
             pages = tables.input_block_tables[group][

@@ -129,9 +129,11 @@ class Backbone(nn.Module):
             quant_config=vllm_config.quant_config, prefix=f"{prefix}.fc",
         )  # fmt: skip
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.eps)
-        self.candidate_selector = spec.dflash2 and Selector(
-            spec.hidden_size, spec.vocab_size, spec.dflash2, f"{prefix}.candidate_selector"
-        )
+        self.candidate_selector: Selector | None = None
+        if spec.dflash2:
+            self.candidate_selector = Selector(
+                spec.hidden_size, spec.vocab_size, spec.dflash2, f"{prefix}.candidate_selector"
+            )
 
     def forward(self, embeddings: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         x, residual = embeddings, None
