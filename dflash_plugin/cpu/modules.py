@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native import layers
 from dflash_plugin.cpu.native.fixed_point import pack
 from dflash_plugin.engine.model.dflash2 import convolve_blocks
@@ -63,7 +64,8 @@ def _computes_as(module: nn.Module, layer: Any) -> bool:
 
 def _pack_on_first_use(head: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
     """Whether an embedding table also serves as a head shows only then."""
-    head.cpu_linear = pack(weight)
+    with tape.paused():
+        head.cpu_linear = pack(weight)
     return head.cpu_linear(x, weight, bias)
 
 

@@ -1,4 +1,4 @@
-"""The CPU's graphs: a tape for each shape, recorded at start-up or once the shape recurs.
+"""The CPU's graphs: a tape for each shape, recorded once the shape recurs.
 
 Python is about half of a small model's eager step. Unlike `torch.compile`, a tape removes it with
 no compiler and no wait at start-up.
@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from vllm.forward_context import get_forward_context
 
-from dflash_plugin.cpu.tape import HostRead, Tape
+from dflash_plugin.cpu.tape import Tape, Unrecordable
 from dflash_plugin.engine.log import logger
 
 _MAX_TAPES = 128
@@ -61,7 +61,7 @@ class Replayed:
         try:
             with tape.record():
                 result = self._function(*args, **kwargs)
-        except HostRead as why:
+        except Unrecordable as why:
             self._turn_off(str(why))
             return self._function(*args, **kwargs)
         if len(self._tapes) == _MAX_TAPES:
@@ -107,14 +107,13 @@ def forward_key(longest_verified: int, *args: Any, **kwargs: Any) -> Hashable:
     batch = next(iter(layers.values()))
     if batch.max_query_len > longest_verified or batch.num_actual_tokens > _MAX_TOKENS:
         return None
+    return (batch.num_actual_tokens, batch.max_query_len > 1, *places_of(batch, args, kwargs))
+
+
+def places_of(batch: Any, args: Any, kwargs: Any) -> list[Hashable]:
+    """Where a model's inputs lie."""
     inputs = [
         (x.data_ptr(), x.shape) if isinstance(x, torch.Tensor) else x
         for x in (*args, *kwargs.values())
     ]
-    return (
-        batch.num_actual_tokens,
-        batch.max_query_len > 1,
-        batch.query_start_loc.data_ptr(),
-        batch.seq_lens.data_ptr(),
-        *inputs,
-    )
+    return [batch.query_start_loc.data_ptr(), batch.seq_lens.data_ptr(), *inputs]

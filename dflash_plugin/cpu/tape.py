@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.dlpack import to_dlpack
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
@@ -21,13 +22,17 @@ _VIEWS = {aten.view, aten.slice, aten.select, aten.transpose}  # Common, and nev
 _WITH_OUT = {"cat", "stack", "index_select", "sum"}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
+Step = Callable[[], object]
+Resize = Callable[[int, int], Step]  # From the rows that were recorded to the rows that are wanted.
+
 _recording: "Tape | None" = None
-# Temporaries by capacity, shared by all tapes so that they stay in cache.
-_arena: dict[int, list[torch.Tensor]] = defaultdict(list)
-_arena_addresses: set[int] = set()
 
 
-class HostRead(RuntimeError):
+class Unrecordable(RuntimeError):
+    """The code does something that the tape could not repeat."""
+
+
+class HostRead(Unrecordable):
     """The recorded code used a tensor's value on the host."""
 
 
@@ -42,24 +47,50 @@ def _storage(tensor: torch.Tensor) -> int:
 _IDLE = _users(torch.empty(1))
 
 
+class Arena:
+    """Temporaries, used again once the recorded code drops them, so that they stay in cache."""
+
+    def __init__(self) -> None:
+        self._spaces: dict[int, list[torch.Tensor]] = defaultdict(list)  # By capacity.
+        self._twins: dict[int, torch.Tensor] = {}  # The same memory, by its address.
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = torch.Size(shape).numel() * dtype.itemsize
+        capacity = 1 << max(size - 1, 63).bit_length()
+        space = next((x for x in self._spaces[capacity] if _users(x) == _IDLE), None)
+        if space is None:
+            twin = torch.empty(capacity, dtype=torch.uint8)
+            self._twins[_storage(twin)] = twin
+            self._spaces[capacity].append(space := torch.from_dlpack(to_dlpack(twin)))
+        return space[:size].view(dtype).view(shape)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return _storage(tensor) in self._twins
+
+    def unseen_alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One that does not keep a temporary from being used again."""
+        if not self.holds(tensor):
+            return aten.alias(tensor)
+        memory = self._twins[_storage(tensor)].view(tensor.dtype)
+        return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+_shared_arena = Arena()
+
+
 def is_recording() -> bool:
     return _recording is not None
 
 
-def _from_arena(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    size = torch.Size(shape).numel() * dtype.itemsize
-    capacity = 1 << max(size - 1, 63).bit_length()
-    space = next((space for space in _arena[capacity] if _users(space) == _IDLE), None)
-    if space is None:
-        _arena[capacity].append(space := torch.empty(capacity, dtype=torch.uint8))
-        _arena_addresses.add(_storage(space))
-    return space[:size].view(dtype).view(shape)
-
-
-def note_launch(launch: Callable[[], object], args: Sequence[object]) -> None:
-    """Record work that PyTorch's dispatcher does not see, if a tape is recording."""
-    if _recording is not None:
-        _recording.add(launch, args)
+def launch(step: Step, args: Sequence[object], resize: Resize | None = None) -> None:
+    """Run work that PyTorch's dispatcher does not see, and record it if a tape is recording."""
+    if (tape := _recording) is None:
+        step()
+        return
+    if not tape.is_dry:
+        with paused():
+            step()
+    tape.add(step, args, resize)
 
 
 @contextmanager
@@ -92,8 +123,10 @@ def _rerun(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None
         output.copy_(result)
 
 
-def _step(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Callable[[], object]:
-    """The quickest call that writes `op`'s results to `outputs`."""
+def step_of(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Step:
+    """The quickest call that writes `op`'s results to `outputs`, or that does it in place."""
+    if not outputs:
+        return partial(op, *args, **kwargs)
     name = op.overloadpacket.__name__
     if name == "to":
         return partial(outputs[0].copy_, args[0])
@@ -115,9 +148,12 @@ class _NoExports(TorchFunctionMode):
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self) -> None:
+    is_dry = False
+
+    def __init__(self, arena: Arena = _shared_arena) -> None:
         super().__init__()
-        self._steps: list[Callable[[], object]] = []
+        self._arena = arena
+        self._steps: list[Step] = []
         self._alive: list[object] = []
 
     @contextmanager
@@ -129,13 +165,20 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             step()
 
-    def add(self, step: Callable[[], object], uses: Sequence[object] = ()) -> None:
+    def add(self, step: Step, uses: Sequence[object] = (), resize: Resize | None = None) -> None:
         self._steps.append(step)
         self._alive += [
             x.untyped_storage()
             for x in uses
-            if isinstance(x, torch.Tensor) and _storage(x) not in _arena_addresses
+            if isinstance(x, torch.Tensor) and not self._arena.holds(x)
         ]
+
+    def _placed(self, output: torch.Tensor) -> torch.Tensor:
+        return output
+
+    def _add_operation(self, op: Any, operands: Any) -> None:
+        # Aliases pin the memory and the shapes as they are now.
+        self._steps.append(step_of(op, *tree_map_only(torch.Tensor, aten.alias, operands)))
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -144,7 +187,7 @@ class Tape(TorchDispatchMode):
             and kwargs.get("dtype")
             and not kwargs.get("memory_format")
         ):
-            return _from_arena(args[0], kwargs["dtype"])
+            return self._arena.empty(args[0], kwargs["dtype"])
         if _reads_on_host(op, args):
             raise HostRead(f"{op} needs a tensor's value on the host")
         with _recording_on(None):  # A custom operator is replayed whole.
@@ -153,9 +196,10 @@ class Tape(TorchDispatchMode):
             return result
         inputs = {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-        is_fresh = any(_storage(x) not in inputs for x in outputs)
-        if op._schema.is_mutable or is_fresh:
-            # Aliases pin the memory and the shapes as they are now.
-            args, kwargs, outputs = tree_map_only(torch.Tensor, aten.alias, (args, kwargs, outputs))
-            self.add(_step(op, args, kwargs, outputs) if is_fresh else partial(op, *args, **kwargs))
+        if any(_storage(x) not in inputs for x in outputs):
+            if isinstance(result, torch.Tensor):
+                outputs = [result := self._placed(result)]
+            self._add_operation(op, (args, kwargs, outputs))
+        elif op._schema.is_mutable:
+            self._add_operation(op, (args, kwargs, []))
         return result

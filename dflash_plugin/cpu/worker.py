@@ -4,7 +4,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401 (its stand-ins for streams must come
 
 # isort: split
 import os
-import time
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,13 @@ from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
 from dflash_plugin.cpu.replay import Replayed, forward_key, replayed_on_rows
+from dflash_plugin.cpu.shrinking import PRIMES
+from dflash_plugin.cpu.target_replay import ReplayedTarget
 from dflash_plugin.engine.config import PluginConfig, is_recurrent
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner import TreeRunner
 
 _USUAL_CACHE_BYTES = 2 << 30
-_RECORDING_SECONDS = 6  # The most that start-up spends on tapes.
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
 _FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
 
@@ -84,19 +85,33 @@ class CpuWorker(CPUWorker):
     def _replay_steps(self, includes_target: bool) -> None:
         runner = self.model_runner
         is_ours = isinstance(runner, TreeRunner)
-        on_record = runner.trimmer.ignore_this_step if is_ours else lambda: None
         key = partial(forward_key, runner.decode_query_len)
         if includes_target:
-            runner.model.forward = Replayed(runner.model.forward, key, on_record)
+            runner.model.forward = self._replayed_target(runner.model.forward, key)
         if is_ours:
             proposer = runner.speculator
-            proposer.draft = Replayed(proposer.draft, int, on_record)
+            proposer.draft = Replayed(proposer.draft, int, self._on_record)
             proposer.draft.patience = lambda requests: _PATIENCE * (requests > _FEW_REQUESTS)
-            proposer.look_up = Replayed(proposer.look_up, int, on_record)
+            proposer.look_up = Replayed(proposer.look_up, int, self._on_record)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
-                draft.forward = Replayed(draft.forward, key, on_record)
+                draft.forward = Replayed(draft.forward, key, self._on_record)
+
+    def _on_record(self) -> None:
+        if isinstance(self.model_runner, TreeRunner):
+            self.model_runner.trimmer.ignore_this_step()
+
+    def _replayed_target(self, forward: Callable, key: Callable[..., Hashable]) -> Callable:
+        runner, lone_rows = self.model_runner, self.model_runner.decode_query_len
+        by_shape = Replayed(forward, key, self._on_record)
+        # A lone request's shapes must not look costly while they wait, or the budget avoids them.
+        by_shape.patience = lambda shape: _PATIENCE * (shape[0] > lone_rows)
+        rows = next((n for n in PRIMES if n <= runner.max_num_tokens), None)
+        if rows is None or self.parallel_config.data_parallel_size > 1:  # No dummy runs alone.
+            return by_shape
+        lengths = (1, lone_rows) if getattr(runner, "tree_attention", None) else ()
+        return ReplayedTarget(forward, by_shape, rows, lengths, self._on_record)
 
     def determine_available_memory(self) -> int:
         """Enough for two requests of full length or 2 GiB, within a third of what is free."""
@@ -126,29 +141,23 @@ class CpuWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
-        proposer = self.model_runner.speculator
-        if isinstance(getattr(proposer, "draft", None), Replayed):  # The caches are final now.
-            on_record = self.model_runner.trimmer.ignore_this_step
-            proposer.context.write = replayed_on_rows(proposer.context.write, on_record)
-        if isinstance(forward := self.model_runner.model.forward, Replayed):
-            if self.parallel_config.data_parallel_size == 1:
-                self._record_lone_requests()
-            # What start-up had no time for must not look costly, or the budget would avoid it.
-            lone_rows = self.model_runner.decode_query_len
-            forward.patience = lambda key: _PATIENCE * (key[0] > lone_rows)
+        runner = self.model_runner
+        if isinstance(getattr(runner.speculator, "draft", None), Replayed):
+            context = runner.speculator.context  # It is made with the caches, after the model.
+            context.write = replayed_on_rows(context.write, self._on_record)
+        if isinstance(forward := runner.model.forward, ReplayedTarget):
+            self._run_dummy(1)  # What a model makes on first use must not be on a tape.
+            self._run_dummy(forward.rows)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(
             language_model=self.compilation_config.compilation_time, encoder=0.0
         )
 
-    def _record_lone_requests(self) -> None:
-        runner, deadline = self.model_runner, time.monotonic() + _RECORDING_SECONDS
+    def _run_dummy(self, rows: int) -> None:
+        """The target alone. vLLM's own dummy run would also sample and draft."""
+        runner, step = self.model_runner, SchedulerOutput.make_empty()
+        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"dummy": rows}, rows
         runner.kv_connector.set_disabled(True)
-        for rows in range(1, min(runner.decode_query_len, runner.max_num_tokens) + 1):
-            step = SchedulerOutput.make_empty()
-            step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"dummy": rows}, rows
-            runner.execute_model(step, dummy_run=True)
-            runner.execute_model_state = None
-            if time.monotonic() > deadline:
-                break
+        runner.execute_model(step, dummy_run=True)
+        runner.execute_model_state = None
         runner.kv_connector.set_disabled(False)

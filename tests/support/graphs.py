@@ -41,9 +41,7 @@ def use_graph_stand_in(monkeypatch):
     warm_up = CpuWorker.compile_or_warm_up_model
 
     def recorded_launch(kernel, *args, **kwargs):
-        with tape.paused():
-            launch(kernel, *args, **kwargs)
-        tape.note_launch(partial(launch, kernel, *args, **kwargs), args)
+        tape.launch(partial(launch, kernel, *args, **kwargs), args)
 
     def with_graphs(config):
         update_config(config)

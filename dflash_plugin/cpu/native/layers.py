@@ -8,6 +8,7 @@ import torch
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
+    Rows,
     as_float32,
     exp,
     helper,
@@ -19,6 +20,10 @@ from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.rows import WIDE, copy, dot, share
 
 _PARALLEL = 4096  # Elements, below which a second thread costs more than it saves.
+
+
+def _serial(rows: torch.Tensor) -> int:
+    return _PARALLEL * len(rows) // max(rows.numel(), 1)
 
 
 @helper
@@ -49,7 +54,7 @@ def rotate_head(x: Floats, cos_sin: Floats, half: int, neox: int) -> None:
 @Kernel
 def _rms_norm(
     thread: int, threads: int, out: Floats, summed: Floats, x: Floats, residual: Floats,
-    weight: Floats, outer: int, inner: int, size: int, outer_stride: int, inner_stride: int,
+    weight: Floats, outer: Rows, inner: int, size: int, outer_stride: int, inner_stride: int,
     weight_stride: int, eps: float,
 ) -> None:  # fmt: skip
     values = scratch_floats(size)
@@ -72,20 +77,22 @@ def rms_norm(
     out = torch.empty(x.shape, dtype=x.dtype)
     summed = None if residual is None else torch.empty(x.shape, dtype=x.dtype)
     if x.numel():
-        rows = x if x.dim() == 3 else x.reshape(x.shape[0] if x.dim() > 1 else 1, -1, x.shape[-1])
+        rows = x[0] if x.dim() > 2 and len(x) == 1 and weight.dim() == 1 else x  # Transformers'.
+        if rows.dim() != 3:
+            rows = rows.reshape(len(rows) if rows.dim() > 1 else 1, -1, x.shape[-1])
         rows = rows if rows.stride(2) == 1 else rows.contiguous()
         _rms_norm(
             out, summed, rows, residual if residual is None else residual.contiguous(), weight,
             *rows.shape, *rows.stride()[:2], weight.stride(0) * (weight.dim() == 2), eps,
-            parallel=x.numel() > _PARALLEL,
+            serial_rows=_serial(rows),
         )  # fmt: skip
     return out if summed is None else (out, summed)
 
 
 @Kernel
 def _rotate(
-    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: int, heads: int,
-    token_stride: int, head_stride: int, width: int, neox: int,
+    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: Rows,
+    heads: int, token_stride: int, head_stride: int, width: int, neox: int,
 ) -> None:  # fmt: skip
     for token in share(tokens, thread, threads):
         angles = cos_sin + positions[token] * width
@@ -107,13 +114,13 @@ def rotate(
         if x is not None and x.numel():
             heads = x.view(positions.shape[0], -1, head_size)
             sizes = (*heads.shape[:2], *heads.stride()[:2], cos_sin.shape[1])
-            _rotate(heads, positions, cos_sin, *sizes, neox, parallel=x.numel() > _PARALLEL)
+            _rotate(heads, positions, cos_sin, *sizes, neox, serial_rows=_serial(heads))
 
 
 @Kernel
 def _rotate_halves(
     thread: int, threads: int, out: Floats, x: Floats, cos: Floats, sin: Floats, heads: int,
-    tokens: int, size: int, head_stride: int, token_stride: int,
+    tokens: Rows, size: int, head_stride: int, token_stride: int,
 ) -> None:  # fmt: skip
     angles, values = scratch_floats(size), scratch_floats(size)
     for token in share(tokens, thread, threads):
@@ -130,14 +137,14 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
     _rotate_halves(
-        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], parallel=x.numel() > _PARALLEL
+        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], serial_rows=_serial(out[0])
     )
     return out.transpose(1, 2)
 
 
 @Kernel
 def _silu_and_mul(
-    thread: int, threads: int, out: Floats, x: Floats, rows: int, size: int, stride: int
+    thread: int, threads: int, out: Floats, x: Floats, rows: Rows, size: int, stride: int
 ) -> None:
     whole = size - size % WIDE
     for row in share(rows, thread, threads):
@@ -153,6 +160,6 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
     rows = as_rows(x)
     _silu_and_mul(
-        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), parallel=x.numel() > _PARALLEL
+        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), serial_rows=_serial(rows)
     )
     return out
