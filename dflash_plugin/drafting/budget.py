@@ -42,8 +42,7 @@ class _DraftRecord:
         memory = 3 if self.gain < _CLEAR_LOSS else min(self._judged, _MEMORY)  # A rest stales it.
         self.gain += requests / (requests + memory) * (gain - self.gain)
         self._judged += requests
-        if self.gain < _CLEAR_LOSS:
-            self.rest = min(int(-self.gain / _RETRY_SHARE), _LONGEST_REST)
+        self.rest = min(int(-self.gain / _RETRY_SHARE), _LONGEST_REST) * (self.gain < _CLEAR_LOSS)
 
 
 class Budget:
@@ -70,11 +69,8 @@ class Budget:
         record = self._records[requests.bit_length()]
         record.steps += 1
         owners, tokens, extra = self._ranked(probs, contexts, rows)
-        if record.steps <= len(_FIRST_ROWS) and self.costs.observations < 64:
-            return np.bincount(owners[: _FIRST_ROWS[record.steps - 1]], minlength=requests)
-
         is_due = record.gain <= _CLEAR_GAIN or record.steps % _JUDGE_EVERY == 0
-        judges = draft_seconds > 0 and is_due
+        judges = draft_seconds > 0 and is_due and self.costs.observations > 0
         judges = judges and record.note_cost(self.costs.of_seconds(draft_seconds) / requests)
         base = self.costs.of(Load(requests, context, context, requests))
         rates = tokens / (extra + (base + record.cost * requests * (draft_seconds > 0)))
@@ -83,7 +79,9 @@ class Budget:
             _, tokens, extra = self._ranked(probs_without_draft(), contexts, rows)
             record.note_gain(rates[count] / (tokens / (extra + base)).max() - 1, requests)
         probe, phase = divmod(record.steps, _PROBE_EVERY)
-        if phase == 0:  # More and fewer in turn, or a wrong cost would stay wrong.
+        if record.steps <= len(_FIRST_ROWS):
+            count = _FIRST_ROWS[record.steps - 1]
+        elif phase == 0:  # More and fewer in turn, or a wrong cost would stay wrong.
             count = max(count + max(_PROBE_ROWS, requests // 8) * (-1) ** probe, 0)
         return np.bincount(owners[:count], minlength=requests)
 

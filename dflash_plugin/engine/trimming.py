@@ -43,7 +43,7 @@ class Trimmer:
         proposer, counts = self._proposer, step.num_scheduled_tokens
         decoding = [r for r, n in counts.items() if r in drafts or (n == 1 and r in known)]
         proposer.runs_draft = True
-        if not decoding:
+        if not (decoding or step.scheduled_new_reqs):
             self._running = None
             return step
         states = [known.get(request, -1) for request in decoding]
@@ -52,7 +52,7 @@ class Trimmer:
         wants_draft = True
         if self._budget:
             widths, wants_draft = self._agree(*self._choose(self._budget, step, states, widths))
-        elif self._builder:
+        elif self._builder and decoding:
             widths = np.count_nonzero(self._offered(states, widths), 1).tolist()
 
         step = copy.copy(step)  # The scheduler keeps its own.
@@ -87,7 +87,7 @@ class Trimmer:
         contexts = [self._lengths.item(state) / 1000 for state in states]
         reserved = sum(map(len, step.scheduled_spec_decode_tokens.values()))
         rows = step.total_num_scheduled_tokens - reserved
-        if proposer.has_proposed:
+        if proposer.has_proposed and states:
             probs = self._offered(states, widths)
 
             def looked_up() -> np.ndarray:

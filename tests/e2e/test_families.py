@@ -49,6 +49,7 @@ def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
                 wanted.outputs[0].cumulative_logprob, abs=2e-3
             )
         assert e.tokens_per_step(outputs) >= 2
+        assert not e.said("which is slower")  # No tape was given up.
         assert max(e.widths(outputs[0])) == (
             DEPTH if family.startswith("hybrid") else TREES["tree_nodes"]
         )
