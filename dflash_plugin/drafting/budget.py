@@ -77,12 +77,15 @@ class Budget:
         count = int(rates.argmax())
         if judges:
             _, tokens, extra = self._ranked(probs_without_draft(), contexts, rows)
-            record.note_gain(rates[count] / (tokens / (extra + base)).max() - 1, requests)
+            record.note_gain(float(rates[count] / (tokens / (extra + base)).max()) - 1, requests)
         probe, phase = divmod(record.steps, _PROBE_EVERY)
-        if record.steps <= len(_FIRST_ROWS):
+        probe_rows = max(_PROBE_ROWS, requests // 8)
+        if judges and record.rest:  # There may be no other nodes to measure until the next retry.
+            count = max(count, probe_rows)
+        elif record.steps <= len(_FIRST_ROWS):
             count = _FIRST_ROWS[record.steps - 1]
         elif phase == 0:  # More and fewer in turn, or a wrong cost would stay wrong.
-            count = max(count + max(_PROBE_ROWS, requests // 8) * (-1) ** probe, 0)
+            count = max(count + probe_rows * (-1) ** probe, 0)
         return np.bincount(owners[:count], minlength=requests)
 
     def _ranked(

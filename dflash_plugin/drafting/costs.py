@@ -15,7 +15,7 @@ _FIXED = 4  # Features before the knees.
 _DECAY = 0.999
 _LEVEL_WEIGHT = 0.05  # Of a step's own time, beside its ratio to the last one's.
 _USUAL_JITTER = 0.15  # A larger surprise between neighbours is more likely a stall.
-_FIRST_STEPS = 32  # Each of these is followed by a fit.
+_FIRST_STEPS = 32  # All are fitted afresh after each, as a stall shows only in hindsight.
 _REFIT_SECONDS = 0.4
 
 
@@ -84,12 +84,14 @@ class StepCosts:
 
     def _fit(self) -> None:
         steps = np.array(self._unfitted)
-        self._unfitted, self._unfitted_seconds = self._unfitted[-1:], 0.0
+        is_early = self.observations <= _FIRST_STEPS
+        if self.observations >= _FIRST_STEPS:
+            self._unfitted, self._unfitted_seconds = self._unfitted[-1:], 0.0
         # With the right weights, each of these rows would sum to one.
         levels = np.hstack([steps[:, 1:-1], _beyond_knees(steps[:, -1])]) / steps[:, :1]
         changes = np.diff(levels, axis=0)
         changes /= np.hypot(1, changes @ self._weights / _USUAL_JITTER)[:, None]
-        levels, decay = levels[-max(len(changes), 1) :], _DECAY ** len(changes)
+        levels, decay = (levels, 0) if is_early else (levels[1:], _DECAY ** len(changes))
         self._gram = decay * self._gram + changes.T @ changes + _LEVEL_WEIGHT * levels.T @ levels
         self._moments = decay * self._moments + _LEVEL_WEIGHT * levels.sum(0)
         ridge = 1e-4 * self._gram.diagonal() + 1e-9

@@ -108,5 +108,6 @@ class Trimmer:
         """Ranks time steps differently, so the first one's choice holds."""
         if self._ranks.world_size == 1:
             return widths, runs_draft
-        *widths, choice = self._ranks.broadcast(torch.tensor([*widths, runs_draft]), 0).tolist()
+        own = torch.tensor([*widths, int(runs_draft)])
+        *widths, choice = self._ranks.broadcast(own, src=0).tolist()
         return widths, bool(choice)

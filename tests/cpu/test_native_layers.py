@@ -10,9 +10,7 @@ from dflash_plugin.cpu.native import fixed_point, layers, sampling, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.matmul import PackedLinear
-from dflash_plugin.cpu.native.shortlist import PackedShortlist
 from dflash_plugin.drafting.calibration import Calibration
-from dflash_plugin.drafting.shortlist import Shortlist
 from dflash_plugin.drafting.texts import Texts
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -63,19 +61,6 @@ def test_fixed_point_does_not_overflow_and_keeps_a_bad_row_to_itself(depth):
     wanted = values.float().outer(values[:6].float()) * depth
     torch.testing.assert_close(got[:-2], wanted, atol=0, rtol=1e-5)
     assert not got[-2:].isfinite().any()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_packed_shortlist_follows_the_portable_one(dtype):
-    torch.manual_seed(0)
-    head, hidden = torch.randn(2000, 48).to(dtype), torch.randn(3, 48).to(dtype)
-    packed, portable = (kind(head, 1000, 2000, 4000) for kind in (PackedShortlist, Shortlist))
-    for tokens in torch.randint(4500, (5, 300), dtype=torch.int32):
-        packed.admit(tokens)
-        for token in tokens:  # Of two that share a place, the later stays.
-            portable.admit(token[None])
-        assert torch.equal(packed.rows, portable.rows)
-        close(packed.logits(hidden).to(dtype), hidden.float() @ head[packed.rows].float().T)
 
 
 @settings(max_examples=30)

@@ -27,9 +27,11 @@ def test_the_packed_shortlist_follows_the_gathered_one(dtype):
     torch.manual_seed(0)
     head, hidden = torch.randn(3001, 36).to(dtype), torch.randn(7, 36).to(dtype)
     packed, gathered = (kind(head, 3000, 3001, 9000) for kind in (PackedShortlist, Shortlist))
-    for tokens in torch.randint(9500, (300, 1), dtype=torch.int32):
+    for tokens in torch.randint(9500, (10, 300), dtype=torch.int32):
         packed.admit(tokens)
-        gathered.admit(tokens)
+        for token in tokens:  # Of two that share a place, the later stays.
+            gathered.admit(token[None])
     assert torch.equal(packed.rows, gathered.rows) and packed.rows.max() > 2000
     expected = hidden.float() @ head[packed.rows].float().T
-    torch.testing.assert_close(packed.logits(hidden), expected, atol=1e-4, rtol=1e-4)
+    error = 4e-3 if dtype == torch.bfloat16 else 1e-4  # Fixed point's; the logits reach 25.
+    torch.testing.assert_close(packed.logits(hidden), expected, atol=error, rtol=1e-4)

@@ -170,6 +170,19 @@ def test_a_schedule_by_batch_size():
         )
 
 
+def test_reserved_rows_do_not_keep_a_crowd_waiting():
+    """With 31 nodes reserved for each, only 32 requests would fit in a step."""
+    pair, sizes = tiny_pair("dense"), []
+    limits = {"max_num_seqs": 48, "max_num_batched_tokens": 1024}
+    with engine(pair.target, dflash(pair.draft, {}), **limits) as e:
+        prepare = e.runner.prepare_attn
+        e.runner.prepare_attn = lambda batch: (sizes.append(batch.num_reqs), prepare(batch))[1]
+        outputs = e.generate(PROMPTS[2:3] * 48, greedy(80))
+        assert max(sizes) == 48
+        assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == 1
+        assert_greedy(pair.target, outputs[-1])
+
+
 def test_fp8_cache():
     pair = tiny_pair("dense")
     with engine(pair.target, kv_cache_dtype="fp8") as e:
