@@ -75,7 +75,8 @@ class TreeRunner(GPUModelRunner):
         )
         for request in scheduler_output.scheduled_new_reqs:
             state, params = self.req_states.req_id_to_index[request.req_id], request.sampling_params
-            self.trimmer.limits[state] = 0 if params is None or _opts_out(params) else nodes
+            limit = 0 if params is None or _opts_out(params) else nodes
+            self.trimmer.add_request(state, limit, params)
             if self.tree_attention and params is not None:
                 if reason := self._reads_history(state, params):
                     logger.info_once(f"dflash-plugin verifies chains for requests with {reason}.")

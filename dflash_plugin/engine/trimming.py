@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import torch
+from vllm import SamplingParams
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.states import RequestState
@@ -21,7 +22,9 @@ from dflash_plugin.engine.proposer import Proposer
 class Trimmer:
     def __init__(self, proposer: Proposer, requests: RequestState) -> None:
         self._proposer, self._requests = proposer, requests
-        self.limits = [0] * proposer.max_num_reqs  # By state index.
+        # By state index: the most nodes; and the length and the tokens that end the text.
+        self._limits = [0] * proposer.max_num_reqs
+        self._ends: list[tuple[int, set[int | None]]] = [(0, set())] * proposer.max_num_reqs
         # Reading a GPU's probabilities would stall it; vLLM's adaptive verification cuts there.
         is_cpu = proposer.device.type == "cpu"
         self._limit_on_arrival = 0 if is_cpu else proposer.trees.nodes
@@ -32,7 +35,27 @@ class Trimmer:
         if self._builder:
             self._probs = proposer.trees.probs.numpy()
             self._lengths = proposer.texts.lengths.numpy()
+            self._tokens = proposer.texts.tokens.numpy()
             self._copy_chances = self._builder.calibration.copy_chances.numpy()
+
+    def add_request(self, state: int, nodes: int, params: SamplingParams | None) -> None:
+        self._limits[state] = nodes
+        if params is not None:
+            room = params.max_tokens or self._proposer.max_model_len
+            stops = {params.eos_token_id, *(params.stop_token_ids or ())}
+            self._ends[state] = (int(self._requests.prompt_len.np[state]) + room, stops)
+
+    def _limit(self, state: int) -> int:
+        """Asynchronous scheduling runs a step beyond a text's end, and no node pays there."""
+        if state < 0:
+            return self._limit_on_arrival
+        if not self._budget:
+            return self._limits[state]
+        length, (end, stops) = self._lengths.item(state), self._ends[state]
+        if length >= end or length > self._tokens.shape[1]:
+            return 0
+        has_stopped = self._tokens.item(state, length - 1) in stops
+        return 0 if has_stopped else min(self._limits[state], end - length - 1)
 
     def ignore_this_step(self) -> None:
         """Its time is not what such a step costs."""
@@ -47,7 +70,7 @@ class Trimmer:
             self._running = None
             return step
         states = [known.get(request, -1) for request in decoding]
-        limits = [self.limits[s] if s >= 0 else self._limit_on_arrival for s in states]
+        limits = list(map(self._limit, states))
         widths = [min(len(drafts.get(r, ())), n) for r, n in zip(decoding, limits, strict=True)]
         wants_draft = True
         if self._budget:
@@ -64,7 +87,7 @@ class Trimmer:
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
 
         if len(decoding) == len(counts) and not any(limits) and -1 not in states:
-            step.skip_drafts = True  # Everyone has opted out.
+            step.skip_drafts = True  # Everyone has opted out, or is done.
         elif proposer.options.lookup and proposer.dp_size == 1:
             proposer.runs_draft = wants_draft
         else:  # Data-parallel ranks skip only if all of them want to.

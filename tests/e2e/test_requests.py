@@ -178,9 +178,20 @@ def test_reserved_rows_do_not_keep_a_crowd_waiting():
         prepare = e.runner.prepare_attn
         e.runner.prepare_attn = lambda batch: (sizes.append(batch.num_reqs), prepare(batch))[1]
         outputs = e.generate(PROMPTS[2:3] * 48, greedy(80))
-        assert max(sizes) == 48
+        assert sizes[2:5] == [48] * 3
         assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == 1
         assert_greedy(pair.target, outputs[-1])
+
+
+def test_the_budget_verifies_nothing_beyond_a_texts_end():
+    pair = tiny_pair("dense")
+    with engine(pair.target, dflash(pair.draft, {})) as e:
+        for tokens in range(20, 28):
+            (output,) = e.generate(PROMPTS[2:], greedy(tokens))
+            assert_greedy(pair.target, output)
+            assert 1 + sum(e.step_lengths(output)) == tokens
+            assert max(e.widths(output)) > 0
+            assert not any(e.widths(output)[len(e.step_lengths(output)) :])
 
 
 def test_fp8_cache():
