@@ -20,6 +20,10 @@ _MAX_TOKENS = 256  # Beyond this, Python is a small part of a step.
 _FEW_ROWS = 16
 
 
+def are_equal(replayed: Any, result: Any) -> bool:
+    return all(map(torch.equal, tree_leaves(replayed), tree_leaves(result)))
+
+
 class Replayed:
     """`function`, replayed for calls with equal keys. A key of None runs it as it is.
 
@@ -31,12 +35,12 @@ class Replayed:
         function: Callable[..., Any],
         key_of: Callable[..., Hashable],
         on_record: Callable[[], None],
+        patience: Callable[[Any], int] = lambda _: 0,  # A new key's calls before one is recorded.
     ) -> None:
         self._function, self._key_of, self._on_record = function, key_of, on_record
         self._tapes: dict[Hashable, tuple[Tape, Any]] = {}
         self._is_on, self._is_checked = True, False
-        # Calls with a new key that run as they are, before one is recorded.
-        self.patience: Callable[[Any], int] = lambda _: 0
+        self._patience = patience
         self._misses: Counter[Hashable] = Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +48,7 @@ class Replayed:
         if key is None:
             return self._function(*args, **kwargs)
         if key not in self._tapes:
-            if self._misses[key] >= self.patience(key):
+            if self._misses[key] >= self._patience(key):
                 return self._record(key, args, kwargs)
             if len(self._misses) > 8 * _MAX_TAPES:
                 self._misses.clear()
@@ -74,7 +78,7 @@ class Replayed:
         self._on_record()
         self._is_checked = True
         result = self._function(*args, **kwargs)
-        if not all(map(torch.equal, tree_leaves(replayed), tree_leaves(result))):
+        if not are_equal(replayed, result):
             self._turn_off("a replay differed from a real run")
         return result
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils._pytree import tree_leaves
 from vllm.forward_context import get_forward_context
 
-from dflash_plugin.cpu.replay import places_of
+from dflash_plugin.cpu.replay import are_equal, places_of
 from dflash_plugin.cpu.shrinking import ShrinkingTape
 from dflash_plugin.cpu.tape import Arena, Step, Unrecordable
 from dflash_plugin.engine.log import logger
@@ -87,7 +85,7 @@ class ReplayedTarget:
         self._on_record()
         self._unchecked.remove(kind)
         result = self._forward(*args, **kwargs)
-        if not all(map(torch.equal, tree_leaves(replayed), tree_leaves(result))):
+        if not are_equal(replayed, result):
             self._turn_off("a replay differed from a real run")
         return result
 

@@ -90,8 +90,9 @@ class CpuWorker(CPUWorker):
             runner.model.forward = self._replayed_target(runner.model.forward, key)
         if is_ours:
             proposer = runner.speculator
-            proposer.draft = Replayed(proposer.draft, int, self._on_record)
-            proposer.draft.patience = lambda requests: _PATIENCE * (requests > _FEW_REQUESTS)
+            proposer.draft = Replayed(
+                proposer.draft, int, self._on_record, lambda n: _PATIENCE * (n > _FEW_REQUESTS)
+            )
             proposer.look_up = Replayed(proposer.look_up, int, self._on_record)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
@@ -104,9 +105,10 @@ class CpuWorker(CPUWorker):
 
     def _replayed_target(self, forward: Callable, key: Callable[..., Hashable]) -> Callable:
         runner, lone_rows = self.model_runner, self.model_runner.decode_query_len
-        by_shape = Replayed(forward, key, self._on_record)
         # A lone request's shapes must not look costly while they wait, or the budget avoids them.
-        by_shape.patience = lambda shape: _PATIENCE * (shape[0] > lone_rows)
+        by_shape = Replayed(
+            forward, key, self._on_record, lambda shape: _PATIENCE * (shape[0] > lone_rows)
+        )
         rows = next((n for n in PRIMES if n <= runner.max_num_tokens), None)
         if rows is None or self.parallel_config.data_parallel_size > 1:  # No dummy runs alone.
             return by_shape

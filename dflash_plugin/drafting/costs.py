@@ -70,9 +70,9 @@ class StepCosts:
         return by_rows[rows : rows + most + 1] - by_rows[rows]
 
     def of_seconds(self, seconds: float) -> float:
-        """At the machine's present pace."""
+        """At the machine's present pace. A step must have been observed."""
         paces = [took / self.of(load) for load, took in self._latest]
-        return seconds / median(paces or [1.0])
+        return seconds / median(paces)
 
     def observe(self, load: Load, seconds: float) -> None:
         self._latest.append((load, seconds))
