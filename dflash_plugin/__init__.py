@@ -4,12 +4,13 @@ vLLM imports this module in every process and only logs a failure, so it holds t
 points and imports nothing heavy.
 """
 
-from dflash_plugin.compatibility import require_supported_vllm
+from dflash_plugin.compatibility import can_attach
 
 
 def register() -> None:
     """Entry point `dflash` in `vllm.general_plugins`."""
-    require_supported_vllm()
+    if not can_attach():
+        return
     from dflash_plugin.engine.registration import register_with_vllm
 
     register_with_vllm()
@@ -17,7 +18,8 @@ def register() -> None:
 
 def cpu_platform() -> str | None:
     """Entry point `dflash_cpu` in `vllm.platform_plugins`."""
-    require_supported_vllm()
+    if not can_attach():
+        return None
     from dflash_plugin.cpu.activation import activate
 
     return activate()

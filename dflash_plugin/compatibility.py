@@ -1,5 +1,7 @@
 """The vLLM versions that this package works with. It imports none of them."""
 
+import logging
+from functools import cache
 from importlib import metadata
 
 SUPPORTED_VLLM = "0.35"
@@ -19,7 +21,11 @@ def vllm_fault() -> str | None:
     )
 
 
-def require_supported_vllm() -> None:
-    """vLLM would log an exception from a platform plugin and carry on, so this exits."""
-    if fault := vllm_fault():
-        raise SystemExit(fault)
+@cache
+def can_attach() -> bool:
+    """Beside another vLLM, this warns once. That vLLM must still serve, as it would without us."""
+    fault = vllm_fault()
+    if fault:
+        # vLLM gives handlers only to loggers under its own name.
+        logging.getLogger("vllm.dflash_plugin").warning("dflash-plugin is not active. %s", fault)
+    return fault is None

@@ -11,7 +11,7 @@ from typing import Any
 
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.drafting.options import Options, parse_options
+from dflash_plugin.drafting.options import check_options
 
 
 def number(
@@ -39,7 +39,7 @@ def speculative_settings(text: str) -> dict[str, Any]:
             settings.get("speculator_options", {}), dict
         ):
             raise ValueError("it and its speculator_options must be JSON objects")
-        parse_options(settings.get("speculator_options"), Options())
+        check_options(settings.get("speculator_options"))
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
     return settings

@@ -18,6 +18,7 @@ from dflash_plugin.cpu.native.attention import paged_attention, write_cache
 class PagedBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     holds_buffers_only = True  # So metadata that was built for one step serves the next.
+    supports_draft_decode_metadata_update = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -29,6 +30,9 @@ class PagedBuilder(AttentionMetadataBuilder):
         # A GPU's builders would overrun their buffers, so this holds their callers to the limit.
         assert common_attn_metadata.num_reqs <= self._capacity
         return common_attn_metadata
+
+    def update_draft_decode_metadata(self, metadata: CommonAttentionMetadata) -> None:
+        """It holds nothing that is derived from its buffers."""
 
 
 class PagedImpl(AttentionImpl):

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native import layers
 from dflash_plugin.cpu.native.fixed_point import pack
-from dflash_plugin.engine.model.dflash2 import convolve_blocks
+from dflash_plugin.engine.draft.model.dflash2 import convolve_blocks
 
 
 def _norm(module: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:

@@ -22,12 +22,10 @@ from dflash_plugin.cpu.native import (
     sampling,
     truncation,
 )
-from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.ops import use_native_ops
 from dflash_plugin.cpu.native.shortlist import PackedShortlist
-from dflash_plugin.drafting.trees import TreeBuilder
-from dflash_plugin.engine.head import DraftHead
+from dflash_plugin.engine.draft.head import DraftHead
 
 _RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
 _TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton"
@@ -150,9 +148,7 @@ def _sort_and_cut(logits: Any, k: Any, p: Any, has_topp_only_rows: bool = True) 
 
 def _native_overrides() -> dict[str, Any]:
     use_native_ops()
-    TreeBuilder.calibration_class = NativeCalibration
     DraftHead.shortlist_class = PackedShortlist
-    DraftHead.rank = staticmethod(truncation.rank_logits)
     overrides: dict[str, Any] = {}
     for name, kernel in KERNELS.items():
         overrides[name] = _InPlaceOfKernel(kernel, resolve_obj_by_qualname(name))

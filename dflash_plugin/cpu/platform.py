@@ -81,3 +81,17 @@ class PortableCpuPlatform(CpuPlatform):
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # Ranks may share one node.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # OpenMP hangs after a fork.
+
+
+class RehearsalPlatform(PortableCpuPlatform):
+    """The plugin takes its GPU's defaults, worker and start-up, so that tests can run them."""
+
+    rehearses_gpu = True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from dflash_plugin.engine.config import GPU_WORKER
+
+        if vllm_config.parallel_config.worker_cls == GPU_WORKER:
+            vllm_config.parallel_config.worker_cls = "dflash_plugin.cpu.rehearsal.RehearsalWorker"
+        super().check_and_update_config(vllm_config)

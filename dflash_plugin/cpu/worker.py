@@ -55,11 +55,13 @@ class CpuWorker(CPUWorker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
+        self.model_runner = self.choose_runner()
+
+    def choose_runner(self) -> GPUModelRunner:
         spec = self.speculative_config
-        is_ours = spec is not None and isinstance(spec.speculator_config, PluginConfig)
-        self.model_runner = (TreeRunner if is_ours else GPUModelRunner)(
-            self.vllm_config, self.device
-        )
+        if spec is not None and isinstance(spec.speculator_config, PluginConfig):
+            return TreeRunner(self.vllm_config, self.device)
+        return GPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
@@ -67,33 +69,27 @@ class CpuWorker(CPUWorker):
         operators.supply_gated_delta()
         runner = self.model_runner
         models = torch.nn.ModuleList(filter(None, [runner.get_model(), runner.get_draft_model()]))
-        has_experts = modules.pack_experts(models)
-        if self.compilation_config.mode:  # The user has asked torch.compile for the layers.
-            return
-        modules.make_native(models, frees_weights=self.lora_config is None)
-        config = self.model_config
-        if (
-            uses_native_kernels()
-            and not config.enforce_eager
-            and self.parallel_config.world_size == 1
-        ):
-            is_static = not (
-                has_experts or config.use_mla or is_recurrent(config) or self.lora_config
-            )
-            self._replay_steps(includes_target=is_static)
+        self._has_experts = modules.pack_experts(models)
+        if not self.compilation_config.mode:  # Or the user has asked torch.compile for the layers.
+            modules.make_native(models, frees_weights=self.lora_config is None)
 
-    def _replay_steps(self, includes_target: bool) -> None:
-        runner = self.model_runner
+    def _can_replay(self) -> bool:
+        is_eager = self.model_config.enforce_eager or self.compilation_config.mode
+        return uses_native_kernels() and not is_eager and self.parallel_config.world_size == 1
+
+    def _replay_steps(self) -> None:
+        runner, config = self.model_runner, self.model_config
         is_ours = isinstance(runner, TreeRunner)
         key = partial(forward_key, runner.decode_query_len)
-        if includes_target:
+        if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             runner.model.forward = self._replayed_target(runner.model.forward, key)
         if is_ours:
             proposer = runner.speculator
             proposer.draft = Replayed(
                 proposer.draft, int, self._on_record, lambda n: _PATIENCE * (n > _FEW_REQUESTS)
             )
-            proposer.look_up = Replayed(proposer.look_up, int, self._on_record)
+            proposer.chooser.look_up = Replayed(proposer.chooser.look_up, int, self._on_record)
+            proposer.context.write = replayed_on_rows(proposer.context.write, self._on_record)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
@@ -112,7 +108,7 @@ class CpuWorker(CPUWorker):
         rows = next((n for n in PRIMES if n <= runner.max_num_tokens), None)
         if rows is None or self.parallel_config.data_parallel_size > 1:  # No dummy runs alone.
             return by_shape
-        lengths = (1, lone_rows) if getattr(runner, "tree_attention", None) else ()
+        lengths = (1, lone_rows) if getattr(runner, "tree_layers", None) else ()
         return ReplayedTarget(forward, by_shape, rows, lengths, self._on_record)
 
     def determine_available_memory(self) -> int:
@@ -144,9 +140,10 @@ class CpuWorker(CPUWorker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
         runner = self.model_runner
-        if isinstance(getattr(runner.speculator, "draft", None), Replayed):
-            context = runner.speculator.context  # It is made with the caches, after the model.
-            context.write = replayed_on_rows(context.write, self._on_record)
+        if isinstance(runner, TreeRunner):
+            runner.prove_trees()  # A tape would keep the tree kernel, right or wrong.
+        if self._can_replay():
+            self._replay_steps()
         if isinstance(forward := runner.model.forward, ReplayedTarget):
             self._run_dummy(1)  # What a model makes on first use must not be on a tape.
             self._run_dummy(forward.rows)

@@ -2,11 +2,13 @@
 
 import torch
 
-from dflash_plugin.drafting.texts import NEVER, Texts
+from dflash_kernels.judge_guesses import judge_guesses
+from dflash_kernels.ledger import NEVER
+from dflash_plugin.drafting.texts import Texts
 
-_WINDOW = 128  # First tokens judged at a time.
+_WINDOW = 128  # The fewest first tokens that are judged at a time.
 _LOWEST_RATE = 0.08
-_PAUSE = 512  # Draft passes between windows.
+_PAUSE = 512  # Draft passes between verdicts.
 
 CAUSES = (
     "Likely causes: prompts sent without the chat template; a thinking mode that the draft was not "
@@ -21,34 +23,53 @@ class AcceptanceAlarm:
 
     def __init__(self, texts: Texts) -> None:
         self._texts = texts
-        device, rows = texts.lengths.device, len(texts.lengths) + 1
-        self._guesses = torch.zeros(rows, dtype=torch.int64, device=device)
-        self._guessed_at = torch.full((rows,), NEVER, dtype=torch.int32, device=device)
-        self._counts = torch.zeros(2, dtype=torch.int64, device=device)  # Hits, guesses.
-        self._seen = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
-        self._pause = 0.0
-        self.has_judged = False
+        device = texts.lengths.device
+        self._guesses = torch.zeros_like(texts.lengths, dtype=torch.int64)
+        self._guessed_at = torch.empty_like(texts.lengths, dtype=torch.int32)
+        self._counts = torch.empty(2, dtype=torch.int64, device=device)  # Hits, guesses.
+        self._host_counts = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self.reset()
 
-    def forget(self, state: int) -> None:
-        self._guessed_at[state] = NEVER
-
-    def observe(self, drafting: torch.Tensor, guesses: torch.Tensor) -> float | None:
-        """Call after each draft pass. Returns the rate, once, if it is near zero."""
-        if self._pause > 0:
-            self._pause -= 1
-            return None
-        lengths, at = self._texts.lengths[drafting], self._guessed_at[drafting]
-        known = (drafting >= 0) & (at < lengths)
-        hit = known & (self._texts.tokens[drafting, at * known] == self._guesses[drafting])
-        self._counts += torch.stack([hit, known]).sum(1)
-        self._guesses[drafting], self._guessed_at[drafting] = guesses, lengths
-
-        # The copy is not awaited, so on a GPU these counts are a step or two old.
-        hits, total = self._seen.copy_(self._counts, non_blocking=True).tolist()
-        if total < _WINDOW:
-            return None
+    def reset(self) -> None:
+        self._guessed_at.fill_(NEVER)
         self._counts.zero_()
-        self._seen.copy_(self._counts, non_blocking=True)
-        is_near_zero = hits < _LOWEST_RATE * total
-        self.has_judged, self._pause = True, float("inf") if is_near_zero else _PAUSE
-        return hits / total if is_near_zero else None
+        self._judged_hits = 0
+        self._judged_guesses = 0
+        self._pause = 0
+        self._has_sounded = False
+
+    @property
+    def has_judged(self) -> bool:
+        return self._judged_guesses > 0
+
+    def forget_request(self, req_idx: int) -> None:
+        self._guessed_at[req_idx].fill_(NEVER)  # An assignment would make the host wait for a GPU.
+
+    def record(self, drafting: torch.Tensor, guesses: torch.Tensor) -> None:
+        """Part of the draft pass, and so of its graph."""
+        judge_guesses(
+            counts=self._counts,
+            last_guesses=self._guesses,
+            guessed_at=self._guessed_at,
+            guesses=guesses,
+            drafting=drafting,
+            history=self._texts.tokens,
+            lengths=self._texts.lengths,
+        )
+
+    def poll(self) -> float | None:
+        """Call after each draft pass. Returns the rate of hits, once, if it is near zero."""
+        self._pause -= 1
+        if self._pause > 0 or self._has_sounded:
+            return None
+        # The copy is not awaited, so on a GPU these may be the counts of an earlier poll.
+        all_hits, all_guesses = self._host_counts.copy_(self._counts, non_blocking=True).tolist()
+        guesses = all_guesses - self._judged_guesses
+        if guesses < _WINDOW:
+            return None
+        rate = (all_hits - self._judged_hits) / guesses
+        self._judged_hits = all_hits
+        self._judged_guesses = all_guesses
+        self._pause = _PAUSE
+        self._has_sounded = rate < _LOWEST_RATE
+        return rate if self._has_sounded else None

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 MAX_NODES = 255
@@ -34,7 +34,8 @@ class Options:
         return Options(self.block_layout, draft_window=self.draft_window, depth=self.depth)
 
 
-CPU_DEFAULTS = Options(tree_nodes=31, lookup=True, budget="auto", draft_head="shortlist")
+PLAIN = Options()
+FULL = Options(tree_nodes=31, lookup=True, budget="auto", draft_head="shortlist")
 
 _Rule = tuple[str, Callable[[Any], bool]]
 
@@ -48,6 +49,7 @@ def _whole(low: int, high: int) -> _Rule:
 
 
 _RULES: dict[str, _Rule] = {
+    "preset": _choice("plain", "full"),
     "block_layout": _choice("auto", "block", "rows"),
     "tree_nodes": _whole(0, MAX_NODES),
     "lookup": ("true or false", lambda x: type(x) is bool),
@@ -60,8 +62,8 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def parse_options(given: Mapping[str, Any] | None, defaults: Options) -> Options:
-    """A null leaves an option at its default."""
+def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The keys that are set. A null leaves an option as the preset has it."""
     public = [key for key in _RULES if key != "depth"]
     for key, value in (given or {}).items():
         if key not in _RULES:
@@ -73,4 +75,4 @@ def parse_options(given: Mapping[str, Any] | None, defaults: Options) -> Options
         wanted, is_valid = _RULES[key]
         if value is not None and not is_valid(value):
             raise ValueError(f"speculator_options: {key} is {value!r}; it must be {wanted}.")
-    return replace(defaults, **{k: v for k, v in (given or {}).items() if v is not None})
+    return {key: value for key, value in (given or {}).items() if value is not None}

@@ -26,6 +26,9 @@ class Shortlist:
         tokens = tokens.long().clamp(max=len(self._place) - 1)  # An image's ids may lie beyond.
         self._entries[self._place[tokens]] = tokens - self._first_id
 
+    def reset(self) -> None:
+        self.admit(torch.arange(len(self.rows), device=self.rows.device) + self._first_id)
+
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """One column for each of `rows`."""
         logits = hidden.new_empty((len(hidden), len(self.rows)), dtype=torch.float32)

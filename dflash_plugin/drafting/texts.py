@@ -1,13 +1,11 @@
-"""What drafting may read of the requests. A request keeps one state index while it runs."""
+"""What drafting may read of the requests. A request keeps one row, its req_idx, while it runs."""
 
 from typing import NamedTuple
 
 import torch
 
-NEVER = 1 << 30  # A length that no text reaches.
-
 
 class Texts(NamedTuple):
-    tokens: torch.Tensor  # [states, max length]: the prompt and the output so far
-    lengths: torch.Tensor  # [states]
-    temperatures: torch.Tensor  # [states]
+    tokens: torch.Tensor  # [max_num_reqs, max length]: the prompt and the output so far
+    lengths: torch.Tensor  # [max_num_reqs]
+    temperatures: torch.Tensor  # [max_num_reqs]

@@ -1,1 +1,1 @@
-"""The adapter to vLLM: config, draft model, proposer, runner and tree attention."""
+"""The adapter to vLLM. `runner.py` has the step; `upstream.py`, all use of its internals."""

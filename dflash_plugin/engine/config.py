@@ -1,10 +1,12 @@
 """Checks the pair and settles the options, before any weight loads."""
 
+import os
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig, SpeculativeConfig
+from typing_extensions import override
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
@@ -14,13 +16,25 @@ from dflash_plugin.checkpoint.pair import check_pair
 from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
-from dflash_plugin.drafting.options import CPU_DEFAULTS, MAX_NODES, Options, parse_options
+from dflash_plugin.drafting.options import FULL, MAX_NODES, PLAIN, Options, check_options
+from dflash_plugin.engine import presets
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.registration import built_in_name
 
-_WORKER = "dflash_plugin.engine.worker.TreeWorker"
-_CROWD_ROWS = 512  # The most that a batch reserves on the CPU, down to one node for each request.
+GPU_WORKER = "dflash_plugin.engine.worker.TreeWorker"
+
+
+def is_gpu_path() -> bool:
+    """Whether to behave as on a GPU. The CPU platform can ask for that, to rehearse it."""
+    return not current_platform.is_cpu() or hasattr(type(current_platform), "rehearses_gpu")
+
+
+def proof_mode() -> str:
+    mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
+    if mode not in ("enforce", "warn"):
+        raise ValueError(f"DFLASH_PLUGIN_TREE_PROOF is {mode!r}; set it to enforce or warn.")
+    return mode
 
 
 def draft_of(spec: SpeculativeConfig) -> DraftSpec:
@@ -53,14 +67,15 @@ def _target_of(config: ModelConfig) -> TargetSpec:
 
 
 class PluginConfig(DFlashSpeculatorConfig):
-    speculator_class = "dflash_plugin.engine.proposer.Proposer"
+    speculator_class = "dflash_plugin.engine.draft.proposer.Proposer"
     supported_options = frozenset({"speculator_options"})
     adaptive_verification_uses_draft_logits = False
 
     @classmethod
+    @override
     def apply_options(cls, spec: SpeculativeConfig) -> None:
-        defaults = CPU_DEFAULTS if current_platform.is_cpu() else Options()
-        options = parse_options(spec.speculator_options, defaults)
+        given = check_options(spec.speculator_options)
+        proof_mode()  # A bad value should not wait for the weights.
         try:
             if reason := reason_in_settings(spec):
                 raise BuiltInOnly(reason)
@@ -69,34 +84,69 @@ class PluginConfig(DFlashSpeculatorConfig):
                 raise BuiltInOnly(f"selector_top_k is above {MAX_CANDIDATES}")
         except BuiltInOnly as why:
             return _hand_over(spec, str(why))
-        options = replace(options, depth=options.depth or spec.num_speculative_tokens)
+        options = _apply_preset(spec, given)
         _check_and_fit(spec, draft, options.depth)
         options = _choose_layout(spec, draft, _restrict(spec, options))
         spec.speculator_options = asdict(options)
         spec.num_speculative_tokens = _count_nodes(spec.target_model_config, options)
-        if current_platform.is_cuda():
-            spec.enable_adaptive_verification = options.budget == "auto"
+        if is_gpu_path():
+            spec.enable_adaptive_verification = False  # `adaptive.py` has the say.
             _choose_worker(spec.target_parallel_config, options)
+            if options.budget == "fixed" and "tree_nodes" not in given:
+                presets.narrow_in_gpu_crowds(spec, options.depth)
         elif options.budget == "auto":
-            _reserve_less_in_crowds(spec)
+            presets.reserve_less_in_cpu_crowds(spec)
+
+    def extend_decode_graphs(self, config: VllmConfig) -> None:
+        """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
+        compilation, depth = config.compilation_config, options_of(self.spec_config).depth
+        chosen_sizes = (
+            compilation.cudagraph_capture_sizes,
+            compilation.max_cudagraph_capture_size,
+            compilation.decode_cudagraph_capture_request_sizes,
+            compilation.max_decode_cudagraph_capture_requests,
+        )
+        if self.num_speculative_tokens <= depth or any(x is not None for x in chosen_sizes):
+            return
+        defaults = current_platform.get_cudagraph_capture_defaults(config)
+        if defaults.max_decode_requests is None:  # Or the platform counts requests already.
+            chain_reach = defaults.legacy_max_tokens // (depth + 1)
+            compilation.max_decode_cudagraph_capture_requests = chain_reach
 
     @property
+    @override
     def num_query_tokens(self) -> int:
-        return options_of(self.spec_config).depth + (not self.sample_from_anchor)
+        depth = options_of(self.spec_config).depth
+        return depth if self.sample_from_anchor else depth + 1
 
     @property
+    @override
     def prefer_dense_token_history(self) -> bool:
         """Lookup scans the history, which vLLM otherwise leaves in host memory."""
         return options_of(self.spec_config).lookup
 
 
 def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
-    ignored = " speculator_options is ignored." * bool(spec.speculator_options)
+    ignored = " speculator_options is ignored." if spec.speculator_options else ""
     logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
     config.architectures = [built_in_name(config.architectures[0])]
     spec.update_arch_()
     spec.speculator_options = None
+
+
+def _apply_preset(spec: SpeculativeConfig, given: dict[str, Any]) -> Options:
+    overrides = {"depth": spec.num_speculative_tokens, **given}
+    name = overrides.pop("preset", "plain" if is_gpu_path() else "full")
+    if name == "plain":
+        preset = PLAIN
+    elif not is_gpu_path():
+        preset = FULL
+    elif _can_use_our_worker(spec.target_parallel_config):
+        preset = presets.full_on_gpu(spec.target_model_config, overrides["depth"])
+    else:
+        preset = replace(PLAIN, draft_head=FULL.draft_head)
+    return replace(preset, **overrides)
 
 
 def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> None:
@@ -126,13 +176,6 @@ def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
                 "methods ask, and a cut or a looked-up token would bias it."
             )
         return options.plain()
-    if (
-        options.budget == "auto"
-        and current_platform.is_cuda()
-        and spec.target_model_config.enforce_eager
-    ):
-        logger.warning('dflash-plugin uses budget "fixed": on a GPU, "auto" needs CUDA graphs.')
-        return replace(options, budget="fixed")
     return options
 
 
@@ -156,25 +199,18 @@ def _count_nodes(target: ModelConfig, options: Options) -> int:
     if is_recurrent(target):  # Each slot would hold a whole state.
         return min(options.tree_nodes or options.depth, options.depth)
     if not options.tree_nodes and options.lookup and options.budget == "auto":
-        return max(options.depth, CPU_DEFAULTS.tree_nodes)  # Unused rows cost nothing.
+        return max(options.depth, FULL.tree_nodes)  # Unused rows cost nothing.
     return options.tree_nodes or options.depth
 
 
-def _reserve_less_in_crowds(spec: SpeculativeConfig) -> None:
-    """Slots count against max_num_batched_tokens even if they are cut, and keep requests out."""
-    is_lockstep = spec.target_parallel_config.data_parallel_size > 1  # vLLM forbids it there.
-    if spec.num_speculative_tokens_per_batch_size is None and not is_lockstep:
-        sizes = [1 << power for power in range(_CROWD_ROWS.bit_length() - 1)]
-        spec.num_speculative_tokens_per_batch_size = [
-            (size // 2 + 1, size, min(_CROWD_ROWS // size - 1, spec.num_speculative_tokens))
-            for size in sizes
-        ]
+def _can_use_our_worker(parallel: ParallelConfig) -> bool:
+    is_free = parallel.worker_cls in ("auto", "vllm.v1.worker.gpu_worker.Worker", GPU_WORKER)
+    return is_free and "checkpoint" not in str(parallel.distributed_executor_backend).lower()
 
 
-def _choose_worker(parallel: Any, options: Options) -> None:
-    is_free = parallel.worker_cls in ("auto", "vllm.v1.worker.gpu_worker.Worker", _WORKER)
-    if is_free and "checkpoint" not in str(parallel.distributed_executor_backend).lower():
-        parallel.worker_cls = _WORKER
+def _choose_worker(parallel: ParallelConfig, options: Options) -> None:
+    if _can_use_our_worker(parallel):
+        parallel.worker_cls = GPU_WORKER
     elif options.builds_trees:
         raise ValueError(
             f"These speculator_options need the plugin's worker, but worker_cls is "
@@ -182,4 +218,4 @@ def _choose_worker(parallel: Any, options: Options) -> None:
             "Drop that setting, or the options."
         )
     else:
-        logger.info("dflash-plugin keeps your worker, so vLLM's sampler verifies the drafts.")
+        logger.info("dflash-plugin keeps your worker, so vLLM's sampler verifies plain chains.")

@@ -1,9 +1,9 @@
 """The deployments that vLLM's own DFlash serves and we do not."""
 
-from typing import Any
+from vllm.config import SpeculativeConfig
 
 
-def reason_in_settings(spec: Any) -> str | None:
+def reason_in_settings(spec: SpeculativeConfig) -> str | None:
     from vllm.platforms import current_platform as platform
 
     parallel = spec.target_parallel_config

@@ -2,7 +2,8 @@
 
 from vllm import ModelRegistry
 
-from dflash_plugin.engine.patches import read_drafts_first
+from dflash_plugin.engine import upstream
+from dflash_plugin.engine.draft_config import configure_draft
 
 BUILT_IN = {
     "DFlashDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
@@ -20,5 +21,6 @@ def register_with_vllm() -> None:
             built_in_name(architecture), f"vllm.model_executor.models.{location}"
         )
         # Named through the package, vLLM's cached facts about it follow a change to any file.
-        ModelRegistry.register_model(architecture, "dflash_plugin.engine.model:DFlashDraft")
-    read_drafts_first()
+        ModelRegistry.register_model(architecture, "dflash_plugin.engine.draft.model:DFlashDraft")
+    upstream.patch_draft_configuration(configure_draft)
+    upstream.patch_graph_sizes()

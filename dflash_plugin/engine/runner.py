@@ -1,133 +1,201 @@
-"""vLLM's model runner, with trees, our verifier and the budget."""
+"""vLLM's model runner, with the budget, trees and our sampler. Its methods follow the step."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import nn
+from typing_extensions import override
 from vllm import SamplingParams
-from vllm.config import CUDAGraphMode
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.sequence import IntermediateTensors
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
+from dflash_plugin.engine import adaptive, upstream
+from dflash_plugin.engine.budget import Trimmer
+from dflash_plugin.engine.draft.proposer import Proposer
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.proposer import Proposer
-from dflash_plugin.engine.tree_attention import TreeAttention, reason_for_chains
-from dflash_plugin.engine.trimming import Trimmer
-from dflash_plugin.engine.verifier import TreeVerifier
+from dflash_plugin.engine.verify.batch import TreeBatch
+from dflash_plugin.engine.verify.layers import TargetLayers
+from dflash_plugin.engine.verify.proof import find_fault
+from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler, reason_for_chain
+
+TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 
 
 def _opts_out(params: SamplingParams) -> bool:
     return str((params.extra_args or {}).get("dflash")).lower() in ("0", "0.0", "false")
 
 
-class TreeRunner(GPUModelRunner):
+class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
     speculator: Proposer
     rejection_sampler: RejectionSampler
-    tree_attention: TreeAttention | None = None
+    tree_layers: TargetLayers | None = None  # With None, every request verifies a chain.
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
-        proposer, spec = self.speculator, self.speculative_config
-        self.trimmer = Trimmer(proposer, self.req_states)
-        self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=self.device)
-        keeps_sampler = (
-            type(self.rejection_sampler) is not RejectionSampler
-            or self.rejection_sampler.watermark_key is not None
-            or spec.rejection_sample_method != "standard"
-            or proposer.draft_logits is not None
-            or self.sampler.trace_replay_state is not None
+    # One step. `Proposer.propose` follows `sample`.
+
+    @override
+    def execute_model(
+        self,
+        scheduler_output: SchedulerOutput,
+        intermediate_tensors: IntermediateTensors | None = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        is_profile: bool = False,
+        context_len: int = 0,
+        valid_dummy_state_slots: bool = False,
+        randomize_inputs: bool = False,
+    ) -> ModelRunnerOutput | IntermediateTensors | None:
+        step, plan = self.trimmer.trim(scheduler_output)
+        self.speculator.follow(plan)
+        return super().execute_model(
+            step,
+            intermediate_tensors=intermediate_tensors,
+            dummy_run=dummy_run,
+            skip_attn_for_dummy_run=skip_attn_for_dummy_run,
+            is_profile=is_profile,
+            context_len=context_len,
+            valid_dummy_state_slots=valid_dummy_state_slots,
+            randomize_inputs=randomize_inputs,
         )
-        if not keeps_sampler:
-            self.rejection_sampler = TreeVerifier(self.sampler, spec, proposer.trees)
-        if not proposer.options.tree_nodes:
-            return
-        layers = {
-            name: layer
-            for name, layer in self.compilation_config.static_forward_context.items()
-            if isinstance(layer, AttentionLayerBase) and name not in proposer.draft_attn_layer_names
-        }
-        reason = (
-            "vLLM's sampler verifies"
-            if keeps_sampler
-            else reason_for_chains(self.vllm_config, layers)
-        )
-        if reason:
-            logger.info_once(f"dflash-plugin verifies chains, not trees, because {reason}.")
-        else:
-            self.tree_attention = TreeAttention(
-                list(layers.values()), proposer.trees, self.input_buffers.positions
-            )
 
-    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        super().initialize_kv_cache(*args, **kwargs)
-        if self.tree_attention:
-            self.tree_attention.bind_caches(self.kv_cache_config)
-
-    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
-        super().add_requests(scheduler_output)
-        proposer = self.speculator
-        nodes = (
-            proposer.trees.nodes
-            if proposer.builder
-            else min(proposer.options.depth, proposer.trees.nodes)
-        )
-        for request in scheduler_output.scheduled_new_reqs:
-            state, params = self.req_states.req_id_to_index[request.req_id], request.sampling_params
-            limit = 0 if params is None or _opts_out(params) else nodes
-            self.trimmer.add_request(state, limit, params)
-            if self.tree_attention and params is not None:
-                if reason := self._reads_history(state, params):
-                    logger.info_once(f"dflash-plugin verifies chains for requests with {reason}.")
-                proposer.trees.branching[state] = not reason
-
-    def _reads_history(self, state: int, params: SamplingParams) -> str | None:
-        """vLLM's processors take all earlier rows to be the text so far, which needs a chain."""
-        penalties = (
-            params.repetition_penalty - 1,
-            params.frequency_penalty,
-            params.presence_penalty,
-        )
-        has_custom = len(self.sampler.logits_processors) > 3
-        reasons = {
-            "penalties": any(penalties),
-            "bad words": params.bad_words or params.bad_words_token_ids,
-            "a grammar": params.structured_outputs is not None,
-            "a thinking budget": params.thinking_token_budget is not None,
-            "custom logits processors": has_custom and self.sampler.may_mask_logits[state],
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
-
-    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        return super().execute_model(self.trimmer.trim(scheduler_output), *args, **kwargs)
-
-    def prepare_attn(self, input_batch: InputBatch) -> Any:
+    @override
+    def prepare_attn(self, input_batch: InputBatch) -> TablesAndSlots:
         tables_and_slots = super().prepare_attn(input_batch)
         if input_batch.num_draft_tokens:
-            input_batch.input_ids.clamp_(min=0)  # A tree may be smaller than its rows.
-        # With one row each there is nothing to mask, but a graph would run the tree kernel still.
-        has_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-        if self.tree_attention and (input_batch.num_tokens > input_batch.num_reqs or has_graphs):
-            self.tree_attention.lay_out(input_batch, self.req_states.prefill_len.gpu)
+            input_batch.input_ids.clamp_(min=0)  # A proposal may be smaller than its rows.
+        if self.tree_layers:
+            self.tree_layers.tree.lay_out(input_batch)
         return tables_and_slots
 
+    @override
     def sample(
-        self, hidden_states: torch.Tensor, input_batch: InputBatch, grammar_output: Any
-    ) -> Any:
+        self,
+        hidden_states: torch.Tensor,
+        input_batch: InputBatch,
+        grammar_output: GrammarOutput | None,
+    ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         output, num_sampled, num_rejected = super().sample(
             hidden_states, input_batch, grammar_output
         )
-        if self.tree_attention and input_batch.num_draft_tokens:
-            self.tree_attention.commit(input_batch, self.block_tables.slot_mappings, num_sampled)
+        if self.tree_layers and input_batch.num_draft_tokens:
+            self.tree_layers.commit(input_batch, self.block_tables.slot_mappings, num_sampled)
         return output, num_sampled, num_rejected
 
-    def _get_num_drafted_and_verified(self, input_batch: InputBatch) -> Any:
-        """With no counts, the scheduler would report every row that it reserved as verified."""
-        if input_batch.num_draft_tokens_per_req is not None:
-            return super()._get_num_drafted_and_verified(input_batch)
-        zeros = self._zeros[: input_batch.num_reqs]
-        if not self.speculator.has_proposed:
+    def count_unverified_drafts(self, batch: InputBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        zeros = self._zeros[: batch.num_reqs]
+        if not self.speculator.outcome.has_proposed:
             return zeros, zeros
-        drafted = (self.req_states.draft_tokens[input_batch.idx_mapping] != -1).sum(1)
-        return drafted, zeros
+        return (self.req_states.draft_tokens[batch.idx_mapping] != -1).sum(1), zeros
+
+    # A request's arrival.
+
+    @override
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        for request in scheduler_output.scheduled_new_reqs:
+            req_idx = self.req_states.req_id_to_index[request.req_id]
+            params = request.sampling_params
+            speculates = params is not None and not _opts_out(params)
+            self.trimmer.add_request(req_idx, params if speculates else None)
+            if self.tree_layers and speculates:
+                reason = reason_for_chain(self.sampler, req_idx, params)
+                if reason and not upstream.is_warm_up(request.req_id):
+                    logger.info_once(f"dflash-plugin verifies chains for requests with {reason}.")
+                # An assignment would make the host wait for a GPU.
+                self.speculator.trees.branching[req_idx].fill_(reason is None)
+
+    # Start-up, in vLLM's order.
+
+    @override
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        adaptive.turn_on_if_possible(vllm_config)
+        super().__init__(vllm_config, device)
+        self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=device)
+
+    @override
+    def load_model(
+        self,
+        load_dummy_weights: bool = False,
+        *args: Any,
+        model: nn.Module | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().load_model(load_dummy_weights, *args, model=model, **kwargs)
+        proposer, spec = self.speculator, self.speculative_config
+        self.trimmer = Trimmer(proposer, self.req_states)
+        if not needs_stock_sampler(self.rejection_sampler, spec):
+            self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees)
+        if proposer.options.tree_nodes:
+            self._attach_trees()
+
+    def _attach_trees(self) -> None:
+        if not isinstance(self.rejection_sampler, TreeSampler):
+            return self._serve_chains("vLLM's sampler verifies")
+        layers = {
+            name: layer
+            for name, layer in self.compilation_config.static_forward_context.items()
+            if isinstance(layer, AttentionLayerBase)
+            and name not in self.speculator.draft_attn_layer_names
+        }
+        tree = TreeBatch(self.speculator.trees, self.input_buffers, self.req_states)
+        tree_layers = TargetLayers(layers, tree)
+        if reason := tree_layers.unsupported(self.vllm_config):
+            return self._serve_chains(reason)
+        tree_layers.attach()
+        self.tree_layers = tree_layers
+
+    def _serve_chains(self, reason: str) -> None:
+        logger.info_once(f"dflash-plugin verifies chains, not trees, because {reason}.")
+        if self.tree_layers:
+            self.tree_layers.detach()
+            self.tree_layers = None
+            self.speculator.trees.branching.fill_(False)
+
+    @override
+    def initialize_kv_cache(
+        self,
+        kv_cache_config: KVCacheConfig,
+        is_profiling: bool = False,
+        kv_cache_allocation_context: AbstractContextManager | None = None,
+        extensible: bool = False,
+    ) -> None:
+        arguments = (kv_cache_config, is_profiling, kv_cache_allocation_context, extensible)
+        try:
+            super().initialize_kv_cache(*arguments)
+        except ValueError as error:
+            if not upstream.refuses_adaptive_verification(error):
+                raise
+            adaptive.turn_off(self, error)
+            super().initialize_kv_cache(*arguments)
+        if self.tree_layers:
+            self.tree_layers.bind(self.kv_cache_config)
+
+    def prove_trees(self) -> None:
+        """The worker calls this before anything is captured."""
+        if self.tree_layers is None:
+            return
+        if fault := find_fault(self, self.tree_layers):
+            self._serve_chains(fault)
+
+    @override
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        if self.tree_layers:
+            self.tree_layers.tree.expect_any_batch()
+        return super().capture_model(profile_only=profile_only)
+
+    @override
+    def prepare_dummy_attn(
+        self, input_batch: InputBatch, valid_state_slots: bool = False
+    ) -> TablesAndSlots:
+        if self.tree_layers:
+            self.tree_layers.tree.lay_out(input_batch)
+            self.tree_layers.tree.expect_any_batch()
+        return super().prepare_dummy_attn(input_batch, valid_state_slots)

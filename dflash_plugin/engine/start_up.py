@@ -6,17 +6,21 @@ from vllm.distributed import get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from dflash_kernels import checks
+from dflash_kernels.op import Op
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.drafting.options import Options
+from dflash_plugin.engine.draft.model import DFlashDraft
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.model import DFlashDraft
 
 
 def check_kernels(
     config: VllmConfig, draft: DraftSpec, options: Options, device: torch.device
 ) -> None:
-    ops = checks.CHAIN_OPS + checks.DFLASH2_OPS * bool(draft.dflash2)
-    ops += checks.TREE_OPS * (options != options.plain())
+    ops: tuple[Op, ...] = checks.CHAIN_OPS
+    if draft.dflash2:
+        ops += checks.DFLASH2_OPS
+    if options != options.plain():
+        ops += checks.TREE_OPS
     faults = checks.replace_faulty(ops, config.speculative_config.draft_model_config.dtype, device)
     for op, fault in faults.items():
         logger.warning(
@@ -25,10 +29,15 @@ def check_kernels(
             op,
             fault,
         )
-    any_faults = torch.tensor([len(faults)])
-    torch.distributed.all_reduce(any_faults, group=get_tp_group().cpu_group)
-    if any_faults:
+    if on_any_rank(bool(faults)):
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+
+
+def on_any_rank(holds: bool) -> bool:
+    """Tensor-parallel ranks must all make the same choice."""
+    count = torch.tensor([int(holds)], device="cpu")
+    torch.distributed.all_reduce(count, group=get_tp_group().cpu_group)
+    return bool(count)
 
 
 def _kv_cost(draft: DFlashDraft, cache_config: KVCacheConfig) -> str:
@@ -43,11 +52,12 @@ def _kv_cost(draft: DFlashDraft, cache_config: KVCacheConfig) -> str:
     target = sum(size for name, size in per_token.items() if name not in windows)
     growing = sum(per_token[name] for name, window in windows.items() if not window)
     bounded = sum(per_token[name] * window for name, window in windows.items() if window)
-    parts = [
-        f"{growing / 1024:.1f} KiB per token (+{growing / max(target, 1):.0%})" * bool(growing),
-        f"up to {bounded / 2**20:.2f} MiB per request" * bool(bounded),
-    ]
-    return " and ".join(filter(None, parts))
+    parts = []
+    if growing:
+        parts.append(f"{growing / 1024:.1f} KiB per token (+{growing / max(target, 1):.0%})")
+    if bounded:
+        parts.append(f"up to {bounded / 2**20:.2f} MiB per request")
+    return " and ".join(parts)
 
 
 def announce(draft: DFlashDraft, options: Options, nodes: int, cache_config: KVCacheConfig) -> None:

@@ -1,13 +1,21 @@
-"""The GPU worker, which exists to choose our runner."""
+"""The GPU worker, which chooses our runner and has it prove its trees."""
 
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from typing_extensions import override
 from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.worker_base import CompilationTimes
 
+from dflash_plugin.engine import upstream
 from dflash_plugin.engine.runner import TreeRunner
 
 
-class TreeWorker(Worker):
-    def _make_model_runner(self) -> GPUModelRunner:
+class TreeWorker(upstream.WorkerHooks, Worker):
+    def make_runner(self) -> TreeRunner | None:
         if self.vllm_config.is_mm_encoder_only:
-            return super()._make_model_runner()
+            return None
         return TreeRunner(self.vllm_config, self.device)
+
+    @override
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        if isinstance(self.model_runner, TreeRunner):
+            self.model_runner.prove_trees()  # Graphs would keep the tree kernel, right or wrong.
+        return super().compile_or_warm_up_model()

@@ -19,10 +19,10 @@ MAX_CANDIDATES = 62  # With the copied token, one bit each of an int64.
 
 def reference(
     tokens: torch.Tensor,  # out [requests, nodes]: -1 past the last node
-    parents: torch.Tensor,  # out [states, nodes]: the parent's row
-    probs: torch.Tensor,  # out [states, nodes]: the path's probability
-    drafting: torch.Tensor,  # [requests]: the state index, or -1
-    branching: torch.Tensor,  # [states]: false builds a chain
+    parents: torch.Tensor,  # out [max_num_reqs, nodes]: the parent's row
+    probs: torch.Tensor,  # out [max_num_reqs, nodes]: the path's probability
+    drafting: torch.Tensor,  # [requests]: the req_idx, or -1
+    branching: torch.Tensor,  # [max_num_reqs]: false builds a chain
     ids: torch.Tensor,  # [requests, depth, candidates]; the depth may be 0
     edges: torch.Tensor,  # [requests, depth, predecessor, candidates]: probabilities
     copies: torch.Tensor,  # [requests, nodes]: one more path, from lookup
@@ -48,14 +48,14 @@ def reference(
         others = [(c, t, min(w / rest, one) * (one - share), False) for c, (t, w) in found.items()]
         return [*others, (own, copied, share, True)]
 
-    for request, state in enumerate(drafting.tolist()):
-        if state < 0:
+    for request, req_idx in enumerate(drafting.tolist()):
+        if req_idx < 0:
             continue
-        parents[state], probs[state] = 0, 0
+        parents[req_idx], probs[req_idx] = 0, 0
         frontier: list[tuple] = []
         prob, depth, column, copying, deepest = one, 0, 0, True, 0
         for row in range(tokens.shape[1]):
-            if not branching[state]:
+            if not branching[req_idx]:
                 frontier.clear()
             for c, token, weight, follows in children(request, depth, column, copying):
                 if weight >= p_min and prob * weight > 0:
@@ -64,13 +64,13 @@ def reference(
                 break
             negated, parent, column, token, depth, copying = heapq.heappop(frontier)
             prob, deepest = -negated, max(deepest, depth)
-            tokens[request, row], parents[state, row], probs[state, row] = (
+            tokens[request, row], parents[req_idx, row], probs[req_idx, row] = (
                 token,
                 parent,
                 float(prob),
             )
         if deepest < n_min:
-            tokens[request], parents[state], probs[state] = -1, 0, 0
+            tokens[request], parents[req_idx], probs[req_idx] = -1, 0, 0
 
 
 @triton.jit
@@ -103,17 +103,17 @@ def _kernel(
     NODES: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
-    state = tl.load(drafting + request)
+    req_idx = tl.load(drafting + request)
     rows = tl.arange(0, BLOCK_ROWS)
     is_node = (rows > 0) & (rows <= NODES)
-    if state < 0:
+    if req_idx < 0:
         tl.store(tokens + request * NODES + rows - 1, -1, is_node)
         return
     ids += request * DEPTH * COUNT
     edges += request * request_stride
     copies += request * NODES
     copy_probs += request * NODES
-    branches = tl.load(branching + state) != 0
+    branches = tl.load(branching + req_idx) != 0
 
     # Each row offers its best child not yet taken.
     row_probs, places = tl.where(rows == 0, 1.0, 0.0), tl.where(rows == 0, 1, 0)
@@ -148,8 +148,8 @@ def _kernel(
     drafted = tl.load(ids + step * COUNT + (places >> 1 & 127), kept & ~copied, -1)
     token = tl.where(copied, tl.load(copies + step, kept & copied, -1), drafted)
     tl.store(tokens + request * NODES + rows - 1, token, is_node)
-    tl.store(parents + state * NODES + rows - 1, tl.where(kept, row_parents, 0), is_node)
-    tl.store(probs + state * NODES + rows - 1, tl.where(kept, row_probs, 0.0), is_node)
+    tl.store(parents + req_idx * NODES + rows - 1, tl.where(kept, row_parents, 0), is_node)
+    tl.store(probs + req_idx * NODES + rows - 1, tl.where(kept, row_probs, 0.0), is_node)
 
 
 def launch(

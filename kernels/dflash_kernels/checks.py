@@ -10,21 +10,35 @@ from dflash_kernels.block_inputs import block_inputs
 from dflash_kernels.build_tree import build_tree
 from dflash_kernels.context_inputs import context_inputs
 from dflash_kernels.examples import Arguments, Examples, Shape
+from dflash_kernels.judge_guesses import judge_guesses
 from dflash_kernels.lattice import lattice
 from dflash_kernels.lay_out_tree import lay_out_tree
+from dflash_kernels.ledger import Ledger
 from dflash_kernels.lookup import lookup
 from dflash_kernels.move_path import move_path
 from dflash_kernels.op import Implementation, Op
 from dflash_kernels.paged import PagedCaches
+from dflash_kernels.place_bets import place_bets
+from dflash_kernels.rank_logits import rank_logits
+from dflash_kernels.settle_bets import settle_bets
 from dflash_kernels.shortlist_logits import shortlist_logits
 from dflash_kernels.store_context import store_context
 from dflash_kernels.tree_attention import tree_attention
 from dflash_kernels.walk_lattice import walk_lattice
 from dflash_kernels.walk_tree import walk_tree
 
-CHAIN_OPS = (context_inputs, store_context, block_inputs, walk_tree)
+CHAIN_OPS = (context_inputs, store_context, block_inputs, rank_logits, judge_guesses, walk_tree)
 DFLASH2_OPS = (block_conv, lattice, walk_lattice)
-TREE_OPS = (shortlist_logits, lookup, build_tree, lay_out_tree, tree_attention, move_path)
+TREE_OPS = (
+    shortlist_logits,
+    lookup,
+    settle_bets,
+    place_bets,
+    build_tree,
+    lay_out_tree,
+    tree_attention,
+    move_path,
+)
 ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS)
 
 
@@ -36,6 +50,8 @@ def tensors_of(arguments: Arguments) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in arguments.items():
         if isinstance(value, PagedCaches):
             yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(value.tensors))
+        elif isinstance(value, Ledger):
+            yield from tensors_of(vars(value))
         elif isinstance(value, torch.Tensor):
             yield name, value
 
@@ -52,18 +68,30 @@ def compare(
             got.dtype, 0
         )
         torch.testing.assert_close(
-            got, wanted, rtol=tolerance, atol=tolerance, msg=f"{op}: {name}: {{}}".format
+            got,
+            wanted,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=f"{op}: {name}: {{}}".format,
         )
+
+
+def start_up_shapes(dtype: torch.dtype) -> tuple[Shape, Shape]:
+    """One with odd sizes and edge cases, and one with a real tree's nodes, candidates and heads."""
+    odd = replace(Shape.small(1, dtype), candidates=3)
+    usual = replace(
+        odd, requests=2, context=300, nodes=31, candidates=16, group=4, head_size=128, odd=False
+    )
+    return odd, usual
 
 
 def replace_faulty(ops: tuple[Op, ...], dtype: torch.dtype, device: torch.device) -> dict[Op, str]:
     """Switch each kernel that fails on this device to its reference, and say how it failed."""
     faults = {}
-    odd = Shape.small(1, dtype)
-    shapes = (odd, replace(odd, requests=2, nodes=15, context=150, head_size=128, odd=False))
     for op in ops:
         try:
-            for shape in shapes:
+            for shape in start_up_shapes(dtype):
                 compare(op, op.implementation, shape, 0, device)
         except Exception as error:  # A compiler's errors have no common base class.
             op.implementation = op.reference

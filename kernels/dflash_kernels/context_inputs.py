@@ -13,19 +13,19 @@ def reference(
     rows: torch.Tensor,  # out [tokens]: the target row that holds each context token
     positions: torch.Tensor,  # out [tokens]
     slots: torch.Tensor,  # out [tokens]: -1 for a rejected row, and for the null page
-    starts: torch.Tensor,  # [requests + 1]: the target's first row of each request
+    query_start_loc: torch.Tensor,  # [requests + 1]: the target's first row of each request
     seq_lens: torch.Tensor,  # [requests]: the target's, with this step's rows
-    states: torch.Tensor,  # [requests]: each request's index in per-request state
+    idx_mapping: torch.Tensor,  # [requests]: each request's req_idx
     num_sampled: torch.Tensor,  # [requests]
     num_rejected: torch.Tensor,  # [requests]
-    paths: torch.Tensor,  # [states, rows of a tree]: the accepted rows, if any draft was accepted
+    paths: torch.Tensor,  # [max_num_reqs, rows of a tree]: the accepted rows, if any were
     page_table: torch.Tensor,  # [requests, pages]
     page_size: int,
     page_stride: int,  # Slots from one page to the next.
     max_position: int,
 ) -> None:
-    for request, state in enumerate(states.tolist()):
-        start, end = starts[request : request + 2].tolist()
+    for request, req_idx in enumerate(idx_mapping.tolist()):
+        start, end = query_start_loc[request : request + 2].tolist()
         local = torch.arange(end - start, device=rows.device)
         position = seq_lens[request] - (end - start) + local
         page = page_table[request, (position // page_size).clamp(max=page_table.shape[1] - 1)]
@@ -34,21 +34,22 @@ def reference(
         positions[start:end] = position.clamp(max=max_position)
         rows[start:end] = start + local
         if (accepted := int(num_sampled[request])) > 1:
-            rows[start : start + accepted] = start + paths[state, :accepted]
+            rows[start : start + accepted] = start + paths[req_idx, :accepted]
 
 
 @triton.jit
 def _kernel(
-    rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected, paths, path_width,
-    page_table, table_stride, page_size, page_stride, max_position, BLOCK: tl.constexpr,
+    rows, positions, slots, query_start_loc, seq_lens, idx_mapping, num_sampled, num_rejected,
+    paths, path_width, page_table, table_stride, page_size, page_stride, max_position,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
-    start = tl.load(starts + request)
-    count = tl.load(starts + request + 1) - start
+    start = tl.load(query_start_loc + request)
+    count = tl.load(query_start_loc + request + 1) - start
     first_position = tl.load(seq_lens + request) - count
     kept_count = count - tl.load(num_rejected + request)
     accepted = tl.load(num_sampled + request)
-    path = paths + tl.load(states + request) * path_width
+    path = paths + tl.load(idx_mapping + request) * path_width
     for chunk in range(0, count, BLOCK):
         local = chunk + tl.arange(0, BLOCK)
         inside, position = local < count, first_position + local
@@ -66,9 +67,9 @@ def launch(
     rows: torch.Tensor,
     positions: torch.Tensor,
     slots: torch.Tensor,
-    starts: torch.Tensor,
+    query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
-    states: torch.Tensor,
+    idx_mapping: torch.Tensor,
     num_sampled: torch.Tensor,
     num_rejected: torch.Tensor,
     paths: torch.Tensor,
@@ -77,8 +78,8 @@ def launch(
     page_stride: int,
     max_position: int,
 ) -> None:
-    _kernel[(len(states),)](
-        rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected,
+    _kernel[(len(idx_mapping),)](
+        rows, positions, slots, query_start_loc, seq_lens, idx_mapping, num_sampled, num_rejected,
         paths, paths.stride(0), page_table, page_table.stride(0), page_size, page_stride,
         max_position, _BLOCK,
     )  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dflash_kernels.ledger import MEMORY, NEVER, UNIT, Ledger
 from dflash_kernels.paged import PagedCaches
 
 Arguments = dict[str, Any]
@@ -17,7 +18,7 @@ class Shape:
 
     requests: int = 1
     context: int = 1024
-    nodes: int = 63
+    nodes: int = 31
     depth: int = 15
     candidates: int = 16
     layers: int = 36
@@ -51,11 +52,13 @@ class Examples:
         self._random = random.Random(seed)
         self._generator = torch.Generator(device).manual_seed(seed)
         s = shape
-        self.state_count = s.requests + 2
-        self.states = self._ints(self._random.sample(range(self.state_count), s.requests)).long()
-        self.counts = [self._vary(s.nodes + 1, 1, s.nodes, s.nodes + 3) for _ in self.states]
-        self.contexts = [self._vary(s.context, 1, s.context // 2) for _ in self.states]
-        self.starts = self._ints([0, *self.counts]).cumsum(0).int()
+        self.max_num_reqs = s.requests + 2
+        self.idx_mapping = self._ints(
+            self._random.sample(range(self.max_num_reqs), s.requests)
+        ).long()
+        self.counts = [self._vary(s.nodes + 1, 1, s.nodes, s.nodes + 3) for _ in self.idx_mapping]
+        self.contexts = [self._vary(s.context, 1, s.context // 2) for _ in self.idx_mapping]
+        self.query_start_loc = self._ints([0, *self.counts]).cumsum(0).int()
         self.seq_lens = self._ints(self.counts) + self._ints(self.contexts)
         self.tokens = sum(self.counts)
         self.pages = (s.context + s.nodes + s.depth + 4) // s.page_size + 1
@@ -65,8 +68,10 @@ class Examples:
             self._random.randint(i // 2, i) for _ in range(s.requests + 2) for i in range(s.nodes)
         ]
         self.parents = self._ints(links).view(-1, s.nodes)
-        self.prompt_lens = self._ints([self._vary(0, 0, 10**6) for _ in range(self.state_count)])
-        self.drafting = self._ints([self._vary(i, i, i, -1) for i in self.states.tolist()]).long()
+        self.prompt_lens = self._ints([self._vary(0, 0, 10**6) for _ in range(self.max_num_reqs)])
+        self.drafting = self._ints(
+            [self._vary(i, i, i, -1) for i in self.idx_mapping.tolist()]
+        ).long()
 
     def _vary(self, usual: Any, *others: Any) -> Any:
         return self._random.choice([usual, *others]) if self.shape.odd else usual
@@ -104,13 +109,13 @@ class Examples:
         """(num_sampled, paths)"""
         width = self.shape.nodes + 1
         paths = torch.arange(width, dtype=torch.int32, device=self.device).repeat(
-            self.state_count, 1
+            self.max_num_reqs, 1
         )
         sampled = []
-        for state, count in zip(self.states.tolist(), self.counts, strict=True):
+        for req_idx, count in zip(self.idx_mapping.tolist(), self.counts, strict=True):
             rows = range(1, count if count <= width else 1)
             path = [0, *sorted(self._random.sample(rows, min(len(rows), self._vary(5, 0, 2))))]
-            paths[state, : len(path)] = self._ints(path)
+            paths[req_idx, : len(path)] = self._ints(path)
             sampled.append(self._vary(len(path), len(path), 0))
         return self._ints(sampled), paths
 
@@ -119,7 +124,7 @@ class Examples:
         self.page_table[0, -1] = self._vary(self.page_table[0, -1], 0)
         rejected = (self._ints(self.counts) - num_sampled) * (num_sampled > 0)
         return dict(
-            seq_lens=self.seq_lens, states=self.states, num_sampled=num_sampled,
+            seq_lens=self.seq_lens, idx_mapping=self.idx_mapping, num_sampled=num_sampled,
             num_rejected=rejected, page_table=self.page_table, page_size=size,
             page_stride=self._vary(size, 2 * size),
             max_position=self._vary(10**6, self.shape.context),
@@ -142,16 +147,21 @@ class Examples:
     def context_inputs(self) -> Arguments:
         num_sampled, paths = self._accepted()
         outputs = {name: self._below(9, self.tokens) for name in ("rows", "positions", "slots")}
-        return dict(**outputs, starts=self.starts, paths=paths, **self._paging(num_sampled))
+        return dict(
+            **outputs,
+            query_start_loc=self.query_start_loc,
+            paths=paths,
+            **self._paging(num_sampled),
+        )
 
     def block_inputs(self) -> Arguments:
         s = self.shape
         size = (s.requests + self._vary(0, 2), s.depth + 1)
-        owned = [self._vary(self.pages, s.context // s.page_size) for _ in range(self.state_count)]
+        owned = [self._vary(self.pages, s.context // s.page_size) for _ in range(self.max_num_reqs)]
         return dict(
             ids=self._below(9, *size).int(), positions=self._below(9, *size),
             slots=self._below(9, *size), lengths=self._below(9, size[0]).int(),
-            drafting=self._below(9, size[0]), anchors=self._below(s.vocabulary, self.state_count),
+            drafting=self._below(9, size[0]), anchors=self._below(s.vocabulary, self.max_num_reqs),
             owned_pages=self._ints(owned), max_length=self._vary(10**6, s.context + 2), mask_id=5,
             **self._paging(self._accepted()[0]),
         )  # fmt: skip
@@ -178,9 +188,9 @@ class Examples:
         )  # fmt: skip
 
     def walk_lattice(self) -> Arguments:
-        s, states = self.shape, self.state_count
+        s, max_num_reqs = self.shape, self.max_num_reqs
         sampled = self._vary(False, True, True)
-        logits = self._normal(states, s.depth + 1, s.vocabulary, dtype=torch.float32)
+        logits = self._normal(max_num_reqs, s.depth + 1, s.vocabulary, dtype=torch.float32)
         return dict(
             tokens=self._below(9, s.requests, s.depth + 1),
             scores=self._normal(
@@ -188,11 +198,11 @@ class Examples:
             ),
             ids=self._candidates(s.depth),
             drafting=self.drafting,
-            temperatures=self._below(3, states) * 0.7,
-            seeds=self._below(2**62, states) - 2**61,
-            lengths=self._below(999, states).int(),
+            temperatures=self._below(3, max_num_reqs) * 0.7,
+            seeds=self._below(2**62, max_num_reqs) - 2**61,
+            lengths=self._below(999, max_num_reqs).int(),
             draft_logits=logits if sampled else None,
-            written_ids=self._below(s.vocabulary, states, s.depth, s.candidates)
+            written_ids=self._below(s.vocabulary, max_num_reqs, s.depth, s.candidates)
             if sampled
             else None,
         )
@@ -206,11 +216,25 @@ class Examples:
             listed=self._below(s.vocabulary, count),
         )  # fmt: skip
 
+    def rank_logits(self) -> Arguments:
+        s = self.shape
+        rows, width = s.requests * s.depth, s.vocabulary * self._vary(1, 13, 50)
+        logits = 3 * self._normal(rows, width + 16, dtype=self._vary(s.dtype, torch.float32))
+        logits = self._vary(logits, logits.round())[:, :width]  # Rounding makes ties.
+        logits[:, width - self._vary(0, 5, width - 1) :] = -torch.inf
+        totals = self._normal(rows, 1, dtype=torch.float32)
+        return dict(
+            values=self._normal(rows, s.candidates, dtype=torch.float32),
+            columns=self._below(9, rows, s.candidates),
+            totals=self._vary(totals, totals, None),
+            logits=logits,
+        )
+
     def lookup(self) -> Arguments:
         s = self.shape
         length = s.context * self._vary(1, 9)
-        history = self._below(self._vary(500, 1, 2, 5), self.state_count, length).int()
-        lengths = [self._vary(length, 1, length // 2) for _ in range(self.state_count)]
+        history = self._below(self._vary(500, 1, 2, 5), self.max_num_reqs, length).int()
+        lengths = [self._vary(length, 1, length // 2) for _ in range(self.max_num_reqs)]
         return dict(
             copies=self._below(9, s.requests, s.nodes), matches=self._below(9, s.requests),
             drafting=self.drafting, history=history, lengths=self._ints(lengths),
@@ -230,7 +254,7 @@ class Examples:
         copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
             tokens=self._below(9, s.requests, s.nodes), parents=self.parents,
-            probs=self._normal(self.state_count, s.nodes, dtype=torch.float32),
+            probs=self._normal(self.max_num_reqs, s.nodes, dtype=torch.float32),
             drafting=self.drafting,
             branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(), ids=ids,
             edges=edges.expand(-1, -1, s.candidates, -1), copies=copies,
@@ -238,12 +262,79 @@ class Examples:
             n_min=self._vary(0, 0, 3),
         )  # fmt: skip
 
+    def _history(self) -> Arguments:
+        """Texts of few distinct tokens, so that guesses are often right."""
+        length = self.shape.nodes + self.shape.depth + 9
+        lengths = [self._vary(length, 5, 7) for _ in range(self.max_num_reqs)]
+        return dict(
+            history=self._below(2, self.max_num_reqs, length).int(), lengths=self._ints(lengths)
+        )
+
+    def _positions_bet_on(self) -> torch.Tensor:
+        return self._ints([self._vary(4, 4, 5, NEVER) for _ in range(self.max_num_reqs)])
+
+    def _ledger(self) -> Ledger:
+        s, is_lattice = self.shape, self._vary(False, True)
+        ledger = Ledger(self.max_num_reqs, s.nodes, s.depth, s.candidates, is_lattice, self.device)
+        ledger.tallies += self._below(MEMORY + MEMORY // 8, *ledger.tallies.shape)
+        ledger.own_tallies += self._below(9 * UNIT, self.max_num_reqs, 2)
+        size = (self.max_num_reqs, ledger.size)
+        ledger.bets[:, 0] = self._below(2, *size)
+        ledger.bets[:, 1] = self._below(len(ledger.tallies), *size)
+        ledger.bets[:, 2] = self._below(4, *size) * (UNIT // 4)
+        ledger.placed_at = self._positions_bet_on()
+        return ledger
+
+    def settle_bets(self) -> Arguments:
+        return dict(ledger=self._ledger(), drafting=self.drafting, **self._history())
+
+    def place_bets(self) -> Arguments:
+        s, ledger = self.shape, self._ledger()
+        depth = self._vary(s.depth, s.depth, s.depth, 0)
+        ids = self._candidates(depth)
+        columns = s.candidates if ledger.is_lattice and depth else 1
+        edges = self._normal(s.requests, depth, columns, s.candidates, dtype=torch.float32)
+        edges = (2 * edges).softmax(-1)
+        edges[:, -1:, :, -1] *= self._vary(1.0, torch.nan)
+        copies = self._below(s.vocabulary, s.requests, s.nodes)
+        copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
+        return dict(
+            edge_chances=torch.zeros_like(edges),
+            copy_chances=self._normal(s.requests, s.nodes, dtype=torch.float32),
+            ledger=ledger,
+            drafting=self.drafting,
+            ids=ids,
+            edges=edges,
+            copies=copies,
+            matches=self._ints([self._vary(3, 0, 1, 32) for _ in range(s.requests)]).long(),
+            lengths=self._below(99, self.max_num_reqs).int(),
+            temperatures=self._below(2, self.max_num_reqs) * 0.7,
+        )
+
+    def judge_guesses(self) -> Arguments:
+        return dict(
+            counts=self._below(99, 2),
+            last_guesses=self._below(2, self.max_num_reqs),
+            guessed_at=self._positions_bet_on(),
+            guesses=self._below(9, self.shape.requests, 3)[:, 0],
+            drafting=self.drafting,
+            **self._history(),
+        )
+
     def lay_out_tree(self) -> Arguments:
+        padding = self._vary(0, 2)  # Requests that fill up a graph.
+        query_start_loc = self._ints([*self.query_start_loc.tolist(), *[self.tokens] * padding])
+        seq_lens = self._ints([*self.seq_lens.tolist(), *[0] * padding])
         return dict(
             visible=self._below(2, self.tokens, self.shape.nodes + 1).to(torch.uint8),
-            positions=self._below(9, self.tokens), starts=self.starts, seq_lens=self.seq_lens,
-            states=self.states, prompt_lens=self.prompt_lens, parents=self.parents,
-        )  # fmt: skip
+            positions=self._below(9, self.tokens),
+            stock_seq_lens=self._below(9, len(seq_lens)).int(),
+            query_start_loc=query_start_loc,
+            seq_lens=seq_lens,
+            idx_mapping=self.idx_mapping,
+            prompt_lens=self.prompt_lens,
+            parents=self.parents,
+        )
 
     def tree_attention(self) -> Arguments:
         from dflash_kernels.lay_out_tree import reference as lay_out
@@ -254,22 +345,26 @@ class Examples:
         return dict(
             out=self._normal(self.tokens, heads, s.head_size),
             query=self._normal(self.tokens, heads + 2, s.head_size)[:, :heads], cache=self._cache(),
-            page_table=self.page_table, starts=self.starts, seq_lens=self.seq_lens,
-            positions=layout["positions"], visible=layout["visible"],
+            page_table=self.page_table, query_start_loc=self.query_start_loc,
+            seq_lens=self.seq_lens, positions=layout["positions"], visible=layout["visible"],
             sinks=self._vary(None, self._normal(heads)), scale=s.head_size**-0.5,
             window=self._vary(0, 2, 70), softcap=self._vary(0.0, 1.5),
+            max_query_len=max(self.counts),
         )  # fmt: skip
 
     def walk_tree(self) -> Arguments:
         s = self.shape
-        starts = self._ints([0, *(min(count, s.nodes + 1) for count in self.counts)]).cumsum(0)
-        rows = int(starts[-1])
+        cu_num_logits = self._ints([0, *(min(count, s.nodes + 1) for count in self.counts)]).cumsum(
+            0
+        )
+        rows = int(cu_num_logits[-1])
         return dict(
             emitted=self._below(9, s.requests, s.nodes + 1),
             num_emitted=self._below(9, s.requests).int(), paths=self._accepted()[1],
-            samples=self._below(2, rows), positions=self._below(9, rows), starts=starts.int(),
-            states=self.states, prompt_lens=self.prompt_lens,
-            tokens=self._below(2, self.state_count, s.nodes), parents=self.parents,
+            samples=self._below(2, rows), positions=self._below(9, rows),
+            cu_num_logits=cu_num_logits.int(), idx_mapping=self.idx_mapping,
+            prompt_lens=self.prompt_lens, tokens=self._below(2, self.max_num_reqs, s.nodes),
+            parents=self.parents,
         )  # fmt: skip
 
     def move_path(self) -> Arguments:
@@ -277,6 +372,6 @@ class Examples:
         layers = range(self.shape.layers)
         return dict(
             caches=PagedCaches([self._cache() for _ in layers], [i % 2 for i in layers]),
-            slots=self._slots(), starts=self.starts, states=self.states, num_emitted=num_emitted,
-            paths=paths,
+            slots=self._slots(), query_start_loc=self.query_start_loc, idx_mapping=self.idx_mapping,
+            num_emitted=num_emitted, paths=paths,
         )  # fmt: skip

@@ -12,19 +12,23 @@ _BLOCK_ROWS = 16
 def reference(
     visible: torch.Tensor,  # out [tokens, rows of a tree]: itself and its ancestors
     positions: torch.Tensor,  # out [tokens]
-    starts: torch.Tensor,  # [requests + 1]
-    seq_lens: torch.Tensor,  # [requests]
-    states: torch.Tensor,  # [requests]
-    prompt_lens: torch.Tensor,  # [states]: rows that start inside the prompt are a chain
-    parents: torch.Tensor,  # [states, nodes]
+    stock_seq_lens: torch.Tensor,  # out [padded requests]: `seq_lens`, less each tree's context
+    query_start_loc: torch.Tensor,  # [padded requests + 1]: padding has no rows
+    seq_lens: torch.Tensor,  # [padded requests]
+    idx_mapping: torch.Tensor,  # [requests]
+    prompt_lens: torch.Tensor,  # [max_num_reqs]: rows that start inside the prompt are a chain
+    parents: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
     """A request with more rows than a tree has is left alone."""
-    for request, state in enumerate(states.tolist()):
-        start, end = starts[request : request + 2].tolist()
+    stock_seq_lens.copy_(seq_lens)
+    for request, req_idx in enumerate(idx_mapping.tolist()):
+        start, end = query_start_loc[request : request + 2].tolist()
         if end - start > visible.shape[1]:
             continue
+        if end - start > 1:
+            stock_seq_lens[request] = end - start
         root = int(seq_lens[request]) - (end - start)
-        links = parents[state].tolist() if root >= prompt_lens[state] else range(end - start)
+        links = parents[req_idx].tolist() if root >= prompt_lens[req_idx] else range(end - start)
         visible[start:end] = 0
         for row in range(end - start):
             if row:
@@ -35,23 +39,25 @@ def reference(
 
 @triton.jit
 def _kernel(
-    visible, positions, starts, seq_lens, states, prompt_lens, parents,
-    WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    visible, positions, stock_seq_lens, query_start_loc, seq_lens, idx_mapping, prompt_lens,
+    parents, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request, first = tl.program_id(0), tl.program_id(1) * BLOCK_ROWS
-    start = tl.load(starts + request)
-    count = tl.load(starts + request + 1) - start
+    start = tl.load(query_start_loc + request)
+    count = tl.load(query_start_loc + request + 1) - start
+    length = tl.load(seq_lens + request)
+    tl.store(stock_seq_lens + request, tl.where((count > 1) & (count <= WIDTH), count, length))
     if (count > WIDTH) | (first >= count):
         return
-    state = tl.load(states + request)
-    root = tl.load(seq_lens + request) - count
+    req_idx = tl.load(idx_mapping + request)
+    root = length - count
     row, column = first + tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     seen = column <= row
-    if root >= tl.load(prompt_lens + state):
+    if root >= tl.load(prompt_lens + req_idx):
         ancestor = tl.where(row < count, row, 0)
         seen = column == ancestor
         while tl.max(ancestor) > 0:
-            ancestor = tl.load(parents + state * (WIDTH - 1) + ancestor - 1, ancestor > 0, 0)
+            ancestor = tl.load(parents + req_idx * (WIDTH - 1) + ancestor - 1, ancestor > 0, 0)
             seen |= column == ancestor
     depth = tl.sum(seen.to(tl.int32), 1)[:, None] - 1
     out = visible + (start + row) * WIDTH + column
@@ -62,16 +68,17 @@ def _kernel(
 def launch(
     visible: torch.Tensor,
     positions: torch.Tensor,
-    starts: torch.Tensor,
+    stock_seq_lens: torch.Tensor,
+    query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
-    states: torch.Tensor,
+    idx_mapping: torch.Tensor,
     prompt_lens: torch.Tensor,
     parents: torch.Tensor,
 ) -> None:
     width = visible.shape[1]
-    _kernel[len(states), triton.cdiv(width, _BLOCK_ROWS)](
-        visible, positions, starts, seq_lens, states, prompt_lens, parents,
-        width, _BLOCK_ROWS, triton.next_power_of_2(width),
+    _kernel[len(seq_lens), triton.cdiv(width, _BLOCK_ROWS)](
+        visible, positions, stock_seq_lens, query_start_loc, seq_lens, idx_mapping, prompt_lens,
+        parents, width, _BLOCK_ROWS, triton.next_power_of_2(width),
     )  # fmt: skip
 
 

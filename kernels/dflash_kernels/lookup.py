@@ -13,14 +13,14 @@ _SPLITS, _BLOCK = 8, 1024
 def reference(
     copies: torch.Tensor,  # out [requests, count]: it repeats on reaching the end of the text
     matches: torch.Tensor,  # out [requests]: tokens matched; with 0, `copies` holds -1
-    drafting: torch.Tensor,  # [requests]: the state index, or -1
-    history: torch.Tensor,  # [states, max length]
-    lengths: torch.Tensor,  # [states]
+    drafting: torch.Tensor,  # [requests]: the req_idx, or -1
+    history: torch.Tensor,  # [max_num_reqs, max length]
+    lengths: torch.Tensor,  # [max_num_reqs]
 ) -> None:
     copies.fill_(-1)
     matches.zero_()
-    for request, state in enumerate(drafting.tolist()):
-        text = history[state, : lengths[state] if state >= 0 else 0]
+    for request, req_idx in enumerate(drafting.tolist()):
+        text = history[req_idx, : lengths[req_idx] if req_idx >= 0 else 0]
         for size in range(1, min(MAX_MATCH, len(text) - 1) + 1):
             found = (text[:-1].unfold(0, size, 1) == text[-size:]).all(1).nonzero()
             if not len(found):
@@ -36,9 +36,9 @@ def _search(
 ):  # fmt: skip
     """Each program's best `match << 32 | end` among its share of the text."""
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    state = tl.load(drafting + request).to(tl.int64)
-    length = tl.minimum(tl.load(lengths + state, state >= 0, 0), stride)
-    text = history + state * stride
+    req_idx = tl.load(drafting + request).to(tl.int64)
+    length = tl.minimum(tl.load(lengths + req_idx, req_idx >= 0, 0), stride)
+    text = history + req_idx * stride
     top = tl.zeros([BLOCK], tl.int64)
     for first in range(split * BLOCK, length, splits * BLOCK):
         end = first + tl.arange(0, BLOCK)
@@ -60,13 +60,13 @@ def _copy(
     COUNT: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
-    state = tl.load(drafting + request).to(tl.int64)
+    req_idx = tl.load(drafting + request).to(tl.int64)
     top = tl.max(tl.load(best + request * SPLITS + tl.arange(0, SPLITS)), 0)
     size, end = top >> 32, top & 0x7FFFFFFF
-    period = tl.maximum(tl.minimum(tl.load(lengths + state, size > 0, 0), stride) - end, 1)
+    period = tl.maximum(tl.minimum(tl.load(lengths + req_idx, size > 0, 0), stride) - end, 1)
     step = tl.arange(0, BLOCK)
     tokens = tl.load(
-        history + state * stride + end + step % period, (step < COUNT) & (size > 0), -1
+        history + req_idx * stride + end + step % period, (step < COUNT) & (size > 0), -1
     )
     tl.store(copies + request * COUNT + step, tokens, step < COUNT)
     tl.store(matches + request, size)

@@ -15,26 +15,26 @@ from dflash_kernels.paged import PagedCaches, entry_pointer
 def reference(
     caches: PagedCaches,
     slots: torch.Tensor,  # [groups, tokens]
-    starts: torch.Tensor,  # [requests + 1]
-    states: torch.Tensor,  # [requests]
+    query_start_loc: torch.Tensor,  # [requests + 1]
+    idx_mapping: torch.Tensor,  # [requests]
     num_emitted: torch.Tensor,  # [requests]
-    paths: torch.Tensor,  # [states, rows of a tree]
+    paths: torch.Tensor,  # [max_num_reqs, rows of a tree]
 ) -> None:
-    for request, state in enumerate(states.tolist()):
-        for depth, row in enumerate(paths[state, : num_emitted[request]].tolist()):
+    for request, req_idx in enumerate(idx_mapping.tolist()):
+        for depth, row in enumerate(paths[req_idx, : num_emitted[request]].tolist()):
             for layer, group in enumerate(caches.groups if row != depth else ()):
-                to, source = slots[group, starts[request] :][[depth, row]].tolist()
+                to, source = slots[group, query_start_loc[request] :][[depth, row]].tolist()
                 caches.entry(layer, to).copy_(caches.entry(layer, source))
 
 
 @triton.jit
 def _kernel(
-    table, like, slots, slots_stride, starts, states, num_emitted, paths, path_width,
+    table, like, slots, slots_stride, query_start_loc, idx_mapping, num_emitted, paths, path_width,
     BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request, layer = tl.program_id(0), table + tl.program_id(1) * 8
-    slots += tl.load(layer + 1) * slots_stride + tl.load(starts + request)
-    path = paths + tl.load(states + request) * path_width
+    slots += tl.load(layer + 1) * slots_stride + tl.load(query_start_loc + request)
+    path = paths + tl.load(idx_mapping + request) * path_width
     head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (head < tl.load(layer + 3)) & (channel < tl.load(layer + 4))
     offsets = head * tl.load(layer + 6) + channel
@@ -49,14 +49,14 @@ def _kernel(
 def launch(
     caches: PagedCaches,
     slots: torch.Tensor,
-    starts: torch.Tensor,
-    states: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    idx_mapping: torch.Tensor,
     num_emitted: torch.Tensor,
     paths: torch.Tensor,
 ) -> None:
-    _kernel[len(states), len(caches.tensors)](
-        caches.table, caches.tensors[0], slots, slots.stride(0), starts, states, num_emitted,
-        paths, paths.stride(0),
+    _kernel[len(idx_mapping), len(caches.tensors)](
+        caches.table, caches.tensors[0], slots, slots.stride(0), query_start_loc, idx_mapping,
+        num_emitted, paths, paths.stride(0),
         triton.next_power_of_2(caches.heads), triton.next_power_of_2(caches.width),
     )  # fmt: skip
 

@@ -1,14 +1,22 @@
-"""Paged attention in which a request's new rows see the cache and their own ancestors."""
+"""Paged attention in which a request's new rows see the cache and their own ancestors.
+
+The batch's work is a line of blocks: each request's context, then one block for its new rows.
+Every program takes an equal stretch of that line. It finds its stretch from the lengths on the
+device, so a graph splits a long request as well as an eager launch does, in any batch. A request
+that lies within one stretch is finished there; a second kernel merges the parts of the others.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from dflash_kernels import device
 from dflash_kernels.op import Op
 
-_BLOCK_KEYS = 64
-_PROGRAMS = 256  # The context is split until about this many run: twice a large GPU's SMs.
-_MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def reference(
@@ -16,7 +24,7 @@ def reference(
     query: torch.Tensor,  # [tokens, heads, head size]
     cache: torch.Tensor,  # [pages, KV heads, page size, 2 * head size], with the new rows in it
     page_table: torch.Tensor,  # [requests, pages]
-    starts: torch.Tensor,  # [requests + 1]
+    query_start_loc: torch.Tensor,  # [requests + 1]
     seq_lens: torch.Tensor,  # [requests]
     positions: torch.Tensor,  # [tokens]: windows are measured with these, not by slot
     visible: torch.Tensor,  # [tokens, rows of a tree]
@@ -24,11 +32,12 @@ def reference(
     scale: float,
     window: int,  # 0 for none
     softcap: float,  # 0 for none
+    max_query_len: int,  # No request has more rows than this.
 ) -> None:
     """A request with more rows than a tree has is left alone."""
     group = query.shape[1] // cache.shape[1]
     for request, length in enumerate(seq_lens.tolist()):
-        start, end = starts[request : request + 2].tolist()
+        start, end = query_start_loc[request : request + 2].tolist()
         if not 0 < end - start <= min(visible.shape[1], length):
             continue
         index = torch.arange(length, device=out.device)
@@ -49,97 +58,208 @@ def reference(
 
 
 @triton.jit
-def _attend(
-    partials, totals, query, query_stride, cache, page_stride, head_stride, token_stride,
-    page_table, table_stride, starts, seq_lens, positions, visible, scale, splits,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    WIDTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDEN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+def _count_blocks(count, length, WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr):
+    """A request's part of the line. Padding and long prompts have none."""
+    context = length - count
+    if WINDOW:
+        context = tl.minimum(context, WINDOW - 1)
+    is_tree = (count > 0) & (count <= WIDTH) & (count <= length)
+    return tl.where(is_tree, tl.cdiv(context, KEYS) + 1, 0)
+
+
+@triton.jit
+def _load_block(
+    cache, page_stride, token_stride, pages, index, exists,
+    PAGE: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ):  # fmt: skip
-    """One split of the keys: its normalised output, and the log of its softmax's denominator."""
-    request, kv_head = tl.program_id(2), tl.program_id(1)
-    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
-    start = tl.load(starts + request)
-    count = tl.load(starts + request + 1) - start
-    if (count > WIDTH) | (tile * BLOCK_ROWS >= count * GROUP):
-        return
-    length = tl.load(seq_lens + request)
-    context = tl.maximum(length - count, 0)
-    line = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    token, head, real = start + line // GROUP, kv_head * GROUP + line % GROUP, line < count * GROUP
+    """Keys and values. Those that do not exist are zero, since a stale slot may hold NaN."""
     channel = tl.arange(0, BLOCK_SIZE)[None, :]
-    place = query + (token.to(tl.int64) * query_stride + head * SIZE)[:, None] + channel
-    q = tl.load(place, real[:, None] & (channel < SIZE), 0.0)
-    position = tl.load(positions + token, real, 0)[:, None]
+    page = tl.load(pages + index // PAGE, exists, 0).to(tl.int64)
+    entries = cache + (page * page_stride + index % PAGE * token_stride)[:, None] + channel
+    loaded = exists[:, None] & (channel < SIZE)
+    return tl.load(entries, loaded, 0.0), tl.load(entries + SIZE, loaded, 0.0)
 
-    oldest = tl.maximum(context - WINDOW + 1, 0) if WINDOW else 0
-    span = tl.cdiv(tl.cdiv(length - oldest, splits), BLOCK_KEYS) * BLOCK_KEYS
-    begin = oldest + split * span
-    top = tl.full([BLOCK_ROWS], -1e30, tl.float32)
-    total = tl.zeros([BLOCK_ROWS], tl.float32)
-    mixed = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
-    for first in range(begin, tl.minimum(begin + span, length), BLOCK_KEYS):
-        index = first + tl.arange(0, BLOCK_KEYS)
-        cached = index < length
-        page = tl.load(page_table + request * table_stride + index // PAGE, cached, 0).to(tl.int64)
-        entry = (
-            page * page_stride + kv_head.to(tl.int64) * head_stride + index % PAGE * token_stride
-        )
-        loaded = cached[:, None] & (channel < SIZE)
-        keys = tl.load(cache + entry[:, None] + channel, loaded, 0.0)
-        values = tl.load(cache + entry[:, None] + SIZE + channel, loaded, 0.0)
-        if WIDEN:
-            scores = tl.dot(q.to(tl.float32), tl.trans(keys.to(tl.float32))) * scale
-            values = values.to(tl.float32)
-        else:
-            scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
-        is_new = cached & (index >= context)
-        if first + BLOCK_KEYS > context:
-            flags = visible + token[:, None] * WIDTH + (index - context)[None, :]
-            seen = (tl.load(flags, real[:, None] & is_new[None, :], 1) != 0) & cached[None, :]
-            scores = tl.where(seen, scores, -float("inf"))
-        if WINDOW:
-            index = tl.where(is_new, tl.load(positions + start + index - context, is_new, 0), index)
-            scores = tl.where(position - index[None, :] < WINDOW, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        total, top = total * decay + tl.sum(weights, 1), new_top
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], "ieee")
 
-    total = tl.maximum(total, 1e-30)
-    row = (token.to(tl.int64) * HEADS + head) * splits + split
-    tl.store(totals + row, top + tl.log(total), real)
-    place = partials + row[:, None] * SIZE + channel
-    tl.store(place, mixed / total[:, None], real[:, None] & (channel < SIZE))
+@triton.jit
+def _accumulate(
+    top, total, mixed, q, keys, values, seen, scale, SOFTCAP: tl.constexpr, WIDEN: tl.constexpr
+):
+    """One step of the running softmax, in base 2."""
+    if WIDEN:
+        q, keys, values = q.to(tl.float32), keys.to(tl.float32), values.to(tl.float32)
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    if SOFTCAP > 0:
+        scores = SOFTCAP * _LOG2_E * (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1)
+    else:
+        scores *= scale * _LOG2_E
+    scores = tl.where(seen, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], "ieee")
+    return new_top, total * decay + tl.sum(weights, 1), mixed
+
+
+@triton.jit(do_not_specialize=["requests"])
+def _attend(
+    out, partials, totals, spans, query, query_stride, cache, page_stride, head_stride,
+    token_stride, page_table, table_stride, query_start_loc, seq_lens, positions, visible, sinks,
+    scale, requests,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDEN: tl.constexpr, LEAST_BLOCKS: tl.constexpr,
+    BLOCK_REQUESTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_NEW: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+):  # fmt: skip
+    tile, kv_head, program = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    cache += kv_head.to(tl.int64) * head_stride
+
+    # The stretch [begin, end) of the line, and the requests that it meets.
+    everyone = tl.arange(0, BLOCK_REQUESTS)
+    exists = everyone < requests
+    counts = tl.load(query_start_loc + everyone + 1, exists, 0)
+    counts -= tl.load(query_start_loc + everyone, exists, 0)
+    lengths = tl.load(seq_lens + everyone, exists, 0)
+    blocks = _count_blocks(counts, lengths, WIDTH, WINDOW, BLOCK_KEYS)
+    ends = tl.cumsum(blocks, 0)
+    stretch = tl.maximum(tl.cdiv(tl.sum(blocks, 0), tl.num_programs(2)), LEAST_BLOCKS)
+    begin, end = program * stretch, (program + 1) * stretch
+    first_request = tl.sum((ends <= begin).to(tl.int32), 0)
+    end_request = tl.max(tl.where((blocks > 0) & (ends - blocks < end), everyone + 1, 0), 0)
+    offset = tl.max(tl.where(ends <= begin, ends, 0), 0)  # Where the request starts on the line.
+
+    # Addresses hoisted out of this loop would fill the registers.
+    for request in tl.range(first_request, end_request, disable_licm=True):
+        start = tl.load(query_start_loc + request)
+        count = tl.load(query_start_loc + request + 1) - start
+        length = tl.load(seq_lens + request)
+        own_blocks = _count_blocks(count, length, WIDTH, WINDOW, BLOCK_KEYS)
+        if (own_blocks > 0) & (tile * BLOCK_ROWS < count * GROUP):
+            has_start, has_end = offset >= begin, offset + own_blocks <= end
+            line = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # A row, times a query head.
+            row, head, real = line // GROUP, kv_head * GROUP + line % GROUP, line < count * GROUP
+            channel = tl.arange(0, BLOCK_SIZE)[None, :]
+            inside = real[:, None] & (channel < SIZE)
+            root = start.to(tl.int64)
+            place = (row * query_stride + head * SIZE)[:, None] + channel
+            q = tl.load(query + root * query_stride + place, inside, 0.0)
+            pages = page_table + request * table_stride
+            context, oldest = length - count, 0
+            if WINDOW:
+                oldest = tl.maximum(context - WINDOW + 1, 0)
+                horizon = tl.load(positions + start + row, real, 0).to(tl.int32)[:, None] - WINDOW
+
+            top = tl.full([BLOCK_ROWS], -1e30, tl.float32)
+            total = tl.zeros([BLOCK_ROWS], tl.float32)
+            mixed = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
+            if sinks is not None:
+                top = tl.where(has_start, tl.load(sinks + head).to(tl.float32) * _LOG2_E, top)
+                total = tl.where(has_start, 1.0, total)
+
+            low = oldest + tl.maximum(begin - offset, 0) * BLOCK_KEYS
+            high = tl.minimum(oldest + (end - offset) * BLOCK_KEYS, context)
+            for first in range(low, high, BLOCK_KEYS):
+                index = first + tl.arange(0, BLOCK_KEYS)
+                keys, values = _load_block(
+                    cache, page_stride, token_stride, pages, index, index < context,
+                    PAGE, SIZE, BLOCK_SIZE,
+                )  # fmt: skip
+                seen = index[None, :] < context
+                if WINDOW:
+                    seen = seen & (index[None, :] > horizon)
+                top, total, mixed = _accumulate(
+                    top, total, mixed, q, keys, values, seen, scale, SOFTCAP, WIDEN
+                )
+
+            for first in tl.range(0, tl.where(has_end, count, 0), BLOCK_NEW, num_stages=1):
+                new = first + tl.arange(0, BLOCK_NEW)
+                keys, values = _load_block(
+                    cache, page_stride, token_stride, pages, context + new, new < count,
+                    PAGE, SIZE, BLOCK_SIZE,
+                )  # fmt: skip
+                flags = visible + root * WIDTH + (row[:, None] * WIDTH + new[None, :])
+                is_visible = tl.load(flags, real[:, None] & (new < WIDTH)[None, :], 0) != 0
+                if WINDOW:
+                    is_visible &= tl.load(positions + root + new, new < count, 0)[None, :] > horizon
+                top, total, mixed = _accumulate(
+                    top, total, mixed, q, keys, values, is_visible, scale, SOFTCAP, WIDEN
+                )
+
+            total = tl.maximum(total, 1e-30)
+            result = (mixed * (1 / total)[:, None]).to(out.dtype.element_ty)
+            if has_start & has_end:
+                heads = tl.num_programs(1) * GROUP
+                place = ((row * heads + head) * SIZE)[:, None] + channel
+                tl.store(out + root * heads * SIZE + place, result, inside)
+            else:  # A stretch has at most two parts: one that it continues, and one that it opens.
+                part = 2 * program + has_start.to(tl.int32)
+                slot = (part * tl.num_programs(1) + kv_head) * (WIDTH * GROUP) + line
+                tl.store(totals + slot, top + tl.log2(total), real)
+                tl.store(partials + (slot[:, None] * SIZE + channel), result, inside)
+            if has_start & (tile == 0) & (kv_head == 0):
+                tl.store(spans + 2 * request, program)
+                tl.store(
+                    spans + 2 * request + 1, (offset + own_blocks - 1) // stretch - program + 1
+                )
+        offset += own_blocks
 
 
 @triton.jit
 def _merge(
-    out, partials, totals, starts, sinks, splits,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    out, partials, totals, spans, query_start_loc, seq_lens,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_PARTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ):  # fmt: skip
-    request, local = tl.program_id(2), tl.program_id(0)
-    start = tl.load(starts + request)
-    count = tl.load(starts + request + 1) - start
-    if (count > WIDTH) | (local >= count):
+    tile, kv_head, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    start = tl.load(query_start_loc + request)
+    count = tl.load(query_start_loc + request + 1) - start
+    first_program, parts = tl.load(spans + 2 * request), tl.load(spans + 2 * request + 1)
+    is_tree = _count_blocks(count, tl.load(seq_lens + request), WIDTH, 0, 1) > 0
+    if (not is_tree) | (parts == 1) | (tile * BLOCK_ROWS >= count * GROUP):
         return
-    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    row = (start + local).to(tl.int64) * HEADS + head
-    split, channel = tl.arange(0, BLOCK_SPLITS)[None, :], tl.arange(0, BLOCK_SIZE)
-    used = (head < HEADS) & (split < splits)
-    logs = tl.load(totals + row * splits + split, used, -1e30)
-    top = tl.max(logs, 1)[:, None]
-    weights = tl.where(split < splits, tl.exp(logs - top), 0.0)
-    total = tl.sum(weights, 1)[:, None]
-    if sinks is not None:
-        total += tl.exp(tl.load(sinks + head, head < HEADS, 0.0).to(tl.float32) - top)
-    place = partials + (row * splits + split)[:, :, None] * SIZE + channel[None, None, :]
-    parts = tl.load(place, used[:, :, None] & (channel < SIZE)[None, None, :], 0.0)
-    mixed = tl.sum(parts * weights[:, :, None], 1) / total
-    tl.store(out + row * SIZE + channel[None, :], mixed, (head < HEADS) & (channel < SIZE)[None, :])
+
+    line = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    real, channel = line < count * GROUP, tl.arange(0, BLOCK_SIZE)[None, :]
+    top = tl.full([BLOCK_ROWS, 1], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_ROWS, 1], tl.float32)
+    mixed = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
+    for first in range(0, parts, BLOCK_PARTS):
+        for step in tl.static_range(BLOCK_PARTS):  # Unrolled, so that the loads overlap.
+            nth = first + step
+            part = 2 * (first_program + nth) + tl.where(nth == 0, 1, 0)
+            slot = (part * tl.num_programs(1) + kv_head) * (WIDTH * GROUP) + line
+            used = real & (nth < parts)
+            log_total = tl.load(totals + slot, used, -float("inf"))
+            result = tl.load(partials + slot * SIZE + channel, used & (channel < SIZE), 0.0)
+            new_top = tl.maximum(top, log_total)
+            weight, decay = tl.exp2(log_total - new_top), tl.exp2(top - new_top)
+            mixed = mixed * decay + result.to(tl.float32) * weight
+            total = total * decay + weight
+            top = new_top
+
+    token = (start + line // GROUP).to(tl.int64)
+    place = ((token * tl.num_programs(1) + kv_head) * GROUP + line % GROUP) * SIZE
+    tl.store(out + place + channel, mixed / tl.maximum(total, 1e-30), real & (channel < SIZE))
+
+
+class Tiling(NamedTuple):
+    rows: int  # Of a tree, times the query heads that share a key. Each tile reads the cache once.
+    keys: int
+    warps: int
+    stages: int
+    programs_per_multiprocessor: int
+    least_blocks: int = 2  # A shorter stretch would cost more to merge than it saves.
+    merge_parts: int = 8
+    merge_rows: int = 8
+
+
+def choose_tiling(lines: int, entry_bytes: int, limits: device.Limits) -> Tiling:
+    """`entry_bytes` is the size of one key."""
+    if entry_bytes > 256:
+        return Tiling(rows=32, keys=16, warps=4, stages=2, programs_per_multiprocessor=2)
+    if lines <= 64:
+        return Tiling(rows=64, keys=64, warps=4, stages=2, programs_per_multiprocessor=2)
+    stages = 3 if limits.shared_memory >= 160 * 1024 else 2
+    return Tiling(rows=128, keys=64, warps=8, stages=stages, programs_per_multiprocessor=1)
 
 
 def launch(
@@ -147,7 +267,7 @@ def launch(
     query: torch.Tensor,
     cache: torch.Tensor,
     page_table: torch.Tensor,
-    starts: torch.Tensor,
+    query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
     positions: torch.Tensor,
     visible: torch.Tensor,
@@ -155,31 +275,45 @@ def launch(
     scale: float,
     window: int,
     softcap: float,
+    max_query_len: int,
 ) -> None:
-    (tokens, heads, size), requests, width = query.shape, len(seq_lens), visible.shape[1]
+    _, heads, size = query.shape
     _, kv_heads, page_size, _ = cache.shape
-    group, block_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
-    block_rows = min(64, max(16, triton.next_power_of_2(width * group)))
-    block_keys = _BLOCK_KEYS if block_size * cache.itemsize <= 256 else _BLOCK_KEYS // 2
-    tiles = triton.cdiv(width * group, block_rows)
-    # Splitting depends on shapes alone, as a graph needs. A batch with a long prompt in it has
-    # work enough, and would need scratch for all its rows.
-    splits = 1 if tokens > requests * width else _PROGRAMS // (tiles * kv_heads * requests)
-    interpreted = triton.knobs.runtime.interpret  # It runs programs in turn, and lacks bfloat16.
-    splits = max(1, min(splits, 2 if interpreted else _MAX_SPLITS))
-    partials = query.new_empty((tokens, heads, splits, size), dtype=torch.float32)
-    totals = query.new_empty((tokens, heads, splits), dtype=torch.float32)
-    _attend[tiles * splits, kv_heads, requests](
-        partials, totals, query, query.stride(0), cache, *cache.stride()[:3],
-        page_table, page_table.stride(0), starts, seq_lens, positions, visible, scale, splits,
-        heads, group, size, page_size, width, window, softcap, interpreted,
-        block_rows, block_keys, block_size, num_stages=2,
+    requests, width, group = len(seq_lens), visible.shape[1], heads // kv_heads
+    lines = min(max_query_len, width) * group
+    block_size = max(16, triton.next_power_of_2(size))
+    limits = device.limits(out.device)
+    tiling = choose_tiling(lines, block_size * cache.itemsize, limits)
+    tiles = triton.cdiv(lines, tiling.rows)
+    resident = limits.multiprocessors * tiling.programs_per_multiprocessor
+    programs = max(resident // (tiles * kv_heads), 2)
+
+    partials = out.new_empty((2 * programs, kv_heads, width * group, size))
+    totals = out.new_empty(partials.shape[:3], dtype=torch.float32)
+    spans = seq_lens.new_empty((requests, 2))  # Each one's first program, and how many it has.
+    sizes = {"GROUP": group, "SIZE": size, "WIDTH": width, "BLOCK_SIZE": block_size}
+    _attend[tiles, kv_heads, programs](
+        out, partials, totals, spans, query, query.stride(0), cache, *cache.stride()[:3],
+        page_table, page_table.stride(0), query_start_loc, seq_lens, positions, visible, sinks,
+        scale, requests,
+        **sizes,
+        PAGE=page_size,
+        WINDOW=window,
+        SOFTCAP=softcap,
+        WIDEN=triton.knobs.runtime.interpret and out.dtype == torch.bfloat16,  # It has no such dot.
+        LEAST_BLOCKS=tiling.least_blocks,
+        BLOCK_REQUESTS=256 if requests <= 256 else max(1024, triton.next_power_of_2(requests)),
+        BLOCK_ROWS=tiling.rows,
+        BLOCK_KEYS=tiling.keys,
+        BLOCK_NEW=min(32, tiling.keys),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )  # fmt: skip
-    block_splits = triton.next_power_of_2(splits)
-    block_heads = min(triton.next_power_of_2(heads), _MAX_SPLITS // block_splits)
-    _merge[width, triton.cdiv(heads, block_heads), requests](
-        out, partials, totals, starts, sinks, splits, size, width, block_splits, block_size,
-        heads, block_heads,
+    _merge[triton.cdiv(lines, tiling.merge_rows), kv_heads, requests](
+        out, partials, totals, spans, query_start_loc, seq_lens,
+        **sizes,
+        BLOCK_PARTS=tiling.merge_parts,
+        BLOCK_ROWS=tiling.merge_rows,
     )  # fmt: skip
 
 

@@ -20,37 +20,39 @@ def reference(
     tokens: torch.Tensor,  # out [requests, at least depth]
     scores: torch.Tensor,  # [requests, depth, predecessor, candidate]
     ids: torch.Tensor,  # [requests, depth, candidates]
-    drafting: torch.Tensor,  # [requests]: the state index, or -1
-    temperatures: torch.Tensor,  # [states]
-    seeds: torch.Tensor,  # [states]
-    lengths: torch.Tensor,  # [states]: tokens so far
-    draft_logits: torch.Tensor | None,  # in/out [states, steps, vocabulary]; None walks greedily
-    written_ids: torch.Tensor | None,  # in/out [states, depth, candidates]: its finite entries
+    drafting: torch.Tensor,  # [requests]: the req_idx, or -1
+    temperatures: torch.Tensor,  # [max_num_reqs]
+    seeds: torch.Tensor,  # [max_num_reqs]
+    lengths: torch.Tensor,  # [max_num_reqs]: tokens so far
+    draft_logits: torch.Tensor
+    | None,  # in/out [max_num_reqs, steps, vocabulary]; None walks greedily
+    written_ids: torch.Tensor
+    | None,  # in/out [max_num_reqs, depth, candidates]: its finite entries
 ) -> None:
-    for request, state in enumerate(drafting.tolist()):
+    for request, req_idx in enumerate(drafting.tolist()):
         choice = 0
         for step in range(ids.shape[1]):
             row = scores[request, step, choice]
             choice = int(row.argmax())
-            if draft_logits is not None and written_ids is not None and state >= 0:
-                if temperatures[state] > 0:
-                    draw = _uniform(int(seeds[state]), int(lengths[state]) + step)
-                    below = (row / temperatures[state]).softmax(0).cumsum(0) <= draw
+            if draft_logits is not None and written_ids is not None and req_idx >= 0:
+                if temperatures[req_idx] > 0:
+                    draw = _uniform(int(seeds[req_idx]), int(lengths[req_idx]) + step)
+                    below = (row / temperatures[req_idx]).softmax(0).cumsum(0) <= draw
                     choice = min(int(below.sum()), len(row) - 1)
-                draft_logits[state, step, written_ids[state, step]] = -torch.inf
-                draft_logits[state, step, ids[request, step]] = row
-                written_ids[state, step] = ids[request, step]
+                draft_logits[req_idx, step, written_ids[req_idx, step]] = -torch.inf
+                draft_logits[req_idx, step, ids[request, step]] = row
+                written_ids[req_idx, step] = ids[request, step]
             tokens[request, step] = ids[request, step, choice]
 
 
 @triton.jit
 def _kernel(
     tokens, tokens_stride, scores, ids, drafting, temperatures, seeds, lengths,
-    draft_logits, state_stride, step_stride, written_ids,
+    draft_logits, req_stride, step_stride, written_ids,
     DEPTH: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
-    state = tl.load(drafting + request).to(tl.int64)
+    req_idx = tl.load(drafting + request).to(tl.int64)
     lane = tl.arange(0, BLOCK)
     inside = lane < COUNT
     choice = tl.zeros([], tl.int32)
@@ -59,10 +61,10 @@ def _kernel(
         row = tl.load(scores + (first + choice) * COUNT + lane, inside, -float("inf"))
         choice = tl.minimum(tl.argmax(row, 0), COUNT - 1).to(tl.int32)
         if draft_logits is not None:  # noqa: SIM102 (decided at compile time)
-            if state >= 0:
-                temperature = tl.load(temperatures + state)
+            if req_idx >= 0:
+                temperature = tl.load(temperatures + req_idx)
                 if temperature > 0:
-                    seed, position = tl.load(seeds + state), tl.load(lengths + state) + step
+                    seed, position = tl.load(seeds + req_idx), tl.load(lengths + req_idx) + step
                     bits = (seed ^ seed >> 32) & 0x7FFFFFFF
                     for _ in tl.static_range(3):
                         bits = (bits + position) * 0x2C1B3C6D & 0x7FFFFFFF
@@ -71,8 +73,8 @@ def _kernel(
                     draw = (bits >> 7).to(tl.float32) / 16777216 * tl.sum(weights, 0)
                     below = tl.sum((tl.cumsum(weights, 0) <= draw).to(tl.int32), 0)
                     choice = tl.minimum(below, COUNT - 1).to(tl.int32)
-                logits = draft_logits + state * state_stride + step * step_stride
-                written = written_ids + (state * DEPTH + step) * COUNT + lane
+                logits = draft_logits + req_idx * req_stride + step * step_stride
+                written = written_ids + (req_idx * DEPTH + step) * COUNT + lane
                 candidates = tl.load(ids + first + lane, inside, 0)
                 tl.store(logits + tl.load(written, inside, 0), -float("inf"), inside)
                 tl.debug_barrier()

@@ -10,44 +10,44 @@ from dflash_kernels.op import Op
 def reference(
     emitted: torch.Tensor,  # out [requests, rows of a tree]: -1 past the last
     num_emitted: torch.Tensor,  # out [requests]
-    paths: torch.Tensor,  # out [states, rows of a tree]: the accepted rows; past them, i is i
+    paths: torch.Tensor,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
     samples: torch.Tensor,  # [rows]: the target's token after each row
     positions: torch.Tensor,  # [rows]
-    starts: torch.Tensor,  # [requests + 1]
-    states: torch.Tensor,  # [requests]
-    prompt_lens: torch.Tensor,  # [states]: drafts after a root inside the prompt are padding
-    tokens: torch.Tensor,  # [states, nodes]
-    parents: torch.Tensor,  # [states, nodes]
+    cu_num_logits: torch.Tensor,  # [requests + 1]
+    idx_mapping: torch.Tensor,  # [requests]
+    prompt_lens: torch.Tensor,  # [max_num_reqs]: drafts after a root inside the prompt are padding
+    tokens: torch.Tensor,  # [max_num_reqs, nodes]
+    parents: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
     emitted.fill_(-1)
-    for request, state in enumerate(states.tolist()):
-        start, end = starts[request : request + 2].tolist()
-        nodes = end - start - 1 if positions[start] >= prompt_lens[state] else 0
+    for request, req_idx in enumerate(idx_mapping.tolist()):
+        start, end = cu_num_logits[request : request + 2].tolist()
+        nodes = end - start - 1 if positions[start] >= prompt_lens[req_idx] else 0
         path = [0]
         for node in range(nodes):
             if (
-                parents[state, node] == path[-1]
-                and tokens[state, node] == samples[start + path[-1]]
+                parents[req_idx, node] == path[-1]
+                and tokens[req_idx, node] == samples[start + path[-1]]
             ):
                 path.append(node + 1)
         num_emitted[request] = len(path)
         emitted[request, : len(path)] = samples[start:end][path]
-        paths[state] = torch.tensor([*path, *range(len(path), paths.shape[1])])
+        paths[req_idx] = torch.tensor([*path, *range(len(path), paths.shape[1])])
 
 
 @triton.jit
 def _kernel(
-    emitted, num_emitted, paths, samples, positions, starts, states, prompt_lens, tokens, parents,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    emitted, num_emitted, paths, samples, positions, cu_num_logits, idx_mapping, prompt_lens,
+    tokens, parents, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
-    state, start = tl.load(states + request), tl.load(starts + request)
-    count = tl.load(starts + request + 1) - start
+    req_idx, start = tl.load(idx_mapping + request), tl.load(cu_num_logits + request)
+    count = tl.load(cu_num_logits + request + 1) - start
     rows = tl.arange(0, BLOCK)
     is_node = (rows > 0) & (rows < count)
-    is_node &= tl.load(positions + start) >= tl.load(prompt_lens + state)
-    parent = tl.load(parents + state * (WIDTH - 1) + rows - 1, is_node, 0)
-    token = tl.load(tokens + state * (WIDTH - 1) + rows - 1, is_node, -1)
+    is_node &= tl.load(positions + start) >= tl.load(prompt_lens + req_idx)
+    parent = tl.load(parents + req_idx * (WIDTH - 1) + rows - 1, is_node, 0)
+    token = tl.load(tokens + req_idx * (WIDTH - 1) + rows - 1, is_node, -1)
     chosen = is_node & (token == tl.load(samples + start + parent, is_node, 0))
     path, row, length = rows, tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     while row < BLOCK:
@@ -56,7 +56,7 @@ def _kernel(
         row = tl.min(tl.where(chosen & (parent == row), rows, BLOCK), 0)
     sample = tl.load(samples + start + path, rows < length, -1)
     tl.store(emitted + request * WIDTH + rows, sample, rows < WIDTH)
-    tl.store(paths + state * WIDTH + rows, path, rows < WIDTH)
+    tl.store(paths + req_idx * WIDTH + rows, path, rows < WIDTH)
     tl.store(num_emitted + request, length)
 
 
@@ -66,16 +66,16 @@ def launch(
     paths: torch.Tensor,
     samples: torch.Tensor,
     positions: torch.Tensor,
-    starts: torch.Tensor,
-    states: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    idx_mapping: torch.Tensor,
     prompt_lens: torch.Tensor,
     tokens: torch.Tensor,
     parents: torch.Tensor,
 ) -> None:
     requests, width = emitted.shape
     _kernel[(requests,)](
-        emitted, num_emitted, paths, samples, positions, starts, states, prompt_lens, tokens,
-        parents, width, triton.next_power_of_2(width), num_warps=1,
+        emitted, num_emitted, paths, samples, positions, cu_num_logits, idx_mapping, prompt_lens,
+        tokens, parents, width, triton.next_power_of_2(width), num_warps=1,
     )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from dflash_plugin.drafting.calibration import Calibration
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,7 +11,6 @@ from dflash_plugin.cpu.native import fixed_point, layers, sampling, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.matmul import PackedLinear
-from dflash_plugin.drafting.calibration import Calibration
 from dflash_plugin.drafting.texts import Texts
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

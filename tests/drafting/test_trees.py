@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_kernels.build_tree import build_tree
+from dflash_kernels.ledger import Ledger
 from dflash_kernels.lookup import MAX_MATCH, lookup
-from dflash_plugin.drafting.calibration import Calibration
+from dflash_kernels.place_bets import place_bets
+from dflash_kernels.settle_bets import settle_bets
 from dflash_plugin.drafting.shortlist import Shortlist
 from dflash_plugin.drafting.texts import Texts
 
@@ -117,12 +119,22 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
     texts = Texts(
         torch.zeros(8, 600, dtype=torch.int32), torch.ones(8, dtype=torch.int32), torch.zeros(8)
     )
-    calibration, everyone = Calibration(texts, 1, 1, 1, False), torch.arange(8)
+    ledger, everyone = Ledger(8, 1, 1, 1, False, DEVICE), torch.arange(8)
+    edges, chances = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
     guesses = torch.ones(8, 1, 1, dtype=torch.int64)
     for step in range(1, 500):
-        calibration.settle(everyone)
-        edges, chances = calibration.weigh(
-            everyone, guesses, torch.full((8, 1, 1, 1), 0.8), 2 * guesses[:, 0], torch.full((8,), 9)
+        settle_bets.reference(ledger, everyone, texts.tokens, texts.lengths)
+        place_bets.reference(
+            edge_chances=edges,
+            copy_chances=chances,
+            ledger=ledger,
+            drafting=everyone,
+            ids=guesses,
+            edges=torch.full((8, 1, 1, 1), 0.8),
+            copies=2 * guesses[:, 0],
+            matches=torch.full((8,), 9),
+            lengths=texts.lengths,
+            temperatures=texts.temperatures,
         )
         draw = torch.rand(8)
         texts.tokens[:, step] = torch.where(draw < 0.2, 2, (draw > 0.5) & (everyone < 7))

@@ -102,10 +102,10 @@ def test_our_part_of_a_step_reads_no_device_tensor_on_the_host(case):
 
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, CASES[case]), enforce_eager=True) as e:
-        e.runner.trimmer._builder = e.runner.trimmer._budget = None  # As on a GPU.
+        e.runner.trimmer._reads_probs = e.runner.trimmer._budget = None  # As on a GPU.
         with Watch():
             e.generate(PROMPTS, greedy(10))
-    assert reads == {"BlockLayout.metadata", "AcceptanceAlarm.observe"}
+    assert reads == {"BlockLayout._build", "AcceptanceAlarm.poll"}
 
 
 def seeded_answers():

@@ -1,33 +1,68 @@
-"""Compiles every kernel for one GPU architecture, with no GPU: `compile_ahead.py 90`."""
+"""Compiles every kernel for one GPU architecture, with no GPU: `compile_ahead.py 90`.
 
-import dataclasses
+For each kernel it prints one line of JSON: what its launches need at Qwen3-8B's shapes.
+"""
+
+import json
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from dflash_kernels import device
 from dflash_kernels.checks import ALL_OPS, example
 from dflash_kernels.examples import Shape
 
-target = GPUTarget("cuda", int(sys.argv[1]), 32)
-backend = make_backend(target)
-SHARED_MEMORY = 99 * 1024  # The least of any GPU since sm_80.
+LIMITS = {
+    80: device.Limits(108, 99 * 1024),  # The least shared memory of any GPU since sm_80.
+    90: device.Limits(132, 227 * 1024),
+    100: device.Limits(148, 227 * 1024),
+}
+QWEN3_8B = replace(Shape(), layers=2)
 
 
-def compile_in_place_of_launch(kernel, *args, grid, warmup, **kwargs):
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialization, options = bind(*args, **kwargs)
-    options, *source = kernel._pack_args(backend, kwargs, bound, specialization, options)
-    compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= SHARED_MEMORY, (kernel, compiled.metadata.shared)
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "spilled_bytes": int(stack)}
 
 
-JITFunction.run = compile_in_place_of_launch
-large = dataclasses.replace(Shape(), vocabulary=4096, layers=2)
-for op in ALL_OPS:
-    op.triton(**example(op, large, 0, "cpu"))
-    op.triton(**example(op, Shape.small(target.arch), target.arch, "cpu"))
-    print(op)
+def launches_of(op, shape, architecture):
+    target = GPUTarget("cuda", architecture, 32)
+    backend, launches = make_backend(target), {}
+
+    def compile_in_place_of_launch(kernel, *args, grid, warmup, **kwargs):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = bind(*args, **kwargs)
+        options, *source = kernel._pack_args(backend, kwargs, bound, specialization, options)
+        compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
+        shared = compiled.metadata.shared
+        assert shared <= LIMITS[architecture].shared_memory, (kernel, shared)
+        launches[kernel.__name__] = {"grid": grid, "shared": shared, **resources(compiled)}
+
+    JITFunction.run = compile_in_place_of_launch
+    device.limits = lambda _: LIMITS[architecture]
+    op.triton(**example(op, shape, 0, "cpu"))
+    return launches
+
+
+if __name__ == "__main__":
+    architecture = int(sys.argv[1])
+    for op in ALL_OPS:
+        launches_of(op, Shape.small(architecture), architecture)
+        shape = QWEN3_8B if op.name == "rank_logits" else replace(QWEN3_8B, vocabulary=4096)
+        sizes = (15, 31) if op.name == "tree_attention" else (31,)
+        found = {
+            nodes: launches_of(op, replace(shape, nodes=nodes), architecture) for nodes in sizes
+        }
+        print(json.dumps({op.name: found}))

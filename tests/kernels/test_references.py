@@ -15,7 +15,10 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 @pytest.mark.parametrize("op", ALL_OPS, ids=repr)
 @settings(max_examples=20)
-@given(seed=st.integers(0, 2**20), dtype=st.sampled_from([torch.float32, torch.bfloat16]))
+@given(
+    seed=st.integers(0, 2**20),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
 def test_kernel_equals_reference_on_odd_shapes(op, seed, dtype):
     compare(op, op.triton, Shape.small(seed, dtype), seed, DEVICE)
 

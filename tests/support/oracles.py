@@ -18,15 +18,17 @@ def _run_target(folder, text):
         return load_target(folder)(torch.tensor([text]), output_hidden_states=True, use_cache=False)
 
 
+def logprobs_of(target_folder, output):
+    """transformers' distribution for each token of the answer."""
+    prompt = output.prompt_token_ids
+    logits = _run_target(target_folder, (*prompt, *output.outputs[0].token_ids)).logits
+    return logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+
+
 def assert_greedy(target_folder, output):
     """Every token is transformers' choice, with its log-probability if one was asked for."""
-    prompt, (answer,) = list(output.prompt_token_ids), output.outputs
-    tokens = list(answer.token_ids)
-    logprobs = (
-        _run_target(target_folder, (*prompt, *tokens))
-        .logits[0, len(prompt) - 1 : -1]
-        .log_softmax(-1)
-    )
+    (answer,) = output.outputs
+    tokens, logprobs = list(answer.token_ids), logprobs_of(target_folder, output)
     assert tokens == logprobs.argmax(-1).tolist()
     if answer.logprobs:
         served = [step[token].logprob for step, token in zip(answer.logprobs, tokens, strict=True)]

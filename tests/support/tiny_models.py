@@ -63,6 +63,25 @@ FAMILIES = {
         ),
     ),
 }
+_REAL_HEADS = {  # For a GPU's kernels, which take no others.
+    "dense": dict(head_dim=128, num_key_value_heads=1),
+    "hybrid": dict(
+        head_dim=256,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        rope_parameters=_HYBRID["rope_parameters"]
+        | dict(partial_rotary_factor=0.25, mrope_section=[11, 11, 10]),
+    ),
+    "mla": dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128),
+}
+FAMILIES |= {
+    f"{name}_wide": (FAMILIES[name][0], FAMILIES[name][1] | heads)
+    for name, heads in _REAL_HEADS.items()
+}
 DRAFT = DraftSpec(
     hidden_size=64, intermediate_size=128, heads=4, kv_heads=1, head_size=16,
     layers=(Layer(None, False),) * 2, vocab_size=VOCAB, draft_vocab_size=VOCAB,

@@ -1,11 +1,9 @@
-"""`drafting.calibration` in two launches; its fifty small operations would be 5% of a step."""
+"""The kernels that learn from the text. `dflash_kernels` has the specification of each."""
 
 import numpy as np
 import torch
 
-from dflash_plugin.cpu.native.lang import Floats, Ints, helper
-from dflash_plugin.cpu.native.launch import Kernel
-from dflash_plugin.drafting.calibration import (
+from dflash_kernels.ledger import (
     ALONE,
     CEILING,
     CLASSES,
@@ -15,8 +13,12 @@ from dflash_plugin.drafting.calibration import (
     OWN_DECAY,
     PRIOR,
     UNIT,
-    Calibration,
-)  # fmt: skip
+    Ledger,
+)
+from dflash_plugin.cpu.native.lang import Floats, Ints, helper
+from dflash_plugin.cpu.native.launch import Kernel
+
+Tensor = torch.Tensor
 
 
 @helper
@@ -25,19 +27,19 @@ def _ratio(tallies: Ints, kind: int) -> np.float32:
 
 
 @Kernel
-def _settle(
+def _settle_bets(
     tallies: Ints, own_tallies: Floats, bets: Ints, placed_at: Ints, bet_steps: Ints,
     drafting: Ints, history: Ints, lengths: Ints, requests: int, size: int, nodes: int,
     first_drafted: int, candidates: int, max_length: int,
 ) -> None:  # fmt: skip
     for is_own in range(2):  # A request's own tally is measured against the updated common one.
         for request in range(requests):
-            state = drafting[request]
-            if state < 0:
+            req_idx = drafting[request]
+            if req_idx < 0:
                 continue
-            tokens = bets + state * 3 * size
-            start, followed = placed_at[state], 0
-            text, known = history + state * max_length, lengths[state] - start
+            tokens = bets + req_idx * 3 * size
+            start, followed = placed_at[req_idx], 0
+            text, known = history + req_idx * max_length, lengths[req_idx] - start
             while (
                 followed < min(nodes, known)
                 and tokens[followed] == text[min(start + followed, max_length - 1)]
@@ -54,8 +56,8 @@ def _settle(
                         tallies[2 * kind] += won
                         tallies[2 * kind + 1] += stake
             if is_own:
-                own_tallies[2 * state] = own_tallies[2 * state] * OWN_DECAY + hits
-                own_tallies[2 * state + 1] = own_tallies[2 * state + 1] * OWN_DECAY + expected
+                own_tallies[2 * req_idx] = own_tallies[2 * req_idx] * OWN_DECAY + hits
+                own_tallies[2 * req_idx + 1] = own_tallies[2 * req_idx + 1] * OWN_DECAY + expected
         for kind in range(0 if is_own else 2 * CLASSES):
             if tallies[2 * kind + 1] > MEMORY:
                 tallies[2 * kind] >>= 1
@@ -68,7 +70,7 @@ def _place(bets: Ints, size: int, i: int, token: int, kind: int, prior: np.float
 
 
 @Kernel
-def _weigh(
+def _place_bets(
     weighed: Floats, chances: Floats, alone: Floats, bets: Ints, placed_at: Ints, tallies: Ints,
     own_tallies: Floats, match_classes: Ints, support_floors: Floats, copy_priors: Floats,
     drafting: Ints, ids: Ints, edges: Floats, copies: Ints, matches: Ints, lengths: Ints,
@@ -76,20 +78,20 @@ def _weigh(
     shared: int, learnt: int, size: int, is_lattice: int,
 ) -> None:  # fmt: skip
     for request in range(requests):
-        state = drafting[request]
-        if state < 0:
+        req_idx = drafting[request]
+        if req_idx < 0:
             continue
-        own, offset = bets + state * 3 * size, CLASSES * (temperatures[state] > 0)
-        placed_at[state] = lengths[state]
+        own, offset = bets + req_idx * 3 * size, CLASSES * (temperatures[req_idx] > 0)
+        placed_at[req_idx] = lengths[req_idx]
         for i in range(nodes, size):
             _place(own, size, i, 0, 0, np.float32(0))
-        trust = min((own_tallies[2 * state] + PRIOR) / (own_tallies[2 * state + 1] + PRIOR), 1)
+        trust = min((own_tallies[2 * req_idx] + PRIOR) / (own_tallies[2 * req_idx + 1] + PRIOR), 1)
         for step in range(depth):
             row = request * depth + step
             first_class = COPY_CLASSES + DRAFT_BINS * (step > 0 and not is_lattice) + offset
             for i in range(columns * count):
                 prior = edges[row * columns * count + i]
-                prior = prior if prior > 0 else np.float32(0)
+                prior = min(prior, np.float32(1)) if prior > 0 else np.float32(0)
                 kind = first_class + int(np.sqrt(prior) * np.float32(DRAFT_BINS - 0.01))
                 weighed[row * columns * count + i] = min(
                     prior * _ratio(tallies, kind) * trust, CEILING
@@ -108,14 +110,15 @@ def _weigh(
             token, kind = copies[request * nodes + step], match_classes[matches[request] + step]
             prior = copy_priors[kind + ALONE] if matches[request] else np.float32(0)
             _place(own, size, step, token, kind + ALONE + offset, prior)
-            chance = alone[state * nodes + step] = min(
+            chance = alone[req_idx * nodes + step] = min(
                 prior * _ratio(tallies, kind + ALONE + offset), CEILING
             )
             if step < depth:
                 row, support = request * depth + step, 0.0
                 for i in range(count):
                     for column in range(columns if ids[row * count + i] == token else 0):
-                        support += edges[(row * columns + column) * count + i] / columns
+                        weight = edges[(row * columns + column) * count + i]
+                        support += weight / columns if weight > 0 else 0
                 for i in range(ALONE - 1):
                     kind += support > support_floors[i]
                 prior = copy_priors[kind] if matches[request] else np.float32(0)
@@ -124,30 +127,49 @@ def _weigh(
             chances[request * nodes + step] = chance
 
 
-class NativeCalibration(Calibration):
-    def settle(self, drafting: torch.Tensor) -> None:
-        first = self._first_drafted
-        _settle(
-            self._tallies, self._own_tallies, self._bets, self._placed_at, self._bet_steps,
-            drafting, self._texts.tokens, self._texts.lengths, len(drafting), len(self._bet_steps),
-            self._nodes, first.start, first.stop - first.start, self._texts.tokens.shape[1],
-        )  # fmt: skip
+def settle_bets(ledger: Ledger, drafting: Tensor, history: Tensor, lengths: Tensor) -> None:
+    _settle_bets(
+        ledger.tallies, ledger.own_tallies, ledger.bets, ledger.placed_at, ledger.bet_steps,
+        drafting, history, lengths, len(drafting), ledger.size, ledger.nodes, ledger.first_drafted,
+        ledger.candidates, history.shape[1],
+    )  # fmt: skip
 
-    def weigh(
-        self,
-        drafting: torch.Tensor,
-        ids: torch.Tensor,
-        edges: torch.Tensor,
-        copies: torch.Tensor,
-        matches: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        weighed = torch.empty(edges.shape, dtype=torch.float32)
-        chances = torch.empty(copies.shape, dtype=torch.float32)
-        _weigh(
-            weighed, chances, self.copy_chances, self._bets, self._placed_at, self._tallies,
-            self._own_tallies, self._match_classes, self._support_floors, self._copy_priors,
-            drafting, ids, edges.contiguous(), copies, matches, self._texts.lengths,
-            self._texts.temperatures, *edges.shape, self._nodes, self._shared, self._learnt,
-            len(self._bet_steps), self._is_lattice,
-        )  # fmt: skip
-        return weighed, chances
+
+def place_bets(
+    edge_chances: Tensor, copy_chances: Tensor, ledger: Ledger, drafting: Tensor, ids: Tensor,
+    edges: Tensor, copies: Tensor, matches: Tensor, lengths: Tensor, temperatures: Tensor,
+) -> None:  # fmt: skip
+    _place_bets(
+        edge_chances, copy_chances, ledger.copy_chances, ledger.bets, ledger.placed_at,
+        ledger.tallies, ledger.own_tallies, ledger.match_classes, ledger.support_floors,
+        ledger.copy_priors, drafting, ids, edges, copies, matches, lengths, temperatures,
+        *edges.shape, ledger.nodes, ledger.shared, ledger.learnt, ledger.size, ledger.is_lattice,
+    )  # fmt: skip
+
+
+@Kernel
+def _judge_guesses(
+    counts: Ints, last_guesses: Ints, guessed_at: Ints, guesses: Ints, drafting: Ints,
+    history: Ints, lengths: Ints, requests: int, guess_stride: int, max_length: int,
+) -> None:  # fmt: skip
+    for request in range(requests):
+        req_idx = drafting[request]
+        if req_idx < 0:
+            continue
+        position = guessed_at[req_idx]
+        if position < min(lengths[req_idx], max_length):
+            counts[1] += 1
+            if history[req_idx * max_length + position] == last_guesses[req_idx]:
+                counts[0] += 1
+        last_guesses[req_idx] = guesses[request * guess_stride]
+        guessed_at[req_idx] = lengths[req_idx]
+
+
+def judge_guesses(
+    counts: Tensor, last_guesses: Tensor, guessed_at: Tensor, guesses: Tensor, drafting: Tensor,
+    history: Tensor, lengths: Tensor,
+) -> None:  # fmt: skip
+    _judge_guesses(
+        counts, last_guesses, guessed_at, guesses, drafting, history, lengths, len(drafting),
+        guesses.stride(0), history.stride(0),
+    )  # fmt: skip

@@ -39,12 +39,16 @@ def cache_entry(layer: Ints, slot: int, like: Floats) -> Floats:
 
 @Kernel
 def _context_inputs(
-    rows: Ints, positions: Ints, slots: Ints, starts: Ints, seq_lens: Ints, states: Ints,
-    num_sampled: Ints, num_rejected: Ints, paths: Ints, page_table: Ints, page_size: int,
-    page_stride: int, max_position: int, requests: int, path_width: int, table_stride: int,
+    rows: Ints, positions: Ints, slots: Ints, query_start_loc: Ints, seq_lens: Ints,
+    idx_mapping: Ints, num_sampled: Ints, num_rejected: Ints, paths: Ints, page_table: Ints,
+    page_size: int, page_stride: int, max_position: int, requests: int, path_width: int,
+    table_stride: int,
 ) -> None:  # fmt: skip
     for request in range(requests):
-        start, count = starts[request], starts[request + 1] - starts[request]
+        start, count = (
+            query_start_loc[request],
+            query_start_loc[request + 1] - query_start_loc[request],
+        )
         for i in range(count):
             position, page = seq_lens[request] - count + i, 0
             if i < count - num_rejected[request]:
@@ -52,18 +56,20 @@ def _context_inputs(
             slots[start + i] = page * page_stride + position % page_size if page > 0 else -1
             positions[start + i] = min(position, max_position)
             on_path = 0 < i < num_sampled[request]
-            rows[start + i] = start + (paths[states[request] * path_width + i] if on_path else i)
+            rows[start + i] = start + (
+                paths[idx_mapping[request] * path_width + i] if on_path else i
+            )
 
 
 def context_inputs(
-    rows: Tensor, positions: Tensor, slots: Tensor, starts: Tensor, seq_lens: Tensor,
-    states: Tensor, num_sampled: Tensor, num_rejected: Tensor, paths: Tensor, page_table: Tensor,
-    page_size: int, page_stride: int, max_position: int,
+    rows: Tensor, positions: Tensor, slots: Tensor, query_start_loc: Tensor, seq_lens: Tensor,
+    idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor, paths: Tensor,
+    page_table: Tensor, page_size: int, page_stride: int, max_position: int,
 ) -> None:  # fmt: skip
     _context_inputs(
-        rows, positions, slots, starts, seq_lens, states, num_sampled, num_rejected, paths,
-        page_table, page_size, page_stride, max_position, states.shape[0], paths.stride(0),
-        page_table.stride(0),
+        rows, positions, slots, query_start_loc, seq_lens, idx_mapping, num_sampled, num_rejected,
+        paths, page_table, page_size, page_stride, max_position, idx_mapping.shape[0],
+        paths.stride(0), page_table.stride(0),
     )  # fmt: skip
 
 
@@ -107,15 +113,17 @@ def store_context(
 @Kernel
 def _block_inputs(
     ids: Ints, positions: Ints, slots: Ints, lengths: Ints, drafting: Ints, seq_lens: Ints,
-    states: Ints, num_sampled: Ints, num_rejected: Ints, anchors: Ints, owned_pages: Ints,
+    idx_mapping: Ints, num_sampled: Ints, num_rejected: Ints, anchors: Ints, owned_pages: Ints,
     page_table: Ints, page_size: int, page_stride: int, max_position: int, max_length: int,
     mask_id: int, padded: int, rows: int, requests: int, table_stride: int,
 ) -> None:  # fmt: skip
     for request in range(padded):
         is_real = request < requests
         context = seq_lens[request] - num_rejected[request] if is_real else 0
-        state = drafting[request] = states[request] if is_real and num_sampled[request] > 0 else -1
-        limit = min(owned_pages[state] * page_size, max_length) if state >= 0 else 0
+        req_idx = drafting[request] = (
+            idx_mapping[request] if is_real and num_sampled[request] > 0 else -1
+        )
+        limit = min(owned_pages[req_idx] * page_size, max_length) if req_idx >= 0 else 0
         lengths[request] = min(context + rows, max_length) * is_real
         for i in range(rows):
             row, position = request * rows + i, context + i
@@ -124,21 +132,21 @@ def _block_inputs(
                 if position < limit
                 else 0
             )
-            ids[row] = anchors[state] if i == 0 and state >= 0 else mask_id
+            ids[row] = anchors[req_idx] if i == 0 and req_idx >= 0 else mask_id
             positions[row] = min(position, max_position) * is_real
             slots[row] = page * page_stride + position % page_size if page > 0 else -1
 
 
 def block_inputs(
     ids: Tensor, positions: Tensor, slots: Tensor, lengths: Tensor, drafting: Tensor,
-    seq_lens: Tensor, states: Tensor, num_sampled: Tensor, num_rejected: Tensor, anchors: Tensor,
-    owned_pages: Tensor, page_table: Tensor, page_size: int, page_stride: int, max_position: int,
-    max_length: int, mask_id: int,
+    seq_lens: Tensor, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor,
+    anchors: Tensor, owned_pages: Tensor, page_table: Tensor, page_size: int, page_stride: int,
+    max_position: int, max_length: int, mask_id: int,
 ) -> None:  # fmt: skip
     _block_inputs(
-        ids, positions, slots, lengths, drafting, seq_lens, states, num_sampled, num_rejected,
+        ids, positions, slots, lengths, drafting, seq_lens, idx_mapping, num_sampled, num_rejected,
         anchors, owned_pages, page_table, page_size, page_stride, max_position, max_length, mask_id,
-        *ids.shape, states.shape[0], page_table.stride(0),
+        *ids.shape, idx_mapping.shape[0], page_table.stride(0),
     )  # fmt: skip
 
 
@@ -222,28 +230,28 @@ def lattice(
 def _walk_lattice(
     tokens: Ints, scores: Floats, ids: Ints, drafting: Ints, temperatures: Floats, seeds: Ints,
     lengths: Ints, draft_logits: Floats, written_ids: Ints, requests: int, depth: int, count: int,
-    tokens_stride: int, state_stride: int, step_stride: int,
+    tokens_stride: int, req_stride: int, step_stride: int,
 ) -> None:  # fmt: skip
     for request in range(requests):
-        state, choice = drafting[request], 0
+        req_idx, choice = drafting[request], 0
         for step in range(depth):
             candidates = ids + (request * depth + step) * count
             row = scores + ((request * depth + step) * count + choice) * count
             choice = argmax(row, count)
-            if draft_logits and state >= 0:
-                temperature = temperatures[state]
+            if draft_logits and req_idx >= 0:
+                temperature = temperatures[req_idx]
                 if temperature > 0:
-                    bits = (seeds[state] ^ seeds[state] >> 32) & 0x7FFFFFFF
+                    bits = (seeds[req_idx] ^ seeds[req_idx] >> 32) & 0x7FFFFFFF
                     for _ in range(3):
-                        bits = (bits + lengths[state] + step) * 0x2C1B3C6D & 0x7FFFFFFF
+                        bits = (bits + lengths[req_idx] + step) * 0x2C1B3C6D & 0x7FFFFFFF
                         bits ^= bits >> 15
                     left, total = (bits >> 7) / 2**24, logsumexp(row, count, temperature)
                     choice = 0
                     for i in range(count - 1):
                         left -= np.exp(row[i] / temperature - total)
                         choice += left >= 0
-                logits = draft_logits + (state * state_stride + step * step_stride)
-                written = written_ids + (state * depth + step) * count
+                logits = draft_logits + (req_idx * req_stride + step * step_stride)
+                written = written_ids + (req_idx * depth + step) * count
                 for i in range(count):
                     logits[written[i]] = NEG_INF
                 for i in range(count):

@@ -3,13 +3,14 @@
 from dflash_kernels.checks import ALL_OPS
 from dflash_kernels.op import Implementation, Op
 from dflash_kernels.shortlist_logits import shortlist_logits
-from dflash_plugin.cpu.native import attention, draft, trees
+from dflash_plugin.cpu.native import attention, calibration, draft, trees, truncation
 
 NATIVE_OPS = [op for op in ALL_OPS if op is not shortlist_logits]  # PackedShortlist needs none.
 
 
 def native_of(op: Op) -> Implementation:
-    return next(getattr(m, op.name) for m in (attention, draft, trees) if hasattr(m, op.name))
+    modules = (attention, calibration, draft, trees, truncation)
+    return next(getattr(module, op.name) for module in modules if hasattr(module, op.name))
 
 
 def use_native_ops() -> None:

@@ -35,8 +35,11 @@ def _lookup(
     lengths: Ints, requests: int, count: int, stride: int,
 ) -> None:  # fmt: skip
     for request in share(requests, thread, threads):
-        state = drafting[request]
-        text, length = history + state * stride, min(lengths[state], stride) if state >= 0 else 0
+        req_idx = drafting[request]
+        text, length = (
+            history + req_idx * stride,
+            min(lengths[req_idx], stride) if req_idx >= 0 else 0,
+        )
         matches[request], end = latest_match(text, length, MAX_MATCH)
         for i in range(count):
             copies[request * count + i] = text[end + i % (length - end)] if end else -1
@@ -59,9 +62,9 @@ def _build_tree(
     children, offers = scratch_floats(nodes * columns), scratch_floats(nodes)  # Path probabilities.
     depths, copied_columns = scratch_ints(nodes), scratch_ints(nodes)
     for request in share(requests, thread, threads):
-        state, size = drafting[request], 0
+        req_idx, size = drafting[request], 0
         prob, depth, column, copying, deepest = one, 0, 0, True, 0
-        for row in range(nodes if state >= 0 else 0):
+        for row in range(nodes if req_idx >= 0 else 0):
             weights, own, rest = children + row * columns, -1, one
             chance = copy_probs[request * nodes + depth] if copying else zero
             fill(weights, 0, columns, 0.0)
@@ -84,7 +87,7 @@ def _build_tree(
                 if own >= 0:
                     weight = chance if c == own else min(weight / rest, one) * (one - chance)
                 weights[c] = prob * weight if weight >= p_min else zero
-            if not branching[state]:
+            if not branching[req_idx]:
                 fill(offers, 0, row, 0.0)
             offers[row], depths[row], copied_columns[row] = (
                 weights[argmax(weights, columns)],
@@ -105,11 +108,11 @@ def _build_tree(
             tokens[request * nodes + row] = (
                 copies[request * nodes + step] if copying else ids[drafted]
             )
-            parents[state * nodes + row], probs[state * nodes + row] = parent, prob
+            parents[req_idx * nodes + row], probs[req_idx * nodes + row] = parent, prob
         for row in range(size if deepest >= n_min else 0, nodes):
             tokens[request * nodes + row] = -1
-            if state >= 0:
-                parents[state * nodes + row], probs[state * nodes + row] = 0, 0.0
+            if req_idx >= 0:
+                parents[req_idx * nodes + row], probs[req_idx * nodes + row] = 0, 0.0
 
 
 def build_tree(
@@ -124,20 +127,23 @@ def build_tree(
 
 @Kernel
 def _lay_out_tree(
-    visible: Ints, positions: Ints, starts: Ints, seq_lens: Ints, states: Ints, prompt_lens: Ints,
-    parents: Ints, requests: int, width: int,
+    visible: Ints, positions: Ints, stock_seq_lens: Ints, query_start_loc: Ints, seq_lens: Ints,
+    idx_mapping: Ints, prompt_lens: Ints, parents: Ints, requests: int, padded: int, width: int,
 ) -> None:  # fmt: skip
+    for request in range(padded):
+        count = query_start_loc[request + 1] - query_start_loc[request]
+        stock_seq_lens[request] = count if 1 < count <= width else seq_lens[request]
     for request in range(requests):
-        state, start, count = (
-            states[request],
-            starts[request],
-            starts[request + 1] - starts[request],
+        req_idx, start, count = (
+            idx_mapping[request],
+            query_start_loc[request],
+            query_start_loc[request + 1] - query_start_loc[request],
         )
         root = seq_lens[request] - count
         for row in range(count if count <= width else 0):
             parent = row - 1
-            if row and root >= prompt_lens[state]:
-                parent = parents[state * (width - 1) + row - 1]
+            if row and root >= prompt_lens[req_idx]:
+                parent = parents[req_idx * (width - 1) + row - 1]
             for column in range(width):
                 inherited = visible[(start + parent) * width + column] if row else 0
                 visible[(start + row) * width + column] = 1 if column == row else inherited
@@ -145,35 +151,29 @@ def _lay_out_tree(
 
 
 def lay_out_tree(
-    visible: Tensor, positions: Tensor, starts: Tensor, seq_lens: Tensor, states: Tensor,
-    prompt_lens: Tensor, parents: Tensor,
+    visible: Tensor, positions: Tensor, stock_seq_lens: Tensor, query_start_loc: Tensor,
+    seq_lens: Tensor, idx_mapping: Tensor, prompt_lens: Tensor, parents: Tensor,
 ) -> None:  # fmt: skip
     _lay_out_tree(
-        visible,
-        positions,
-        starts,
-        seq_lens,
-        states,
-        prompt_lens,
-        parents,
-        states.shape[0],
-        visible.shape[1],
-    )
+        visible, positions, stock_seq_lens, query_start_loc, seq_lens, idx_mapping, prompt_lens,
+        parents, idx_mapping.shape[0], seq_lens.shape[0], visible.shape[1],
+    )  # fmt: skip
 
 
 @Kernel
 def _walk_tree(
-    emitted: Ints, num_emitted: Ints, paths: Ints, samples: Ints, positions: Ints, starts: Ints,
-    states: Ints, prompt_lens: Ints, tokens: Ints, parents: Ints, requests: int, width: int,
+    emitted: Ints, num_emitted: Ints, paths: Ints, samples: Ints, positions: Ints,
+    cu_num_logits: Ints, idx_mapping: Ints, prompt_lens: Ints, tokens: Ints, parents: Ints,
+    requests: int, width: int,
 ) -> None:  # fmt: skip
     for request in range(requests):
-        state, start = states[request], starts[request]
-        rows = starts[request + 1] - start if positions[start] >= prompt_lens[state] else 1
-        path, length = paths + state * width, 1
+        req_idx, start = idx_mapping[request], cu_num_logits[request]
+        rows = cu_num_logits[request + 1] - start if positions[start] >= prompt_lens[req_idx] else 1
+        path, length = paths + req_idx * width, 1
         for i in range(width):
             path[i] = i
         for row in range(1, rows):
-            node, last = state * (width - 1) + row - 1, path[length - 1]
+            node, last = req_idx * (width - 1) + row - 1, path[length - 1]
             if parents[node] == last and tokens[node] == samples[start + last]:
                 path[length], length = row, length + 1
         for i in range(width):
@@ -183,7 +183,8 @@ def _walk_tree(
 
 def walk_tree(
     emitted: Tensor, num_emitted: Tensor, paths: Tensor, samples: Tensor, positions: Tensor,
-    starts: Tensor, states: Tensor, prompt_lens: Tensor, tokens: Tensor, parents: Tensor,
+    cu_num_logits: Tensor, idx_mapping: Tensor, prompt_lens: Tensor, tokens: Tensor,
+    parents: Tensor,
 ) -> None:  # fmt: skip
     _walk_tree(
         emitted,
@@ -191,8 +192,8 @@ def walk_tree(
         paths,
         samples,
         positions,
-        starts,
-        states,
+        cu_num_logits,
+        idx_mapping,
         prompt_lens,
         tokens,
         parents,
@@ -202,15 +203,16 @@ def walk_tree(
 
 @Kernel
 def _move_path(
-    thread: int, threads: int, table: Ints, like: Floats, slots: Ints, starts: Ints, states: Ints,
-    num_emitted: Ints, paths: Ints, layers: int, requests: int, slots_stride: int, width: int,
+    thread: int, threads: int, table: Ints, like: Floats, slots: Ints, query_start_loc: Ints,
+    idx_mapping: Ints, num_emitted: Ints, paths: Ints, layers: int, requests: int,
+    slots_stride: int, width: int,
 ) -> None:  # fmt: skip
     for index in share(layers, thread, threads):
         layer = table + index * 8
         for request in range(requests):
-            own = slots + (layer[1] * slots_stride + starts[request])
+            own = slots + (layer[1] * slots_stride + query_start_loc[request])
             for depth in range(1, num_emitted[request]):
-                row = paths[states[request] * width + depth]
+                row = paths[idx_mapping[request] * width + depth]
                 to, source = (
                     cache_entry(layer, own[depth], like),
                     cache_entry(layer, own[row], like),
@@ -222,12 +224,12 @@ def _move_path(
 def move_path(
     caches: PagedCaches,
     slots: Tensor,
-    starts: Tensor,
-    states: Tensor,
+    query_start_loc: Tensor,
+    idx_mapping: Tensor,
     num_emitted: Tensor,
     paths: Tensor,
 ) -> None:
     _move_path(
-        caches.table, caches.tensors[0], slots, starts, states, num_emitted, paths,
-        len(caches.tensors), states.shape[0], slots.stride(0), paths.stride(0),
+        caches.table, caches.tensors[0], slots, query_start_loc, idx_mapping, num_emitted, paths,
+        len(caches.tensors), idx_mapping.shape[0], slots.stride(0), paths.stride(0),
     )  # fmt: skip

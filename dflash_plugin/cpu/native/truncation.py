@@ -150,11 +150,6 @@ def _rank(
 
 
 def rank_logits(
-    logits: torch.Tensor, count: int, with_totals: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """As `engine.head.rank_logits`."""
-    best = torch.empty(len(logits), count, dtype=torch.float32)
-    columns = torch.empty(len(logits), count, dtype=torch.int64)
-    totals = torch.empty(len(logits), 1, dtype=torch.float32) if with_totals else None
-    _rank(best, columns, totals, logits, count, *logits.shape, logits.stride(0))
-    return best, columns, totals
+    values: torch.Tensor, columns: torch.Tensor, totals: torch.Tensor | None, logits: torch.Tensor
+) -> None:
+    _rank(values, columns, totals, logits, values.shape[1], *logits.shape, logits.stride(0))

@@ -1,4 +1,4 @@
-"""Where a CPU step's time goes, for the bundled pair: `python -m tests.step_profile`."""
+"""Where a CPU step's time goes, for the bundled pair: `python -m benchmarks.step_profile`."""
 
 import os
 
@@ -24,7 +24,15 @@ from tests.support.engine import PLAIN, dflash, engine, greedy
 from tests.support.pairs import BUNDLED, SMOL
 
 BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False}
-TREE_KERNELS = ("lookup", "settle", "weigh", "build_tree", "lay_out_tree", "walk_tree", "move_path")
+TREE_KERNELS = (
+    "lookup",
+    "settle_bets",
+    "place_bets",
+    "build_tree",
+    "lay_out_tree",
+    "walk_tree",
+    "move_path",
+)
 
 
 def answer(e, count, tokens=96):
@@ -83,7 +91,7 @@ def draft_pass(e, length):
 
     def look():
         pages = [page for pages in manager.req_to_blocks.values() for page in pages]
-        seen.append((proposer.draft_seconds, sum(not page.is_null for page in pages)))
+        seen.append((proposer.outcome.draft_seconds, sum(not page.is_null for page in pages)))
 
     e.before_each_step(look)
     prompt = torch.randint(100, 40000, (length,), generator=torch.manual_seed(0)).tolist()

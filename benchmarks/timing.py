@@ -31,9 +31,3 @@ def eager(work: Callable[[], object], runs: int = 3) -> float:
             torch.cuda.synchronize()
         times.append(1e6 * (time.perf_counter() - started))
     return statistics.median(times)
-
-
-def bytes_per_microsecond() -> float:
-    source = torch.empty(1 << (30 if HAS_GPU else 20), dtype=torch.uint8, device=DEVICE)
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / replayed(lambda: target.copy_(source), 2)

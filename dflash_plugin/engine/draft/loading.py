@@ -14,7 +14,7 @@ from vllm.model_executor.models.utils import get_draft_quant_config
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.engine.config import draft_of, options_of
-from dflash_plugin.engine.model import DFlashDraft
+from dflash_plugin.engine.draft.model import DFlashDraft
 
 
 def changed(config: Any, **values: Any) -> Any:

@@ -1,15 +1,12 @@
-"""The one patch to vLLM.
-
-vLLM reads a draft's config before it calls any hook of the draft's class. By then a byte-order
-mark, a path to `config.json` or a GGUF file has failed with an error that names no cause, the
-window keys have been rewritten, and code in the checkpoint may have run.
-"""
+"""Reads a draft's config for vLLM, whatever its layout."""
 
 import copy
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
+from vllm import envs
+from vllm.config import SpeculativeConfig
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError, OtherMethod
@@ -35,9 +32,7 @@ def _config_format() -> str:
     return "dflash_plugin"
 
 
-def _our_draft(spec: Any) -> DraftSpec | None:
-    from vllm import envs
-
+def _our_draft(spec: SpeculativeConfig) -> DraftSpec | None:
     if spec.method not in ("dflash", None) or spec.custom_method or not spec.model:
         return None
     if "://" in spec.model or envs.VLLM_USE_MODELSCOPE or reason_in_settings(spec):
@@ -52,24 +47,20 @@ def _our_draft(spec: Any) -> DraftSpec | None:
         raise
 
 
-@cache
-def read_drafts_first() -> None:
-    configure = DraftModelSpeculatorConfig.configure.__func__
-
-    def configure_with_our_parser(cls: type, spec: Any) -> None:
-        if (draft := _our_draft(spec)) is None:
-            return configure(cls, spec)
-        if source.local_path(spec.model):
-            folder = source.find_folder(spec.model)
-            check_folder(draft, folder)
-            spec.model = str(folder)
-        spec.num_speculative_tokens = spec.num_speculative_tokens or draft.trained_depth
-        target = spec.target_model_config
-        spec.target_model_config = copy.copy(target)  # The draft takes its format from this.
-        spec.target_model_config.config_format = _config_format()
-        try:
-            return configure(cls, spec)
-        finally:
-            spec.target_model_config = target
-
-    DraftModelSpeculatorConfig.configure = classmethod(configure_with_our_parser)
+def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> None:
+    """Runs vLLM's own `configure`, with our parser if the draft is ours to serve."""
+    draft = _our_draft(spec)
+    if draft is None:
+        return configure()
+    if source.local_path(spec.model):
+        folder = source.find_folder(spec.model)
+        check_folder(draft, folder)
+        spec.model = str(folder)
+    spec.num_speculative_tokens = spec.num_speculative_tokens or draft.trained_depth
+    target = spec.target_model_config
+    spec.target_model_config = copy.copy(target)  # The draft takes its format from this.
+    spec.target_model_config.config_format = _config_format()
+    try:
+        return configure()
+    finally:
+        spec.target_model_config = target

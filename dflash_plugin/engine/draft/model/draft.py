@@ -18,13 +18,14 @@ from vllm.model_executor.models.utils import (
     WeightsMapper,
     map_draft_quant_config,
 )
-from vllm.transformers_utils.repo_utils import try_get_local_file
+from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_file
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.stored import read_mask_embedding
 from dflash_plugin.checkpoint.tensors import TensorCheck, canonical_name
+from dflash_plugin.engine import upstream
 from dflash_plugin.engine.config import PluginConfig, draft_of
-from dflash_plugin.engine.model.backbone import Backbone, BlockAttention
+from dflash_plugin.engine.draft.model.backbone import Backbone, BlockAttention
 
 _STACKED = WeightsMapper(
     orig_to_new_stacked={
@@ -46,7 +47,8 @@ class DFlashDraft(nn.Module):
         speculative = vllm_config.speculative_config
         self.spec = spec = draft_of(speculative)
         self.config = speculative.draft_model_config.hf_config
-        self._source, self._quant_config = speculative.draft_model_config, vllm_config.quant_config
+        self._source = speculative.draft_model_config
+        self._quant_config = vllm_config.quant_config
         self._block = speculative.speculator_config.num_query_tokens
         first_layer = speculative.target_model_config.get_total_num_hidden_layers()
         map_draft_quant_config(self._quant_config, _STACKED, "model", first_layer, len(spec.layers))
@@ -60,7 +62,8 @@ class DFlashDraft(nn.Module):
         self.lm_head: ParallelLMHead = self._own_head() if is_reduced else None
         self.target_ids = torch.arange(spec.draft_vocab_size) if is_reduced else None
         self.mask_embedding: torch.Tensor | None = None
-        cap = spec.softcap and spec.softcap / spec.logit_scale  # vLLM caps, then scales.
+        # vLLM caps, then scales.
+        cap = spec.softcap / spec.logit_scale if spec.softcap else None
         self.logits_processor = LogitsProcessor(
             spec.draft_vocab_size, None, spec.logit_scale, soft_cap=cap
         )
@@ -113,12 +116,10 @@ class DFlashDraft(nn.Module):
         self._load_mask_embedding()
 
     def _load_mask_embedding(self) -> None:
-        from vllm.transformers_utils.repo_utils import get_hf_file_bytes
-
-        where = (self._source.model, source.MASK_EMBEDDING, self._source.revision)
-        if get_hf_file_bytes(source.MASK_EMBEDDING, *where[::2]) is not None:  # Downloads it.
-            embedding = read_mask_embedding(Path(try_get_local_file(*where)), self.spec)
-            self.mask_embedding = embedding.to(self.device, self.dtype)
+        model, revision = self._source.model, self._source.revision
+        if get_hf_file_bytes(source.MASK_EMBEDDING, model, revision) is not None:  # Downloads it.
+            path = Path(try_get_local_file(model, source.MASK_EMBEDDING, revision))
+            self.mask_embedding = read_mask_embedding(path, self.spec).to(self.device, self.dtype)
 
     @torch.no_grad()
     def process_weights_after_loading(self) -> None:
@@ -133,7 +134,8 @@ class DFlashDraft(nn.Module):
 
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
         """Joined taps -> [tokens, layers, 2, KV heads, head size], before norm and rotary."""
-        context = self.model.hidden_norm(self.model.fc(features.to(self.dtype)))
+        mixed, norm = self.model.fc(features.to(self.dtype)), self.model.hidden_norm
+        context = upstream.fused_rms_norm(mixed, norm.weight, norm.variance_epsilon)
         if self.context_proj is not None:
             kv = self.context_proj(context)
         else:  # Quantized rows cannot be cut out and joined.

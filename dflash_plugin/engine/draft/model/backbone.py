@@ -18,22 +18,24 @@ from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.engine.config import draft_of, layers_of, options_of
-from dflash_plugin.engine.model.dflash2 import BlockConv, Selector
+from dflash_plugin.engine.draft.model.dflash2 import BlockConv, Selector
 
 
 class BlockAttention(nn.Module):
     def __init__(self, config: VllmConfig, spec: DraftSpec, layer: Layer, prefix: str) -> None:
         super().__init__()
-        self.causal, self.head_size, self.value_scale = (
-            layer.causal,
-            spec.head_size,
-            spec.value_scale,
-        )
+        self.causal = layer.causal
+        self.head_size = spec.head_size
+        self.value_scale = spec.value_scale
         shared = {"bias": spec.bias, "quant_config": config.quant_config, "return_bias": False}
         self.qkv_proj = QKVParallelLinear(
-            spec.hidden_size, spec.head_size, spec.heads, spec.kv_heads, **shared,
+            spec.hidden_size,
+            spec.head_size,
+            spec.heads,
+            spec.kv_heads,
+            **shared,
             prefix=f"{prefix}.qkv_proj",
-        )  # fmt: skip
+        )
         self.o_proj = RowParallelLinear(
             spec.heads * spec.head_size, spec.hidden_size, **shared, prefix=f"{prefix}.o_proj"
         )
@@ -43,11 +45,16 @@ class BlockAttention(nn.Module):
         self.rotary_emb = get_rope(spec.head_size, spec.max_positions, spec.neox, dict(spec.rope))
         self.attention_sink_bias = make_attention_sink(self.heads) if spec.sinks else None
         self.attn = Attention(
-            self.heads, spec.head_size, spec.head_size**-0.5, self.kv_heads,
-            cache_config=config.cache_config, quant_config=config.quant_config,
-            per_layer_sliding_window=layer.window, sinks=self.attention_sink_bias,
+            self.heads,
+            spec.head_size,
+            spec.head_size**-0.5,
+            self.kv_heads,
+            cache_config=config.cache_config,
+            quant_config=config.quant_config,
+            per_layer_sliding_window=layer.window,
+            sinks=self.attention_sink_bias,
             prefix=f"{prefix}.attn",
-        )  # fmt: skip
+        )
 
     def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         heads = self.qkv_proj(x).unflatten(1, (-1, self.head_size))
@@ -125,9 +132,13 @@ class Backbone(nn.Module):
         )
         self.norm = RMSNorm(spec.hidden_size, spec.eps)
         self.fc = ReplicatedLinear(
-            len(spec.taps or ()) * spec.tap_width, spec.hidden_size, bias=False, return_bias=False,
-            quant_config=vllm_config.quant_config, prefix=f"{prefix}.fc",
-        )  # fmt: skip
+            len(spec.taps or ()) * spec.tap_width,
+            spec.hidden_size,
+            bias=False,
+            return_bias=False,
+            quant_config=vllm_config.quant_config,
+            prefix=f"{prefix}.fc",
+        )
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.eps)
         self.candidate_selector: Selector | None = None
         if spec.dflash2:

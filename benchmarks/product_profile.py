@@ -1,4 +1,4 @@
-"""Fixed-point against float products, in speed and in error: `python -m tests.product_profile`."""
+"""The CPU's fixed-point and float products: `python -m benchmarks.product_profile`."""
 
 import time
 from pathlib import Path

@@ -32,13 +32,17 @@ class BlockConv(nn.Module):
 
     def __init__(self, hidden_size: int, sizes: DFlash2, block: int, prefix: str) -> None:
         super().__init__()
-        self.block, self.taps = block, sizes.conv_kernel_size
+        self.block = block
+        self.taps = sizes.conv_kernel_size
         self.groups = hidden_size // sizes.conv_group_size
         self.base_kernel = _frozen(2, self.taps, hidden_size)
         self.kernel_projection = ReplicatedLinear(
-            hidden_size, 2 * self.taps * self.groups, bias=False, return_bias=False,
+            hidden_size,
+            2 * self.taps * self.groups,
+            bias=False,
+            return_bias=False,
             prefix=f"{prefix}.kernel_projection",
-        )  # fmt: skip
+        )
 
     def deltas(self, x: torch.Tensor) -> torch.Tensor:
         return self.kernel_projection(x).view(-1, 2, self.taps, self.groups)
@@ -54,9 +58,12 @@ class Selector(nn.Module):
         self.predecessor_codebook = _frozen(vocab_size, sizes.selector_rank)
         self.successor_codebook = _frozen(vocab_size, sizes.selector_rank)
         self.hidden_projection = ReplicatedLinear(
-            hidden_size, sizes.selector_rank, bias=False, return_bias=False,
+            hidden_size,
+            sizes.selector_rank,
+            bias=False,
+            return_bias=False,
             prefix=f"{prefix}.hidden_projection",
-        )  # fmt: skip
+        )
 
     def forward(
         self, hidden: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, anchors: torch.Tensor

@@ -1,0 +1,40 @@
+"""Checks and times each kernel at Qwen3-8B's shapes: `python -m benchmarks.kernels`.
+
+Without a GPU it runs tiny shapes on Triton's interpreter, and the times mean nothing.
+"""
+
+import os
+
+from benchmarks.timing import DEVICE, HAS_GPU, replayed
+
+os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # Triton reads it as a kernel is defined.
+
+from dataclasses import replace
+from functools import partial
+
+from dflash_kernels import checks
+from dflash_kernels.examples import Shape
+from dflash_kernels.op import Op
+
+SHAPE = Shape() if HAS_GPU else replace(Shape.small(1), nodes=7, odd=False)
+BATCHES = (1, 32) if HAS_GPU else (1, 2)
+
+
+def microseconds(op: Op, shape: Shape) -> float:
+    checks.compare(op, op.triton, shape, 0, DEVICE)
+    return replayed(partial(op.triton, **checks.example(op, shape, 0, DEVICE)))
+
+
+def main() -> None:
+    print(
+        f"Microseconds under graph replay, with {SHAPE.nodes} nodes and {SHAPE.context} tokens.\n"
+    )
+    print(f"| Kernel | {BATCHES[0]} request | {BATCHES[1]} requests |")
+    print("|---|--:|--:|")
+    for op in checks.ALL_OPS:
+        few, many = (microseconds(op, replace(SHAPE, requests=size)) for size in BATCHES)
+        print(f"| {op} | {few:.1f} | {many:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From the target's hidden states to each request's proposal."""

@@ -1,0 +1,218 @@
+"""Everything that the engine takes from vLLM beyond its public names: patches, then private names.
+
+Each says why we need it and when it can go. Every process imports this module, so it imports none
+of vLLM's worker code at the top. The hook classes are mixins for that reason.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.v1.attention.backend import AttentionMetadataBuilder
+    from vllm.v1.worker.gpu.dp_utils import DPSyncState
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+
+@cache
+def patch_draft_configuration(
+    configure_draft: Callable[[SpeculativeConfig, Callable[[], None]], None],
+) -> None:
+    """vLLM reads a draft's config before it calls any hook of the draft's class.
+
+    By then a byte-order mark, a path to `config.json` or a GGUF file has failed with an error that
+    names no cause, the window keys have been rewritten, and code in the checkpoint may have run.
+    Remove this when a model's `speculator_config_class` gets its own `configure` called.
+    """
+    stock = DraftModelSpeculatorConfig.configure.__func__
+
+    def configure(cls: type, spec: SpeculativeConfig) -> None:
+        configure_draft(spec, partial(stock, cls, spec))
+
+    DraftModelSpeculatorConfig.configure = classmethod(configure)
+
+
+@cache
+def patch_graph_sizes() -> None:
+    """Lets a speculator's config say how many requests its graphs should reach.
+
+    Only before vLLM resolves the sizes can its defaults be told from the user's choice. Remove this
+    when `SpeculatorConfig` has a hook that sees the whole `VllmConfig`.
+    """
+    stock = VllmConfig._set_cudagraph_sizes
+
+    def set_cudagraph_sizes(config: VllmConfig) -> None:
+        speculator = getattr(config.speculative_config, "speculator_config", None)
+        if hasattr(speculator, "extend_decode_graphs"):
+            speculator.extend_decode_graphs(config)  # type: ignore[union-attr]
+        stock(config)
+
+    VllmConfig._set_cudagraph_sizes = set_cudagraph_sizes
+
+
+def replace_attention(layer: Attention, backend: type, forward: Callable[..., Tensor]) -> None:
+    """Changes a loaded layer, whichever backend its model chose or hard-wired.
+
+    Remove this when attention backends take a mask for each request.
+    """
+    layer.attn_backend = backend
+    layer.impl.forward = forward
+
+
+def stop_planning_ahead(builder: AttentionMetadataBuilder) -> None:
+    """FlashAttention 3 plans with one window for all the engine's layers, the target's included.
+
+    Remove this when its builder plans with the window of its own layers.
+    """
+    builder.aot_schedule = False
+
+
+def is_warm_up(req_id: str) -> bool:
+    """vLLM names its synthetic requests `_like_this_`, and gives real ones a random suffix.
+
+    Its `reset_state` comes too late for a log line, and before the last of them. Remove this when
+    a scheduled step says that it is synthetic.
+    """
+    return req_id.startswith("_") and req_id.endswith("_")
+
+
+def count_blocks(runner: GPUModelRunner, num_tokens: int) -> list[int]:
+    """What the scheduler would give a request in each cache group.
+
+    Remove this when vLLM has a public way to run a synthetic request.
+    """
+    from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+
+    count = _warmup_block_counter(runner)
+    return [count(num_tokens, group) for group in runner.kv_cache_config.kv_cache_groups]
+
+
+def refuses_adaptive_verification(error: ValueError) -> bool:
+    """Whether the backends can is known only midway through `initialize_kv_cache`, which raises.
+
+    Remove this when the budget no longer rests on adaptive verification.
+    """
+    return str(error).startswith("Adaptive verification")
+
+
+def share_dp_agreement(
+    speculator: DraftModelSpeculator, target_sync: DPSyncState, num_reqs: int
+) -> tuple[DPSyncState, int]:
+    """The draft's batch and its rows, from the target's, with no further collective.
+
+    Remove this when the method is public.
+    """
+    rows = speculator.num_query_per_req
+    return speculator._build_uniform_batch_dp_sync(target_sync, num_reqs, rows)
+
+
+def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Outside a compiled model, vLLM's `RMSNorm` is eight of PyTorch's kernels.
+
+    Remove this when that layer uses its fused kernel wherever Inductor does not run.
+    """
+    from vllm import _custom_ops
+
+    out = x.new_empty(x.shape)
+    _custom_ops.rms_norm(out, x, weight, eps)
+    return out
+
+
+class WorkerHooks(ABC):
+    """No registry holds runners. Remove this when a speculator can name its runner."""
+
+    @abstractmethod
+    def make_runner(self) -> GPUModelRunner | None:
+        """None leaves the choice to vLLM."""
+
+    def _make_model_runner(self) -> GPUModelRunner:
+        return self.make_runner() or super()._make_model_runner()  # type: ignore[misc]
+
+
+class RunnerHooks(ABC):
+    """With no counts for a step, the scheduler reports every row that it reserved as verified.
+
+    Remove this when it counts only the rows that the runner kept.
+    """
+
+    @abstractmethod
+    def count_unverified_drafts(self, batch: InputBatch) -> tuple[Tensor, Tensor]:
+        """Each request's drafted and verified tokens, in a step that verifies none."""
+
+    def _get_num_drafted_and_verified(
+        self, input_batch: InputBatch
+    ) -> tuple[Tensor | None, Tensor | None]:
+        if input_batch.num_draft_tokens_per_req is None:
+            return self.count_unverified_drafts(input_batch)
+        return super()._get_num_drafted_and_verified(input_batch)  # type: ignore[misc]
+
+
+class SpeculatorHooks(ABC):
+    """vLLM's check asks the model for `get_top_tokens`, which our head has no need of.
+
+    Remove this when the check is public, or asks the speculator.
+    """
+
+    @abstractmethod
+    def check_local_argmax(self) -> None: ...
+
+    def _validate_local_argmax_reduction(self) -> None:
+        self.check_local_argmax()
+
+
+class SamplerHooks(ABC):
+    """This is the one step between vLLM's chunking of the logits and its logprobs.
+
+    Remove this when `RejectionSampler` has a public method for the rule of acceptance.
+    """
+
+    @abstractmethod
+    def verify(
+        self,
+        logits: Tensor,
+        input_ids: Tensor,
+        positions: Tensor,
+        cu_num_logits: Tensor,
+        idx_mapping: Tensor,
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: Tensor,
+        expanded_local_pos: Tensor,
+        seq_lens_upper_bound_np: np.ndarray,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The processed logits, each request's emitted tokens, and their number."""
+
+    def _verify(
+        self,
+        logits: Tensor,
+        draft_logits: None,
+        draft_sampled: Tensor,
+        pos: Tensor,
+        cu_num_logits: Tensor,
+        idx_mapping: Tensor,
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: Tensor,
+        expanded_local_pos: Tensor,
+        seq_lens_upper_bound_np: np.ndarray,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self.verify(
+            logits=logits,
+            input_ids=draft_sampled,
+            positions=pos,
+            cu_num_logits=cu_num_logits,
+            idx_mapping=idx_mapping,
+            idx_mapping_np=idx_mapping_np,
+            expanded_idx_mapping=expanded_idx_mapping,
+            expanded_local_pos=expanded_local_pos,
+            seq_lens_upper_bound_np=seq_lens_upper_bound_np,
+        )

@@ -1,0 +1,1 @@
+"""From a batch of trees to the tokens that the target accepts."""

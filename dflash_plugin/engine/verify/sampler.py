@@ -1,0 +1,109 @@
+"""Verifies a tree by sampling every row as plain decoding would.
+
+vLLM keys its sampling noise on the seed, position and token. So each emitted token is the one that
+plain decoding emits for the same seed, and no draft probability is needed.
+"""
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.sample import gumbel
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+from dflash_kernels.walk_tree import walk_tree
+from dflash_plugin.drafting.trees import Trees
+from dflash_plugin.engine import upstream
+
+_STOCK_PROCESSORS = 3  # Logit bias, penalties and bad words.
+
+
+def needs_stock_sampler(stock: RejectionSampler, spec: SpeculativeConfig) -> bool:
+    """Whether the settings ask for something other than the target's own samples."""
+    return (
+        type(stock) is not RejectionSampler
+        or stock.watermark_key is not None
+        or stock.sampler.trace_replay_state is not None
+        or spec.rejection_sample_method != "standard"
+        or spec.draft_sample_method != "greedy"
+    )
+
+
+def reason_for_chain(sampler: Sampler, req_idx: int, params: SamplingParams) -> str | None:
+    """vLLM's processors take all earlier rows to be the text so far, which needs a chain."""
+    has_penalties = (
+        params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    )
+    has_custom = len(sampler.logits_processors) > _STOCK_PROCESSORS
+    reasons = {
+        "penalties": has_penalties,
+        "bad words": params.bad_words or params.bad_words_token_ids,
+        "a grammar": params.structured_outputs is not None,
+        "a thinking budget": params.thinking_token_budget is not None,
+        "custom logits processors": has_custom and sampler.may_mask_logits[req_idx],
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class TreeSampler(upstream.SamplerHooks, RejectionSampler):
+    def __init__(self, sampler: Sampler, spec: SpeculativeConfig, trees: Trees) -> None:
+        super().__init__(sampler, spec, trees.paths.device)
+        self._trees = trees
+
+    def verify(
+        self,
+        logits: torch.Tensor,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        cu_num_logits: torch.Tensor,
+        idx_mapping: torch.Tensor,
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: torch.Tensor,
+        expanded_local_pos: torch.Tensor,
+        seq_lens_upper_bound_np: np.ndarray,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        sampler, trees = self.sampler, self._trees
+        processed = sampler.apply_sampling_params(
+            logits,
+            expanded_idx_mapping,
+            idx_mapping,
+            idx_mapping_np,
+            positions,
+            input_ids,
+            expanded_local_pos,
+            seq_lens_upper_bound_np,
+        )
+        samples = gumbel.gumbel_sample(
+            processed,
+            expanded_idx_mapping,
+            sampler.sampling_states.temperature.gpu,
+            sampler.sampling_states.seeds.gpu,
+            positions,
+            apply_temperature=False,
+            is_drafting=False,
+            use_fp64=sampler.use_fp64_gumbel,
+        )
+        emitted = samples.new_empty(len(idx_mapping), trees.nodes + 1)
+        num_emitted = cu_num_logits.new_empty(len(idx_mapping))
+        walk_tree(
+            emitted=emitted,
+            num_emitted=num_emitted,
+            paths=trees.paths,
+            samples=samples,
+            positions=positions,
+            cu_num_logits=cu_num_logits,
+            idx_mapping=idx_mapping,
+            prompt_lens=sampler.req_states.prefill_len.gpu,
+            tokens=sampler.req_states.draft_tokens,
+            parents=trees.parents,
+        )
+
+        if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
+            # vLLM takes output i to have come from row i.
+            roots = torch.arange(len(logits), device=logits.device) - expanded_local_pos
+            rows = roots + trees.paths[expanded_idx_mapping, expanded_local_pos]
+            if processed is not logits:
+                processed = processed[rows]
+            logits.copy_(logits[rows])
+        return processed, emitted, num_emitted
