@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: setup demo test soak
+.PHONY: setup demo test soak gpu-check
 
 setup: .venv/ready
 
@@ -25,4 +25,7 @@ test: setup
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 soak: setup
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m benchmarks.soak
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu_check

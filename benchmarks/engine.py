@@ -29,6 +29,10 @@ SYSTEMS: dict[str, dict[str, Any] | None] = {
 }
 SETTLING_STEPS, ROUNDS, STEPS_PER_ROUND = 8, 5, 10
 SPARE_TOKENS = 256  # Of KV cache for each request: its output and its block.
+LEGEND = (
+    "Milliseconds per step: the median and half the range. In brackets, the tokens per step at "
+    "which a system equals plain decoding."
+)
 
 Result = dict[str, Any]
 
@@ -116,7 +120,7 @@ def cell(rounds: list[float] | None, baseline: list[float] | None) -> str:
     return text if baseline is None else f"{text} ({median / statistics.median(baseline):.2f})"
 
 
-def table(results: dict[str, Result]) -> str:
+def report(results: dict[str, Result]) -> str:
     loads = [key for key in next(iter(results.values())) if key != "kv_tokens"]
     rows = [["Requests x context", *results], ["---", *["--:"] * len(results)]]
     for load in loads:
@@ -127,7 +131,7 @@ def table(results: dict[str, Result]) -> str:
         ]
         rows.append([load, *cells])
     rows.append(["KV cache, tokens", *(f"{result['kv_tokens']:,}" for result in results.values())])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([LEGEND, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def main() -> None:
@@ -135,6 +139,7 @@ def main() -> None:
     parser.add_argument("deployment", choices=DEPLOYMENTS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     parser.add_argument("--llm", type=json.loads, default={}, help="JSON of arguments for vllm.LLM")
+    parser.add_argument("--json", action="store_true", help="print the figures, not a table")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     deployment = DEPLOYMENTS[arguments.deployment]
@@ -146,11 +151,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         deployment.save(folder := Path(name))
         results = {system: run_system(folder, arguments, system) for system in arguments.systems}
-    print(
-        "Milliseconds per step: the median and half the range. In brackets, the tokens per step at "
-        "which a system equals plain decoding.\n"
-    )
-    print(table(results))
+    print(json.dumps(results) if arguments.json else report(results))
 
 
 if __name__ == "__main__":

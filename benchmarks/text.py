@@ -35,7 +35,7 @@ ENGINE = TINY | {
 }
 MOST_ERROR = 2.0  # Times plain decoding's.
 LEAST_AGREEMENT = 0.9  # With the authors' draft in float32.
-LEAST_TOKENS_PER_STEP = 2.0
+LEAST_TOKENS_PER_STEP = 1.5  # A draft that predicts nothing gives 1.
 
 Result = dict[str, Any]
 

@@ -18,4 +18,6 @@ class RehearsalWorker(CpuWorker, TreeWorker):
         return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        # Triton's interpreter cannot compile kernels ahead. The warm-up's requests still run.
+        self.model_runner.jit_warmup_registry.warmup = lambda: None
         return TreeWorker.compile_or_warm_up_model(self)

@@ -114,7 +114,6 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
 
     # Start-up, in vLLM's order.
 
-    @override
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         adaptive.turn_on_if_possible(vllm_config)
         super().__init__(vllm_config, device)

@@ -2,24 +2,16 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from dflash_kernels.checks import compare
-from dflash_kernels.examples import Shape
 from dflash_plugin.cpu.native.ops import NATIVE_OPS, native_of
 from dflash_plugin.cpu.native.shortlist import PackedShortlist
 from dflash_plugin.drafting.shortlist import Shortlist
+from tests.support.kernels import assert_equals_reference
 
 
 @pytest.mark.parametrize("op", NATIVE_OPS, ids=repr)
-@settings(max_examples=60)
-@given(
-    seed=st.integers(0, 2**20),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
-)
-def test_native_equals_reference_on_odd_shapes(op, seed, dtype):
-    compare(op, native_of(op), Shape.small(seed, dtype), seed, "cpu")
+def test_native_equals_reference_on_odd_shapes(op):
+    assert_equals_reference(op, native_of(op), "cpu")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -42,7 +42,7 @@ def test_a_new_draft_serves_everywhere_as_the_trainer_measured(kind, tmp_path):
             outputs = e.generate(held_out_prompts(work), greedy(32))
             for output in outputs[:4]:
                 assert_greedy(target, output)
-                assert_proposals(oracle, output, e.proposals(output))
+                assert_proposals(oracle, output, e.proposals(output), depth=7)
             steps = sum(len(e.step_lengths(output)) for output in outputs)
             assert 31 * len(outputs) / steps == pytest.approx(figure, rel=0.01)
 

@@ -138,6 +138,12 @@ def test_mask_embedding_leaves_the_mask_id_an_ordinary_token(target, tmp_path):
         assert_proposals(oracle, output, e.proposals(output))
 
 
+def test_an_empty_proposal_fails_the_oracle(target, tmp_path):
+    draft = random_draft(tmp_path)
+    with pytest.raises(AssertionError, match=r"\[\]"):
+        assert_serves(target, draft, AuthorsOracle(target, draft), PLAIN | {"p_min": 1})
+
+
 def test_speculators_full_layers_stay_two_sided(target, tmp_path):
     """The built-in makes every layer causal here, which is not how the draft was trained."""
     draft = random_draft(tmp_path, **FEATURES["mixed"])

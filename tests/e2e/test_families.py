@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.engine import TREES, dflash, engine, greedy
-from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
+from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, keep_the_drafts_probabilities
+from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals, assert_trees
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, prompts
 
@@ -29,6 +29,17 @@ def test_text_and_proposals_equal_the_oracles(family):
         assert e.tokens_per_step(outputs) >= 2
         lengths = {length for output in outputs for length in e.step_lengths(output)}
         assert DEPTH + 1 in lengths and min(lengths) <= DEPTH
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in CHAINS_ONLY])
+def test_each_tree_is_the_authors_best_even_after_a_branch_was_accepted(family, monkeypatch):
+    keep_the_drafts_probabilities(monkeypatch)
+    pair = tiny_pair(family)
+    with engine(pair.target, dflash(pair.draft, PLAIN | {"tree_nodes": 7})) as e:
+        outputs = e.generate(
+            PROMPTS, [greedy(temperature=0.9, seed=i) for i in range(len(PROMPTS))]
+        )
+        assert_trees(AuthorsOracle(pair.target, pair.draft), outputs, e, nodes=7)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

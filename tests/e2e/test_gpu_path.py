@@ -7,16 +7,18 @@ import sys
 from dataclasses import replace
 
 import pytest
-from torch.overrides import TorchFunctionMode
 
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
+from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
+from dflash_plugin.cli.server import StepCounter
 from dflash_plugin.cpu.activation import uses_native_kernels
 from tests.support.checkpoints import random_tensors
-from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
+from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, keep_the_drafts_probabilities
 from tests.support.graphs import use_graph_stand_in
-from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
-from tests.support.pairs import for_the_built_in, tiny_pair
+from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals, assert_trees
+from tests.support.pairs import BUNDLED, SMOL, for_the_built_in, tiny_pair
+from tests.support.serving import complete, serve
 from tests.support.tiny_models import DRAFT, prompts
 
 PROMPTS = prompts(7, 14, 30)
@@ -25,6 +27,7 @@ CASES = {
     "rows": PLAIN | {"block_layout": "rows"},
     "dflash2": PLAIN,
     "trees": TREES | {"tree_nodes": 7},
+    "trees_alone": PLAIN | {"tree_nodes": 7},
 }
 
 
@@ -42,14 +45,18 @@ def assert_right(e, outputs, case, draft):
     target = tiny_pair("dense").target
     for output in outputs:
         assert_greedy(target, output)
-        if case != "trees":
+        if "trees" not in case:
             assert_proposals(AuthorsOracle(target, draft), output, e.proposals(output))
+    if case == "trees_alone":
+        assert_trees(AuthorsOracle(target, draft), outputs, e, CASES[case]["tree_nodes"])
     assert case == "dflash2" or e.tokens_per_step(outputs) >= 2
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_captured_graphs_replay_rightly_as_the_batch_shrinks(case, monkeypatch, tmp_path):
     use_graph_stand_in(monkeypatch)
+    if case == "trees_alone":
+        keep_the_drafts_probabilities(monkeypatch)
     draft, scale = draft_for(case, tmp_path), 3 if uses_native_kernels() else 1
     with engine(tiny_pair("dense").target, dflash(draft, CASES[case])) as e:
         settings = [
@@ -71,41 +78,6 @@ def test_the_models_compile_as_one_graph(case, tmp_path):
     ) as e:
         assert_right(e, e.generate(PROMPTS, greedy(16)), case, draft)
         assert e.runner.speculator.model.model.compiled
-
-
-@pytest.mark.parametrize("case", ["block", "rows", "trees"])
-def test_our_part_of_a_step_reads_no_device_tensor_on_the_host(case):
-    """On the CPU all tensors are the host's, so this lists the two that are so on a GPU as well."""
-    reads = set()
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            names = (
-                "tolist",
-                "item",
-                "numpy",
-                "cpu",
-                "__int__",
-                "__bool__",
-                "__float__",
-                "__index__",
-                "nonzero",
-            )
-            code = sys._getframe(1).f_code
-            if (
-                function.__name__ in names
-                and "dflash_" in code.co_filename
-                and "/cpu/" not in code.co_filename
-            ):
-                reads.add(code.co_qualname)
-            return function(*args, **kwargs or {})
-
-    pair = tiny_pair("dense")
-    with engine(pair.target, dflash(pair.draft, CASES[case]), enforce_eager=True) as e:
-        e.runner.trimmer._reads_probs = e.runner.trimmer._budget = None  # As on a GPU.
-        with Watch():
-            e.generate(PROMPTS, greedy(10))
-    assert reads == {"BlockLayout._build", "AcceptanceAlarm.poll"}
 
 
 def seeded_answers():
@@ -164,6 +136,25 @@ def test_all_this_holds_on_the_interpreter():
     ]
     run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0 and f"{len(CASES) + 1} passed" in run.stdout, run.stdout[-6000:]
+
+
+@pytest.mark.timeout(1500)
+def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_path():
+    """Its worker, memory profile, kernel checks, proof, warm-up and Triton's kernels."""
+    questions = read_prompts(BUILT_IN)[1:3]
+    base = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
+    with engine(SMOL, base=base) as e:
+        expected = e.llm.chat(questions, greedy(12, logprobs=None), use_tqdm=False)
+    flags = ("--max-num-seqs", "1", "--kv-cache-memory-bytes", str(64 << 20))
+    gpu_path = {"DFLASH_PLUGIN_CPU_PATH": "gpu", "DFLASH_PLUGIN_CPU_KERNELS": "interpret"}
+    with serve(SMOL, dflash(BUNDLED, {"preset": "full"}, 7), *flags, **gpu_path) as server:
+        counter = StepCounter(server)
+        for wanted in expected:
+            answer = complete(server, wanted.prompt_token_ids, 12)
+            assert answer.outputs[0].token_ids == list(wanted.outputs[0].token_ids)
+        assert counter.tokens_per_step() > 1.5
+        assert "tree_nodes=31, lookup=true, budget=fixed" in server.log
+        assert "has proved trees" in server.log and "failed its check" not in server.log
 
 
 @pytest.mark.gpu

@@ -60,7 +60,7 @@ def test_proposals_equal_the_authors(baseline):
     oracle = AuthorsOracle(SMOL, BUNDLED)
     for output, _, proposals in zip(*baseline, strict=True):
         assert_greedy(SMOL, output)
-        assert_proposals(oracle, output, proposals)
+        assert_proposals(oracle, output, proposals, depth=7)
 
 
 @needs_starter

@@ -1,5 +1,6 @@
 """Pages, chunks and batches, on an attention-only and a hybrid target, with chains and trees."""
 
+import math
 from contextlib import contextmanager
 
 import pytest
@@ -35,7 +36,7 @@ class Case:
             assert self.running.said("dflash-plugin active")
             yield self.running
 
-    def assert_right(self, outputs, limit=None):
+    def assert_right(self, outputs, limit=math.inf):
         for output in outputs:
             assert_greedy(self.pair.text_model, output)
             if self.options.get("lookup") is False:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support import checkpoints
 from tests.support.checkpoints import random_tensors
-from tests.support.engine import PLAIN, TINY, dflash, engine, greedy, vllm_log
+from tests.support.engine import PLAIN, TINY, configure, dflash, engine, greedy, vllm_log
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, DRAFT, prompts, train_draft
@@ -28,20 +28,12 @@ def edit(folder, nested=(), **changes):
     (folder / "config.json").write_text(json.dumps(config | changes))
 
 
-def configure(pair, speculative, **arguments):
-    """All that happens before a weight loads."""
-    from vllm import EngineArgs
-
-    return EngineArgs(
-        str(pair.target), speculative_config=speculative, **TINY | arguments
-    ).create_engine_config()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"tree_node": 3}, "no option 'tree_node'. Did you mean 'tree_nodes'"),
         ({"tree_nodes": 256}, "tree_nodes is 256; it must be a whole number from 0 to 255"),
+        ({"preset": "Full"}, 'preset is .Full.; it must be "plain" or "full"'),
         ({"block_layout": "rows", "draft_window": 8}, "two-sided window"),
     ],
 )
@@ -139,7 +131,8 @@ def test_a_block_larger_than_trained_is_only_a_warning(pair):
     with engine(pair.target, dflash(pair.draft, depth=DEPTH + 3)) as e:
         assert e.said(f"trained for {DEPTH}")
         (output,) = e.generate(prompts(9))
-        assert_proposals(AuthorsOracle(pair.target, pair.draft), output, e.proposals(output))
+        oracle = AuthorsOracle(pair.target, pair.draft)
+        assert_proposals(oracle, output, e.proposals(output), depth=DEPTH + 3)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from dflash_kernels.checks import ALL_OPS
 
 
 @pytest.mark.parametrize("architecture", ["80", "90", "100"])
-def test_every_kernel_compiles(architecture):
+def test_every_kernel_compiles_and_tree_attention_fits_its_registers(architecture):
     script = Path(__file__).with_name("compile_ahead.py")
     package_root = str(Path(dflash_kernels.__file__).parents[1])
     env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": package_root}
@@ -18,4 +19,10 @@ def test_every_kernel_compiles(architecture):
         [sys.executable, script, architecture], env=env, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr[-4000:]
-    assert run.stdout.split() == [op.name for op in ALL_OPS]
+    needs = {name: x for line in run.stdout.splitlines() for name, x in json.loads(line).items()}
+    assert list(needs) == [op.name for op in ALL_OPS]
+    for launches in needs["tree_attention"].values():
+        row_tiles, _, programs = launches["_attend"]["grid"]
+        assert row_tiles == 1 and programs > 8  # Each tile of rows would read the cache again.
+        if architecture != "80":
+            assert [launch["spilled_bytes"] for launch in launches.values()] == [0, 0]

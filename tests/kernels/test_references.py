@@ -2,25 +2,18 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from dflash_kernels.checks import ALL_OPS, compare, replace_faulty
-from dflash_kernels.examples import Shape
+from dflash_kernels.checks import ALL_OPS, replace_faulty
 from dflash_kernels.move_path import move_path
 from dflash_kernels.store_context import store_context
+from tests.support.kernels import assert_equals_reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.mark.parametrize("op", ALL_OPS, ids=repr)
-@settings(max_examples=20)
-@given(
-    seed=st.integers(0, 2**20),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
-)
-def test_kernel_equals_reference_on_odd_shapes(op, seed, dtype):
-    compare(op, op.triton, Shape.small(seed, dtype), seed, DEVICE)
+def test_kernel_equals_reference_on_odd_shapes(op):
+    assert_equals_reference(op, op.triton, DEVICE)
 
 
 def test_start_up_check_replaces_only_a_faulty_kernel(monkeypatch):

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections import defaultdict
 from contextlib import contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -31,6 +32,14 @@ def greedy(tokens=40, **more):
     )
 
 
+def configure(pair, speculative, **arguments):
+    """All that happens before a weight loads."""
+    from vllm import EngineArgs
+
+    arguments = EngineArgs(str(pair.target), speculative_config=speculative, **TINY | arguments)
+    return arguments.create_engine_config()
+
+
 @contextmanager
 def vllm_log():
     """The messages that vLLM's loggers emit, those that it says only once included."""
@@ -51,12 +60,24 @@ def vllm_log():
         logging.setLogRecordFactory(make_record)
 
 
+class Tree(NamedTuple):
+    tokens: list[int]
+    parents: list[int]
+    follows_a_branch: bool  # The step before it accepted a path other than the first rows.
+
+
+def keep_the_drafts_probabilities(monkeypatch):
+    """With no bet ever settled, calibration changes none, and an oracle can build the same tree."""
+    monkeypatch.setattr("dflash_plugin.drafting.trees.settle_bets", lambda *_: None)
+
+
 class Engine:
     def __init__(self, llm, log):
         self.llm, self.log = llm, log
         self.core = llm.llm_engine.engine_core.engine_core
         self.runner = self.core.model_executor.driver_worker.worker.model_runner
         self._proposals, self._steps = defaultdict(dict), defaultdict(list)
+        self._trees = defaultdict(dict)
         if self.runner.speculator is not None:
             self._propose, self.runner.speculator.propose = (
                 self.runner.speculator.propose,
@@ -70,9 +91,16 @@ class Engine:
             lengths = self.runner.req_states.total_len.gpu[batch.idx_mapping].tolist()
             for row, request in enumerate(name.partition("-")[0] for name in batch.req_ids):
                 if sampled[row] and kwargs["num_speculative_tokens"]:
-                    self._proposals[request][lengths[row] - 1] = [
-                        t for t in tokens[row].tolist() if t >= 0
-                    ]
+                    proposal = [token for token in tokens[row].tolist() if token >= 0]
+                    self._proposals[request][lengths[row] - 1] = proposal
+                    if trees := getattr(self.runner.speculator, "trees", None):
+                        req_idx = batch.idx_mapping_np[row]
+                        path = trees.paths[req_idx, : sampled[row]].tolist()
+                        self._trees[request][lengths[row] - 1] = Tree(
+                            proposal,
+                            trees.parents[req_idx].tolist(),
+                            path != list(range(len(path))),
+                        )
                 if not batch.is_prefilling_np[row]:
                     self._steps[request].append((sampled[row], sampled[row] + rejected[row] - 1))
         return tokens
@@ -87,6 +115,9 @@ class Engine:
 
     def proposals(self, output):
         return self._proposals[output.request_id]
+
+    def trees(self, output):
+        return self._trees[output.request_id]
 
     def step_lengths(self, output):
         """Without the step that asynchronous scheduling may run after the last."""

@@ -1,15 +1,19 @@
 """What the engine should have produced, computed without it."""
 
+import itertools
+import math
 from functools import cache
 
+import pytest
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 from safetensors.torch import load_file
 
+from dflash_kernels.ledger import CEILING
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.checkpoint.stored import read_mask_embedding
 from dflash_plugin.distill.model import TorchDraft
-from tests.support.tiny_models import load_target
+from tests.support.tiny_models import DEPTH, load_target
 
 
 @cache
@@ -44,17 +48,28 @@ class AuthorsOracle:
         self.draft = kind.from_pretrained(draft_folder, dtype=torch.float32).eval()
 
     @torch.no_grad()
-    def propose(self, text, anchor, depth):
+    def _read_block(self, text, anchor, depth):
         states = _run_target(self.target_folder, text).hidden_states
         block = torch.tensor([[text[anchor]] + [self.draft.mask_token_id] * depth])
         scale = self.draft.config.dflash_config.get("input_embedding_scale", 1)
-        hidden = self.draft(
+        return self.draft(
             position_ids=torch.arange(anchor + depth + 1)[None],
             noise_embedding=self.target.get_input_embeddings()(block) * scale,
             target_hidden=extract_context_feature(states, self.draft.target_layer_ids)[:, :anchor],
         )[:, 1:]
+
+    @torch.no_grad()
+    def probabilities(self, text, anchor, depth):
+        """Of a DFlash draft: [depth, vocabulary]."""
+        hidden = self._read_block(text, anchor, depth)
+        return self.draft.compute_logits(hidden, self.target.lm_head)[0].softmax(-1)
+
+    @torch.no_grad()
+    def propose(self, text, anchor, depth):
+        hidden = self._read_block(text, anchor, depth)
         if isinstance(self.draft, DFlash2DraftModel):
-            return self.draft.propose(hidden, block[:, 0], self.target.lm_head, 0.0)[0][0].tolist()
+            anchors = torch.tensor([text[anchor]])
+            return self.draft.propose(hidden, anchors, self.target.lm_head, 0.0)[0][0].tolist()
         return self.draft.compute_logits(hidden, self.target.lm_head).argmax(-1)[0].tolist()
 
 
@@ -83,16 +98,42 @@ class TorchOracle:
         return [int(token) for token in path[1:]]
 
 
-def assert_proposals(oracle, output, proposals, limit=None):
+def assert_proposals(oracle, output, proposals, limit=math.inf, depth=DEPTH):
     """`proposals` maps an anchor's position to tokens. Blocks that reach `limit` are cut short."""
     text = (*output.prompt_token_ids, *output.outputs[0].token_ids)
-    checked = {
-        p: tokens
-        for p, tokens in proposals.items()
-        if p < len(text) and p + len(tokens) < (limit or 1e9)
-    }
-    assert checked or limit
-    assert checked == {p: oracle.propose(text, p, len(tokens)) for p, tokens in checked.items()}
+    checked = {p: x for p, x in proposals.items() if p < len(text) and p + depth < limit}
+    assert checked or len(output.prompt_token_ids) + depth >= limit
+    assert checked == {anchor: oracle.propose(text, anchor, depth) for anchor in checked}
+
+
+def assert_best_tree(oracle, text, anchor, tree, nodes):
+    """`tree` holds the `nodes` likeliest paths under the draft's own probabilities, in order."""
+    table = oracle.probabilities(text, anchor, DEPTH).clamp(max=CEILING)
+    rows = table.tolist()
+
+    def probability(path):
+        return math.prod(rows[depth][token] for depth, token in enumerate(path))
+
+    likely = table.topk(nodes).indices.tolist()
+    every = [path for size in range(DEPTH) for path in itertools.product(*likely[: size + 1])]
+    paths = [()]
+    for token, parent in zip(tree.tokens, tree.parents, strict=False):
+        paths.append((*paths[parent], token))
+    assert len(set(paths)) == nodes + 1
+    best = sorted(map(probability, every), reverse=True)[:nodes]
+    assert list(map(probability, paths[1:])) == pytest.approx(best, rel=2e-3)
+
+
+def assert_trees(oracle, outputs, engine, nodes):
+    """Every proposal is the best tree, and some were drafted from a branch that had been moved."""
+    after_a_branch = 0
+    for output in outputs:
+        text = (*output.prompt_token_ids, *output.outputs[0].token_ids)
+        for anchor, tree in engine.trees(output).items():
+            if anchor < len(text):
+                assert_best_tree(oracle, text, anchor, tree, nodes)
+                after_a_branch += tree.follows_a_branch
+    assert after_a_branch >= 2
 
 
 def step_lengths(oracle, text, prompt_length, depth):

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -84,6 +85,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     """`backend`, with a builder that hands the batch to each of its layers that is masked."""
 
     class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        @override
         def build(
             self,
             common_prefix_len: int,
