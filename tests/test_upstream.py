@@ -13,8 +13,8 @@ import dflash_plugin
 from dflash_plugin import compatibility
 
 ENGINE = Path(dflash_plugin.__file__).parent / "engine"
-# Constructors take what we choose, and a model's methods are called by name, with no base class.
-OWN_SIGNATURES = {"__init__", "forward"}
+# Constructors take what we choose, and vLLM's own decorator gives a compiled model its `__call__`.
+OWN_SIGNATURES = {"__init__", "forward", "__call__"}
 
 
 def our_subclasses():

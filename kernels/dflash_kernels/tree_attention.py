@@ -246,20 +246,22 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs_per_multiprocessor: int
+    programs_per_multiprocessor: int = 1
     least_blocks: int = 2  # A shorter stretch would cost more to merge than it saves.
     merge_parts: int = 8
     merge_rows: int = 8
 
 
-def choose_tiling(lines: int, entry_bytes: int, limits: device.Limits) -> Tiling:
-    """`entry_bytes` is the size of one key."""
-    if entry_bytes > 256:
+def choose_tiling(lines: int, key_bytes: int, architecture: int) -> Tiling:
+    if architecture == 0:  # The interpreter pays for each operation, whatever its size.
+        return Tiling(rows=128, keys=64, warps=8, stages=1, merge_parts=2, merge_rows=128)
+    if key_bytes > 256:
         return Tiling(rows=32, keys=16, warps=4, stages=2, programs_per_multiprocessor=2)
+    keys = 64 if architecture == 90 else 32  # Elsewhere, 64 would spill registers.
     if lines <= 64:
-        return Tiling(rows=64, keys=64, warps=4, stages=2, programs_per_multiprocessor=2)
-    stages = 3 if limits.shared_memory >= 160 * 1024 else 2
-    return Tiling(rows=128, keys=64, warps=8, stages=stages, programs_per_multiprocessor=1)
+        stages = 3 if architecture == 90 else 4
+        return Tiling(rows=64, keys=keys, warps=4, stages=stages, programs_per_multiprocessor=2)
+    return Tiling(rows=128, keys=keys, warps=8, stages=5)
 
 
 def launch(
@@ -283,7 +285,7 @@ def launch(
     lines = min(max_query_len, width) * group
     block_size = max(16, triton.next_power_of_2(size))
     limits = device.limits(out.device)
-    tiling = choose_tiling(lines, block_size * cache.itemsize, limits)
+    tiling = choose_tiling(lines, block_size * cache.itemsize, limits.architecture)
     tiles = triton.cdiv(lines, tiling.rows)
     resident = limits.multiprocessors * tiling.programs_per_multiprocessor
     programs = max(resident // (tiles * kv_heads), 2)

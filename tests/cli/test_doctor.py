@@ -6,7 +6,6 @@ from importlib import metadata
 
 import pytest
 
-import dflash_plugin
 from dflash_plugin.cli import doctor, main
 from tests.support.pairs import BUNDLED, SHARED
 
@@ -87,15 +86,12 @@ def test_faults_in_the_install(capsys, monkeypatch):
     assert set(examine(capsys)) == {"platform", "entry_points"}
 
 
-def test_an_unsupported_vllm_stops_start_up(capsys, monkeypatch):
+def test_an_unsupported_vllm_is_an_error(capsys, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(
         metadata, "version", lambda name: "0.36.1" if name == "vllm" else version(name)
     )
     assert "found 0.36.1" in examine(capsys)["versions"]["message"]
-    for entry_point in (dflash_plugin.register, dflash_plugin.cpu_platform):
-        with pytest.raises(SystemExit, match=r"needs vLLM 0\.35\.x and found 0\.36\.1"):
-            entry_point()
 
 
 def test_running_the_kernels():

@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from dflash_plugin.drafting.calibration import Calibration
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_plugin.cpu.native import fixed_point, layers, sampling, truncation
+from dflash_kernels.ledger import Ledger
+from dflash_kernels.place_bets import place_bets
+from dflash_kernels.settle_bets import settle_bets
+from dflash_plugin.cpu.native import calibration, fixed_point, layers, sampling, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
-from dflash_plugin.cpu.native.calibration import NativeCalibration
 from dflash_plugin.cpu.native.matmul import PackedLinear
 from dflash_plugin.drafting.texts import Texts
 
@@ -174,7 +175,8 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
         truncation.top_k_top_p(logits.clone(), k, p),
         apply_top_k_top_p_pytorch(logits.clone(), k, p),
     )
-    values, columns, totals = truncation.rank_logits(logits, 4, True)
+    values, columns, totals = torch.empty(5, 4), torch.empty(5, 4).long(), torch.empty(5, 1)
+    truncation.rank_logits(values, columns, totals, logits)
     assert torch.equal(columns, logits.topk(4).indices) and torch.equal(
         values, logits.gather(1, columns)
     )
@@ -191,7 +193,13 @@ def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
         torch.ones(5, dtype=torch.int32),
         torch.tensor([0, 0, 1, 0, 0.5]),
     )
-    both = [kind(texts, nodes, depth, 2, is_lattice) for kind in (Calibration, NativeCalibration)]
+    versions = {
+        Ledger(5, nodes, depth, 2, is_lattice, "cpu"): ops
+        for ops in (
+            (settle_bets.reference, place_bets.reference),
+            (calibration.settle_bets, calibration.place_bets),
+        )
+    }
     for step in range(60):
         drafting, drafted = (
             torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1),
@@ -200,11 +208,13 @@ def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
         ids = torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous()
         edges = torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous()
         copies, matches = torch.randint(3, (4, nodes)), torch.randint(33, (4,)) * (step % 7 > 0)
-        for calibration in both:
-            calibration.settle(drafting)
-        for wanted, got in zip(
-            *(x.weigh(drafting, ids, edges, copies, matches) for x in both), strict=True
-        ):
+        results = []
+        for ledger, (settle, place) in versions.items():
+            chances = (torch.zeros_like(edges), torch.zeros(4, nodes))
+            settle(ledger, drafting, texts.tokens, texts.lengths)
+            place(*chances, ledger, drafting, ids, edges, copies, matches, *texts[1:])
+            results.append(chances)
+        for wanted, got in zip(*results, strict=True):
             close(got[drafting >= 0], wanted[drafting >= 0])
         texts.lengths.add_(torch.randint(1, 4, (5,)).int())
     assert torch.equal(both[0]._tallies, both[1]._tallies) and both[0]._tallies.any()

@@ -19,11 +19,9 @@ from dflash_kernels import device
 from dflash_kernels.checks import ALL_OPS, example
 from dflash_kernels.examples import Shape
 
-LIMITS = {
-    80: device.Limits(108, 99 * 1024),  # The least shared memory of any GPU since sm_80.
-    90: device.Limits(132, 227 * 1024),
-    100: device.Limits(148, 227 * 1024),
-}
+MULTIPROCESSORS = {80: 108, 90: 132, 100: 148}
+# All but Hopper get the same tiles, which must fit the least of any GPU since sm_80.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 99 * 1024}
 QWEN3_8B = replace(Shape(), layers=2)
 
 
@@ -47,11 +45,11 @@ def launches_of(op, shape, architecture):
         options, *source = kernel._pack_args(backend, kwargs, bound, specialization, options)
         compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
         shared = compiled.metadata.shared
-        assert shared <= LIMITS[architecture].shared_memory, (kernel, shared)
+        assert shared <= SHARED_MEMORY[architecture], (kernel, shared)
         launches[kernel.__name__] = {"grid": grid, "shared": shared, **resources(compiled)}
 
     JITFunction.run = compile_in_place_of_launch
-    device.limits = lambda _: LIMITS[architecture]
+    device.limits = lambda _: device.Limits(MULTIPROCESSORS[architecture], architecture)
     op.triton(**example(op, shape, 0, "cpu"))
     return launches
 

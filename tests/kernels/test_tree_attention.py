@@ -45,7 +45,7 @@ def test_a_long_request_in_a_crowd_is_split_evenly_and_read_once(has_prompt, mon
         return load_block(cache, page_stride, token_stride, pages, index, exists, *sizes)
 
     monkeypatch.setattr(module, "_load_block", noted)
-    monkeypatch.setattr(device, "limits", lambda _: device.Limits(programs, 227 * 1024))
+    monkeypatch.setattr(device, "limits", lambda _: device.Limits(programs, architecture=90))
     assert_right(arguments)
     total = sum(contexts) + 32 * len(contexts)
     assert len(reads) == len({(request, key) for _, request, key in reads}) == total

@@ -20,7 +20,7 @@ from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.start_up import on_any_rank
 from dflash_plugin.engine.verify.layers import TargetLayers
 
-# Relative errors of the last hidden state. docs/performance.md has the rounding that was measured.
+# Relative errors of the last hidden state. docs/deployments.md has what real faults give.
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
 _PROMPT_LENGTH = 3  # Short, so that a wrong key weighs much.
 _DEPTH = 4
