@@ -120,7 +120,9 @@ DEPLOYMENTS = {
         ),
         draft=dict(intermediate_size=256, heads=4, kv_heads=2, head_size=64, taps=(0, 2)),
         draft_layers=1,
-        engine=dict(max_num_seqs=4, max_num_batched_tokens=512, kv_cache_memory_bytes=2 << 20),
+        engine=dict(
+            max_num_seqs=4, max_num_batched_tokens=512, block_size=16, kv_cache_memory_bytes=2 << 20
+        ),
         requests=(1, 4),
         contexts=(32, 256),
         depth=7,

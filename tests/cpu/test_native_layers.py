@@ -217,4 +217,5 @@ def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
         for wanted, got in zip(*results, strict=True):
             close(got[drafting >= 0], wanted[drafting >= 0])
         texts.lengths.add_(torch.randint(1, 4, (5,)).int())
-    assert torch.equal(both[0]._tallies, both[1]._tallies) and both[0]._tallies.any()
+    wanted, got = (ledger.tallies for ledger in versions)
+    assert torch.equal(got, wanted) and wanted.any()
