@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
@@ -96,6 +97,16 @@ def count_blocks(runner: GPUModelRunner, num_tokens: int) -> list[int]:
 
     count = _warmup_block_counter(runner)
     return [count(num_tokens, group) for group in runner.kv_cache_config.kv_cache_groups]
+
+
+def verifying_every_draft(runner: GPUModelRunner) -> AbstractContextManager[None]:
+    """Adaptive verification would cut a synthetic step, and has no costs until graphs exist.
+
+    Remove this when vLLM has a public way to run a synthetic request.
+    """
+    from vllm.v1.worker.gpu.warmup import _fixed_draft_counts
+
+    return _fixed_draft_counts(runner)
 
 
 def refuses_adaptive_verification(error: ValueError) -> bool:

@@ -139,3 +139,15 @@ def test_ranking_in_chunks_changes_no_proposal(monkeypatch):
         with engine(pair.target, dflash(pair.draft, PLAIN | {"tree_nodes": 7})) as e:
             proposals.append([e.trees(output) for output in e.generate(prompts(7, 14), greedy(20))])
     assert proposals[0] == proposals[1]
+
+
+def test_logprobs_follow_the_paths_without_a_second_copy_of_the_logits():
+    from dflash_plugin.engine.verify.sampler import gather_in_place
+
+    torch.manual_seed(0)
+    logits = torch.randn(1000, 50)
+    rows = (torch.arange(1000) + torch.randint(32, (1000,))).clamp(max=999)
+    expected = logits[rows]
+    with PeakMemory() as peak:
+        gather_in_place(logits, rows)
+    assert torch.equal(logits, expected) and 0 < peak.bytes < logits.nbytes / 10

@@ -7,6 +7,7 @@ from dflash_kernels.build_tree import build_tree
 from dflash_kernels.ledger import NEVER
 from tests.support import checkpoints
 from tests.support.engine import TREES, configure, dflash, engine, greedy, vllm_log
+from tests.support.graphs import use_graph_stand_in
 from tests.support.oracles import assert_greedy
 from tests.support.pairs import tiny_pair
 from tests.support.rehearsal import rehearse_gpu
@@ -216,7 +217,6 @@ def test_the_budget_falls_back_to_fixed_where_vllm_would_refuse(
     from vllm.v1.attention.backend import AttentionCGSupport
 
     from dflash_plugin.cpu.attention import PagedBuilder
-    from tests.support.graphs import use_graph_stand_in
 
     if "enforce_eager" not in arguments:
         use_graph_stand_in(monkeypatch)
@@ -230,3 +230,15 @@ def test_the_budget_falls_back_to_fixed_where_vllm_would_refuse(
         (output,) = e.generate(prompts(9))
         assert_greedy(pair.target, output)
         assert max(e.widths(output)) == TREES["tree_nodes"] and e.tokens_per_step([output]) > 2
+
+
+def test_trees_are_proved_before_adaptive_verification_has_its_costs(gpu, monkeypatch):
+    from dflash_plugin.engine.runner import TreeRunner
+
+    use_graph_stand_in(monkeypatch)
+    # Those come from CUDA's timers.
+    monkeypatch.setattr(TreeRunner, "profile_adaptive_verification", lambda _: None)
+    pair = tiny_pair("dense")
+    with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"})) as e:
+        assert e.runner.adaptive_verification is not None and not e.said('uses budget "fixed"')
+        assert e.said("has proved trees")

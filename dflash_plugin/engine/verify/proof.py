@@ -178,7 +178,7 @@ class TreeProof:
 def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     """Why this engine must not verify trees. Tensor-parallel ranks all find one, or none does."""
     try:
-        with runner.eplb.suppress():
+        with runner.eplb.suppress(), upstream.verifying_every_draft(runner):
             error = TreeProof(runner, layers).measure_error()
     except TooSmall as need:
         return f"their proof at start-up has no room: {need}"

@@ -17,6 +17,7 @@ from dflash_plugin.drafting.trees import Trees
 from dflash_plugin.engine import upstream
 
 _STOCK_PROCESSORS = 3  # Logit bias, penalties and bad words.
+_GATHERED_ROWS = 64
 
 
 def needs_stock_sampler(stock: RejectionSampler, spec: SpeculativeConfig) -> bool:
@@ -44,6 +45,16 @@ def reason_for_chain(sampler: Sampler, req_idx: int, params: SamplingParams) -> 
         "custom logits processors": has_custom and sampler.may_mask_logits[req_idx],
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def gather_in_place(logits: torch.Tensor, rows: torch.Tensor) -> None:
+    """Row i becomes row `rows[i]`, which is never an earlier one.
+
+    A whole copy would raise the step's peak memory, which vLLM takes from the KV cache.
+    """
+    for first in range(0, len(logits), _GATHERED_ROWS):
+        chunk = slice(first, first + _GATHERED_ROWS)
+        logits[chunk] = logits[rows[chunk]]
 
 
 class TreeSampler(upstream.SamplerHooks, RejectionSampler):
@@ -103,7 +114,7 @@ class TreeSampler(upstream.SamplerHooks, RejectionSampler):
             # vLLM takes output i to have come from row i.
             roots = torch.arange(len(logits), device=logits.device) - expanded_local_pos
             rows = roots + trees.paths[expanded_idx_mapping, expanded_local_pos]
+            gather_in_place(logits, rows)
             if processed is not logits:
-                processed = processed[rows]
-            logits.copy_(logits[rows])
+                gather_in_place(processed, rows)
         return processed, emitted, num_emitted
