@@ -74,6 +74,10 @@ def measure(folder: Path, deployment: Deployment, system: str, overrides: Result
     """Runs in a process of its own."""
     from vllm import LLM
 
+    if "num_experts" in deployment.target:
+        from benchmarks import routing
+
+        routing.register()
     speculative = SYSTEMS[system]
     if speculative is not None:
         speculative = {
@@ -102,7 +106,6 @@ def run_system(folder: Path, arguments: argparse.Namespace, system: str) -> Resu
         **os.environ,
         "VLLM_PLUGINS": "dflash_cpu" if system == "built-in" else "dflash_cpu,dflash",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
     }
     command = [sys.executable, "-m", "benchmarks.engine", arguments.deployment]
     command += ["--llm", json.dumps(arguments.llm), "--systems", system, "--child", str(folder)]

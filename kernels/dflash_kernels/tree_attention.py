@@ -255,8 +255,10 @@ class Tiling(NamedTuple):
 def choose_tiling(lines: int, key_bytes: int, architecture: int) -> Tiling:
     if architecture == 0:  # The interpreter pays for each operation, whatever its size.
         return Tiling(rows=128, keys=64, warps=8, stages=1, merge_parts=2, merge_rows=128)
+    if key_bytes > 512:
+        return Tiling(rows=16, keys=16, warps=4, stages=2)
     if key_bytes > 256:
-        return Tiling(rows=32, keys=16, warps=4, stages=2, programs_per_multiprocessor=2)
+        return Tiling(rows=64, keys=32, warps=8, stages=2)
     keys = 64 if architecture == 90 else 32  # Elsewhere, 64 would spill registers.
     if lines <= 64:
         stages = 3 if architecture == 90 else 4

@@ -90,6 +90,7 @@ def _reason_in_settings(config: VllmConfig) -> str | None:
         "the target has two-sided attention": is_two_sided,
         "a KV connector would save rows before they are moved": has_connector,
         "VLLM_BATCH_INVARIANT is set, and a tree's rounding varies": envs.VLLM_BATCH_INVARIANT,
+        "elastic EP warms up on a live cache, where no proof can run": parallel.enable_elastic_ep,
         "micro-batching is on": parallel.use_ubatching,
         "batch-sharded sampling is on": parallel.enable_batch_sharded_sampling,
         "per-token outputs are exported": config.aux_output_config.enabled,
