@@ -128,7 +128,6 @@ def test_the_heads_peak_memory_at_qwen3_8bs_shapes_and_1024_requests(kind, monke
     hidden = torch.empty(rows, width, dtype=torch.bfloat16, device="meta")
     with PeakMemory() as peak:
         ids, _ = head.candidates(hidden, as_log_probs=True)
-    print(f"{peak.bytes / 2**30:.3f} GiB")
     assert ids.shape == (rows, 16) and 0.1 < peak.bytes / 2**30 < 0.5
 
 

@@ -1,7 +1,6 @@
 """What the plugin chooses on a GPU, and how it starts there."""
 
 import pytest
-import torch
 
 from dflash_kernels.build_tree import build_tree
 from dflash_kernels.ledger import NEVER
@@ -63,26 +62,18 @@ def test_presets_on_the_cpu(options, wanted):
 def test_presets_on_a_gpu(gpu, family, options, wanted, schedule):
     from vllm.config import replace
 
+    from dflash_plugin.engine.config import GPU_WORKER
+
     config = settled(options, family)
     spec = config.speculative_config
     assert features(config) == wanted
     assert spec.num_speculative_tokens_per_batch_size == schedule
     assert config.parallel_config.worker_cls.endswith("RehearsalWorker")
-    again = replace(
-        spec,
-        prompt_lookup_min=None,
-        prompt_lookup_max=None,
-        target_parallel_config=own_copy(config),
-    )
+
+    config.parallel_config.worker_cls = GPU_WORKER  # As on a GPU, where no platform replaces it.
+    again = replace(spec, prompt_lookup_min=None, prompt_lookup_max=None)
     assert again.speculator_options == spec.speculator_options
     assert again.num_speculative_tokens_per_batch_size == schedule
-
-
-def own_copy(config):
-    from dflash_plugin.engine.config import GPU_WORKER
-    from dflash_plugin.engine.draft.loading import changed
-
-    return changed(config.parallel_config, worker_cls=GPU_WORKER)
 
 
 def test_a_users_worker_is_kept_and_gets_what_it_can_serve(gpu):
@@ -167,15 +158,17 @@ def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_pat
 
 
 def test_a_kernel_that_fails_only_on_branches_gives_way_to_its_reference(monkeypatch):
+    from dflash_plugin.cpu import overrides
+
+    overrides.install()
     right = build_tree.implementation
 
-    def never_branches(branching, **arguments):
-        right(branching=torch.zeros_like(branching), **arguments)
+    def sees_one_candidate(ids, edges, **arguments):
+        right(ids=ids[..., :1].contiguous(), edges=edges[:, :, :1, :1], **arguments)
 
     pair = tiny_pair("dense")
     rehearse_gpu(monkeypatch, checks_kernels=True)
-    monkeypatch.setattr("dflash_plugin.cpu.overrides.install", lambda: None)
-    monkeypatch.setattr(build_tree, "implementation", never_branches)
+    monkeypatch.setattr(build_tree, "implementation", sees_one_candidate)
     with engine(pair.target, dflash(pair.draft, FULL)) as e:
         (warning,) = e.said("failed its check")
         assert "kernel build_tree" in warning

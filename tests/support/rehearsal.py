@@ -60,7 +60,7 @@ class Launches(TorchDispatchMode):
         self.names = []
 
     def _note(self, name):
-        """It is ours if the nearest caller that is not PyTorch's or the CPU platform's is."""
+        """It is ours if it is the proposer's, or if our code is nearer to it than vLLM's."""
         frame = sys._getframe(1)
         stack = []
         while frame:
