@@ -59,9 +59,19 @@ def launch(
     lengths: torch.Tensor,
 ) -> None:
     _kernel[(triton.cdiv(len(drafting), 32),)](
-        counts, last_guesses, guessed_at, guesses, guesses.stride(0), drafting, history,
-        history.stride(0), lengths, len(drafting), BLOCK=32, num_warps=1,
-    )  # fmt: skip
+        counts,
+        last_guesses,
+        guessed_at,
+        guesses,
+        guesses.stride(0),
+        drafting,
+        history,
+        history.stride(0),
+        lengths,
+        len(drafting),
+        BLOCK=32,
+        num_warps=1,
+    )
 
 
 judge_guesses = Op(launch, reference)

@@ -245,15 +245,34 @@ def paged_attention(
 
 
 def tree_attention(
-    out: torch.Tensor, query: torch.Tensor, cache: torch.Tensor, page_table: torch.Tensor,
-    query_start_loc: torch.Tensor, seq_lens: torch.Tensor, positions: torch.Tensor,
-    visible: torch.Tensor, sinks: torch.Tensor | None, scale: float, window: int, softcap: float,
+    out: torch.Tensor,
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    positions: torch.Tensor,
+    visible: torch.Tensor,
+    sinks: torch.Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
     max_query_len: int,  # It only sizes a GPU's tiles.
-) -> None:  # fmt: skip
+) -> None:
     paged_attention(
-        out, query, cache, page_table, query_start_loc, seq_lens, positions, visible, sinks, scale,
-        window, softcap,
-    )  # fmt: skip
+        out,
+        query,
+        cache,
+        page_table,
+        query_start_loc,
+        seq_lens,
+        positions,
+        visible,
+        sinks,
+        scale,
+        window,
+        softcap,
+    )
 
 
 @Kernel

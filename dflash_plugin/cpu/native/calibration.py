@@ -129,22 +129,60 @@ def _place_bets(
 
 def settle_bets(ledger: Ledger, drafting: Tensor, history: Tensor, lengths: Tensor) -> None:
     _settle_bets(
-        ledger.tallies, ledger.own_tallies, ledger.bets, ledger.placed_at, ledger.bet_steps,
-        drafting, history, lengths, len(drafting), ledger.size, ledger.nodes, ledger.first_drafted,
-        ledger.candidates, history.shape[1],
-    )  # fmt: skip
+        ledger.tallies,
+        ledger.own_tallies,
+        ledger.bets,
+        ledger.placed_at,
+        ledger.bet_steps,
+        drafting,
+        history,
+        lengths,
+        len(drafting),
+        ledger.size,
+        ledger.nodes,
+        ledger.first_drafted,
+        ledger.candidates,
+        history.shape[1],
+    )
 
 
 def place_bets(
-    edge_chances: Tensor, copy_chances: Tensor, ledger: Ledger, drafting: Tensor, ids: Tensor,
-    edges: Tensor, copies: Tensor, matches: Tensor, lengths: Tensor, temperatures: Tensor,
-) -> None:  # fmt: skip
+    edge_chances: Tensor,
+    copy_chances: Tensor,
+    ledger: Ledger,
+    drafting: Tensor,
+    ids: Tensor,
+    edges: Tensor,
+    copies: Tensor,
+    matches: Tensor,
+    lengths: Tensor,
+    temperatures: Tensor,
+) -> None:
     _place_bets(
-        edge_chances, copy_chances, ledger.copy_chances, ledger.bets, ledger.placed_at,
-        ledger.tallies, ledger.own_tallies, ledger.match_classes, ledger.support_floors,
-        ledger.copy_priors, drafting, ids, edges, copies, matches, lengths, temperatures,
-        *edges.shape, ledger.nodes, ledger.shared, ledger.learnt, ledger.size, ledger.is_lattice,
-    )  # fmt: skip
+        edge_chances,
+        copy_chances,
+        ledger.copy_chances,
+        ledger.bets,
+        ledger.placed_at,
+        ledger.tallies,
+        ledger.own_tallies,
+        ledger.match_classes,
+        ledger.support_floors,
+        ledger.copy_priors,
+        drafting,
+        ids,
+        edges,
+        copies,
+        matches,
+        lengths,
+        temperatures,
+        *edges.shape,
+        ledger.nodes,
+        ledger.shared,
+        ledger.learnt,
+        ledger.size,
+        ledger.is_lattice,
+    )
 
 
 @Kernel
@@ -166,10 +204,23 @@ def _judge_guesses(
 
 
 def judge_guesses(
-    counts: Tensor, last_guesses: Tensor, guessed_at: Tensor, guesses: Tensor, drafting: Tensor,
-    history: Tensor, lengths: Tensor,
-) -> None:  # fmt: skip
+    counts: Tensor,
+    last_guesses: Tensor,
+    guessed_at: Tensor,
+    guesses: Tensor,
+    drafting: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+) -> None:
     _judge_guesses(
-        counts, last_guesses, guessed_at, guesses, drafting, history, lengths, len(drafting),
-        guesses.stride(0), history.stride(0),
-    )  # fmt: skip
+        counts,
+        last_guesses,
+        guessed_at,
+        guesses,
+        drafting,
+        history,
+        lengths,
+        len(drafting),
+        guesses.stride(0),
+        history.stride(0),
+    )

@@ -151,13 +151,28 @@ def _lay_out_tree(
 
 
 def lay_out_tree(
-    visible: Tensor, positions: Tensor, stock_seq_lens: Tensor, query_start_loc: Tensor,
-    seq_lens: Tensor, idx_mapping: Tensor, prompt_lens: Tensor, parents: Tensor,
-) -> None:  # fmt: skip
+    visible: Tensor,
+    positions: Tensor,
+    stock_seq_lens: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    idx_mapping: Tensor,
+    prompt_lens: Tensor,
+    parents: Tensor,
+) -> None:
     _lay_out_tree(
-        visible, positions, stock_seq_lens, query_start_loc, seq_lens, idx_mapping, prompt_lens,
-        parents, idx_mapping.shape[0], seq_lens.shape[0], visible.shape[1],
-    )  # fmt: skip
+        visible,
+        positions,
+        stock_seq_lens,
+        query_start_loc,
+        seq_lens,
+        idx_mapping,
+        prompt_lens,
+        parents,
+        idx_mapping.shape[0],
+        seq_lens.shape[0],
+        visible.shape[1],
+    )
 
 
 @Kernel

@@ -36,6 +36,7 @@ class _MaskedForward:
 
     def __init__(self, layer: Attention, tree: TreeBatch) -> None:
         self.stock = layer.impl.forward
+        self.stock_backend = layer.attn_backend
         self.tree = tree
         self.unknown_arguments: set[str] = set()
 
@@ -110,7 +111,6 @@ class PagedLayers:
     def __init__(self, layers: Sequence[Attention], tree: TreeBatch) -> None:
         self._layers = layers
         self._tree = tree
-        self._backends = [layer.attn_backend for layer in layers]
         self._forwards = [_MaskedForward(layer, tree) for layer in layers]
 
     @staticmethod
@@ -135,16 +135,12 @@ class PagedLayers:
         return None
 
     def attach(self) -> None:
-        for layer, backend, forward in zip(
-            self._layers, self._backends, self._forwards, strict=True
-        ):
-            upstream.replace_attention(layer, _tree_backend(backend), forward)
+        for layer, forward in zip(self._layers, self._forwards, strict=True):
+            upstream.replace_attention(layer, _tree_backend(forward.stock_backend), forward)
 
     def detach(self) -> None:
-        for layer, backend, forward in zip(
-            self._layers, self._backends, self._forwards, strict=True
-        ):
-            upstream.replace_attention(layer, backend, forward.stock)
+        for layer, forward in zip(self._layers, self._forwards, strict=True):
+            upstream.replace_attention(layer, forward.stock_backend, forward.stock)
 
     def bind(self, kv_cache_config: KVCacheConfig) -> None:
         owners = [layer for layer in self._layers if layer.kv_sharing_target_layer_name is None]
