@@ -17,6 +17,7 @@ from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native import (
     baselines,
     batch,
+    phrases,
     recurrent_states,
     request_options,
     sampling,
@@ -28,6 +29,7 @@ from dflash_plugin.cpu.native.shortlist import PackedShortlist
 from dflash_plugin.engine.draft.head import DraftHead
 
 _RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
+_THINKING = _RUNNER + "sample.thinking_budget."
 _TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton"
 KERNELS = {
     _RUNNER + "input_batch._prepare_prefill_inputs_kernel": batch.prompt_inputs,
@@ -52,10 +54,18 @@ KERNELS = {
     _RUNNER
     + "spec_decode.rejection_sampler._flatten_sampled_kernel": request_options.flatten_emitted,
     _RUNNER + "sample.penalties._penalties_kernel": request_options.penalise,
+    _RUNNER + "sample.logprob._fill_logprob_token_ids_kernel": request_options.choose_logprob_ids,
+    _RUNNER + "sample.logit_bias._bias_kernel": request_options.bias_logits,
+    _RUNNER + "sample.bad_words._bad_words_kernel": phrases.forbid_bad_words,
+    _THINKING + "_update_committed_marker_cache_kernel": phrases.note_thinking_markers,
+    _THINKING + "_thinking_budget_kernel": phrases.end_thinking,
+    _RUNNER + "mm.rope._prepare_rope_positions_kernel": batch.rope_positions,
+    _RUNNER + "model_states.prompt_embeds._apply_prompt_embeds_kernel": batch.overlay_prompt_embeds,
     _RUNNER + "structured_outputs._apply_grammar_bitmask_kernel": request_options.apply_grammar,
     _RUNNER
     + "model_states.mamba_hybrid._scatter_num_accepted_kernel": recurrent_states.note_accepted,
     _STATES + "preprocess_mamba_align_fused_kernel": recurrent_states.choose_pages,
+    "vllm.v1.worker.utils._zero_kv_blocks_kernel": recurrent_states.zero_pages,
     _STATES + "precopy_mamba_align_fused_kernel": recurrent_states.carry_states,
     _STATES + "postprocess_mamba_fused_kernel": recurrent_states.keep_boundary_states,
 }

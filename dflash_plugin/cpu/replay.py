@@ -6,12 +6,16 @@ no compiler and no wait at start-up.
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
 from vllm.forward_context import get_forward_context
+from vllm.sequence import IntermediateTensors
 
+from dflash_plugin.cpu.host_work import find_traced_part, read_host_state
 from dflash_plugin.cpu.tape import Tape, Unrecordable
 from dflash_plugin.engine.log import logger
 
@@ -20,12 +24,31 @@ _MAX_TOKENS = 256  # Beyond this, Python is a small part of a step.
 _FEW_ROWS = 16
 
 
-def are_equal(replayed: Any, result: Any) -> bool:
-    return all(map(torch.equal, tree_leaves(replayed), tree_leaves(result)))
+def _say_no_replay(reason: str) -> None:
+    logger.info("dflash-plugin runs a model without replay, which is slower: %s.", reason)
+
+
+def _describe(argument: Any) -> Any:
+    """What a tape has baked in: where a tensor lies, or the value of anything else."""
+    if isinstance(argument, torch.Tensor):
+        return (argument.data_ptr(), argument.shape, argument.stride())
+    if isinstance(argument, IntermediateTensors):
+        return _describe(argument.tensors)
+    if isinstance(argument, dict):
+        return {name: _describe(each) for name, each in argument.items()}
+    if isinstance(argument, (list, tuple)):
+        return [_describe(each) for each in argument]
+    return argument
+
+
+class _Recording(NamedTuple):
+    tape: Tape
+    arguments: Any  # As described.
+    result: Any
 
 
 class Replayed:
-    """`function`, replayed for calls with equal keys. A key of None runs it as it is.
+    """`function`, replayed for calls with equal keys and arguments. A key of None runs it as it is.
 
     Results live in the tape's memory, so they are valid until the next tape runs.
     """
@@ -36,56 +59,84 @@ class Replayed:
         key_of: Callable[..., Hashable],
         on_record: Callable[[], None],
         patience: Callable[[Any], int] = lambda _: 0,  # A new key's calls before one is recorded.
+        read_state: Callable[[], dict[str, Any]] = dict,  # What a call must leave as it was.
     ) -> None:
-        self._function, self._key_of, self._on_record = function, key_of, on_record
-        self._tapes: dict[Hashable, tuple[Tape, Any]] = {}
-        self._is_on, self._is_checked = True, False
+        self._function = function
+        self._key_of = key_of
+        self._on_record = on_record
         self._patience = patience
+        self._read_state = read_state
+        self._recordings: dict[Hashable, _Recording] = {}  # The most recently used is last.
         self._misses: Counter[Hashable] = Counter()
+        self._is_on = True
+        self._is_checked = False
+        self._has_changed_state = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key = self._key_of(*args, **kwargs) if self._is_on else None
         if key is None:
             return self._function(*args, **kwargs)
-        if key not in self._tapes:
+        if key not in self._recordings:
             if self._misses[key] >= self._patience(key):
                 return self._record(key, args, kwargs)
             if len(self._misses) > 8 * _MAX_TAPES:
                 self._misses.clear()
             self._misses[key] += 1
             return self._function(*args, **kwargs)
-        tape, result = self._tapes[key] = self._tapes.pop(key)  # The most recently used is last.
-        tape.replay()
-        return result if self._is_checked or result is None else self._check(result, args, kwargs)
+
+        recording = self._recordings[key] = self._recordings.pop(key)
+        if recording.arguments != _describe((args, kwargs)):
+            return self._function(*args, **kwargs)
+        recording.tape.replay()
+        if recording.result is None:
+            return None
+        if not self._is_checked:
+            return self._check(recording.result, args, kwargs)
+        return _with_new_containers(recording.result)
 
     def _record(self, key: Hashable, args: Any, kwargs: Any) -> Any:
         self._on_record()
         del self._misses[key]
         tape = Tape()
+        before = self._read_state()
         try:
             with tape.record():
                 result = self._function(*args, **kwargs)
         except Unrecordable as why:
             self._turn_off(str(why))
             return self._function(*args, **kwargs)
-        if len(self._tapes) == _MAX_TAPES:
-            del self._tapes[next(iter(self._tapes))]
-        self._tapes[key] = (tape, result)
-        return result
+
+        after = self._read_state()
+        if after != before:
+            self._recordings.clear()
+            if self._has_changed_state:  # The first time may only have filled a cache.
+                name = next(x for x in before | after if before.get(x, ...) != after.get(x, ...))
+                self._turn_off(f"its forward pass changes {name}")
+            self._has_changed_state = True
+            return result
+        if len(self._recordings) == _MAX_TAPES:
+            del self._recordings[next(iter(self._recordings))]
+        self._recordings[key] = _Recording(tape, _describe((args, kwargs)), result)
+        return _with_new_containers(result)
 
     def _check(self, replayed: Any, args: Any, kwargs: Any) -> Any:
         """A model may do work that a tape cannot see, so hold the first replay to a real run."""
         self._on_record()
         self._is_checked = True
         result = self._function(*args, **kwargs)
-        if not are_equal(replayed, result):
+        if not all(map(torch.equal, tree_leaves(replayed), tree_leaves(result))):
             self._turn_off("a replay differed from a real run")
         return result
 
     def _turn_off(self, reason: str) -> None:
-        logger.info("dflash-plugin runs a model without replay, which is slower: %s.", reason)
+        _say_no_replay(reason)
         self._is_on = False
-        self._tapes.clear()
+        self._recordings.clear()
+
+
+def _with_new_containers(result: Any) -> Any:
+    """The caller may change the lists that it is given."""
+    return tree_map(lambda leaf: leaf, result)
 
 
 def replayed_on_rows(function: Callable[..., None], on_record: Callable[[], None]) -> Callable:
@@ -103,21 +154,39 @@ def replayed_on_rows(function: Callable[..., None], on_record: Callable[[], None
     return call
 
 
-def forward_key(longest_verified: int, *args: Any, **kwargs: Any) -> Hashable:
-    """What a model's operations depend on, in a step with no long prompt in it. Rows first."""
-    layers = get_forward_context().attn_metadata
-    if not layers:
+class StepShape(NamedTuple):
+    """What a model's operations depend on, beside its arguments."""
+
+    num_tokens: int
+    has_longer_queries: bool  # Than one token.
+    buffers: tuple[int, int]
+
+
+def _shape_of_step(longest_verified: int, *_: Any, **__: Any) -> StepShape | None:
+    """None for a step with a long prompt in it, or one that vLLM would not run as traced."""
+    context = get_forward_context()
+    if not context.attn_metadata or context.skip_compiled:
         return None
-    batch = next(iter(layers.values()))
+    batch = next(iter(context.attn_metadata.values()))
     if batch.max_query_len > longest_verified or batch.num_actual_tokens > _MAX_TOKENS:
         return None
-    return (batch.num_actual_tokens, batch.max_query_len > 1, *places_of(batch, args, kwargs))
+    buffers = (batch.query_start_loc.data_ptr(), batch.seq_lens.data_ptr())
+    return StepShape(batch.num_actual_tokens, batch.max_query_len > 1, buffers)
 
 
-def places_of(batch: Any, args: Any, kwargs: Any) -> list[Hashable]:
-    """Where a model's inputs lie."""
-    inputs = [
-        (x.data_ptr(), x.shape) if isinstance(x, torch.Tensor) else x
-        for x in (*args, *kwargs.values())
-    ]
-    return [batch.query_start_loc.data_ptr(), batch.seq_lens.data_ptr(), *inputs]
+def replay_model(
+    model: nn.Module,
+    longest_verified: int,
+    on_record: Callable[[], None],
+    patience: Callable[[StepShape], int] = lambda _: 0,
+) -> None:
+    part = find_traced_part(model)
+    if part is None:
+        return _say_no_replay(f"vLLM does not trace {type(model).__name__} in one piece")
+    part.forward = Replayed(
+        part.forward,
+        key_of=partial(_shape_of_step, longest_verified),
+        on_record=on_record,
+        patience=patience,
+        read_state=partial(read_host_state, model),
+    )

@@ -23,7 +23,6 @@ _WITH_OUT = {"cat", "stack", "index_select", "sum"}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Step = Callable[[], object]
-Resize = Callable[[int, int], Step]  # From the rows that were recorded to the rows that are wanted.
 
 _recording: "Tape | None" = None
 
@@ -47,7 +46,7 @@ def _storage(tensor: torch.Tensor) -> int:
 _IDLE = _users(torch.empty(1))
 
 
-class Arena:
+class _Arena:
     """Temporaries, used again once the recorded code drops them, so that they stay in cache."""
 
     def __init__(self) -> None:
@@ -67,30 +66,22 @@ class Arena:
     def holds(self, tensor: torch.Tensor) -> bool:
         return _storage(tensor) in self._twins
 
-    def unseen_alias(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One that does not keep a temporary from being used again."""
-        if not self.holds(tensor):
-            return aten.alias(tensor)
-        memory = self._twins[_storage(tensor)].view(tensor.dtype)
-        return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-
-_shared_arena = Arena()
+_arena = _Arena()
 
 
 def is_recording() -> bool:
     return _recording is not None
 
 
-def launch(step: Step, args: Sequence[object], resize: Resize | None = None) -> None:
+def launch(step: Step, args: Sequence[object]) -> None:
     """Run work that PyTorch's dispatcher does not see, and record it if a tape is recording."""
     if (tape := _recording) is None:
         step()
         return
-    if not tape.is_dry:
-        with paused():
-            step()
-    tape.add(step, args, resize)
+    with paused():
+        step()
+    tape.add(step, args)
 
 
 @contextmanager
@@ -123,7 +114,7 @@ def _rerun(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None
         output.copy_(result)
 
 
-def step_of(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Step:
+def _step_of(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Step:
     """The quickest call that writes `op`'s results to `outputs`, or that does it in place."""
     if not outputs:
         return partial(op, *args, **kwargs)
@@ -148,11 +139,8 @@ class _NoExports(TorchFunctionMode):
 
 
 class Tape(TorchDispatchMode):
-    is_dry = False
-
-    def __init__(self, arena: Arena = _shared_arena) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._arena = arena
         self._steps: list[Step] = []
         self._alive: list[object] = []
 
@@ -165,20 +153,15 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             step()
 
-    def add(self, step: Step, uses: Sequence[object] = (), resize: Resize | None = None) -> None:
+    def add(self, step: Step, uses: Sequence[object]) -> None:
         self._steps.append(step)
         self._alive += [
-            x.untyped_storage()
-            for x in uses
-            if isinstance(x, torch.Tensor) and not self._arena.holds(x)
+            x.untyped_storage() for x in uses if isinstance(x, torch.Tensor) and not _arena.holds(x)
         ]
-
-    def _placed(self, output: torch.Tensor) -> torch.Tensor:
-        return output
 
     def _add_operation(self, op: Any, operands: Any) -> None:
         # Aliases pin the memory and the shapes as they are now.
-        self._steps.append(step_of(op, *tree_map_only(torch.Tensor, aten.alias, operands)))
+        self._steps.append(_step_of(op, *tree_map_only(torch.Tensor, aten.alias, operands)))
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -187,7 +170,7 @@ class Tape(TorchDispatchMode):
             and kwargs.get("dtype")
             and not kwargs.get("memory_format")
         ):
-            return self._arena.empty(args[0], kwargs["dtype"])
+            return _arena.empty(args[0], kwargs["dtype"])
         if _reads_on_host(op, args):
             raise HostRead(f"{op} needs a tensor's value on the host")
         with _recording_on(None):  # A custom operator is replayed whole.
@@ -197,8 +180,6 @@ class Tape(TorchDispatchMode):
         inputs = {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if any(_storage(x) not in inputs for x in outputs):
-            if isinstance(result, torch.Tensor):
-                outputs = [result := self._placed(result)]
             self._add_operation(op, (args, kwargs, outputs))
         elif op._schema.is_mutable:
             self._add_operation(op, (args, kwargs, []))

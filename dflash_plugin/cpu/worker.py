@@ -4,14 +4,11 @@ import vllm.v1.worker.cpu.shm  # noqa: F401 (its stand-ins for streams must come
 
 # isort: split
 import os
-from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import psutil
 import torch
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
@@ -20,16 +17,19 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
-from dflash_plugin.cpu.replay import Replayed, forward_key, replayed_on_rows
-from dflash_plugin.cpu.shrinking import PRIMES
-from dflash_plugin.cpu.target_replay import ReplayedTarget
-from dflash_plugin.engine.config import PluginConfig, is_recurrent
+from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model, replayed_on_rows
+from dflash_plugin.engine.config import PluginConfig
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner import TreeRunner
+from dflash_plugin.engine.slots import is_recurrent
 
 _USUAL_CACHE_BYTES = 2 << 30
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
 _FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
+
+
+def _patience_of_draft(num_reqs: int) -> int:
+    return _PATIENCE if num_reqs > _FEW_REQUESTS else 0
 
 
 class CpuWorker(CPUWorker):
@@ -80,36 +80,25 @@ class CpuWorker(CPUWorker):
     def _replay_steps(self) -> None:
         runner, config = self.model_runner, self.model_config
         is_ours = isinstance(runner, TreeRunner)
-        key = partial(forward_key, runner.decode_query_len)
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
-            runner.model.forward = self._replayed_target(runner.model.forward, key)
+            replay_model(runner.model, runner.decode_query_len, self._on_record, self._patience)
         if is_ours:
             proposer = runner.speculator
-            proposer.draft = Replayed(
-                proposer.draft, int, self._on_record, lambda n: _PATIENCE * (n > _FEW_REQUESTS)
-            )
+            proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
             proposer.chooser.look_up = Replayed(proposer.chooser.look_up, int, self._on_record)
             proposer.context.write = replayed_on_rows(proposer.context.write, self._on_record)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
-                draft.forward = Replayed(draft.forward, key, self._on_record)
+                replay_model(draft, runner.decode_query_len, self._on_record)
 
     def _on_record(self) -> None:
         if isinstance(self.model_runner, TreeRunner):
             self.model_runner.trimmer.ignore_this_step()
 
-    def _replayed_target(self, forward: Callable, key: Callable[..., Hashable]) -> Callable:
-        runner, lone_rows = self.model_runner, self.model_runner.decode_query_len
-        # A lone request's shapes must not look costly while they wait, or the budget avoids them.
-        by_shape = Replayed(
-            forward, key, self._on_record, lambda shape: _PATIENCE * (shape[0] > lone_rows)
-        )
-        rows = next((n for n in PRIMES if n <= runner.max_num_tokens), None)
-        if rows is None or self.parallel_config.data_parallel_size > 1:  # No dummy runs alone.
-            return by_shape
-        lengths = (1, lone_rows) if getattr(runner, "tree_layers", None) else ()
-        return ReplayedTarget(forward, by_shape, rows, lengths, self._on_record)
+    def _patience(self, shape: StepShape) -> int:
+        """A lone request's shapes must not look costly as they wait, or the budget avoids them."""
+        return _PATIENCE if shape.num_tokens > self.model_runner.decode_query_len else 0
 
     def determine_available_memory(self) -> int:
         """Enough for two requests of full length or 2 GiB, within a third of what is free."""
@@ -144,19 +133,7 @@ class CpuWorker(CPUWorker):
             runner.prove_trees()  # A tape would keep the tree kernel, right or wrong.
         if self._can_replay():
             self._replay_steps()
-        if isinstance(forward := runner.model.forward, ReplayedTarget):
-            self._run_dummy(1)  # What a model makes on first use must not be on a tape.
-            self._run_dummy(forward.rows)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(
             language_model=self.compilation_config.compilation_time, encoder=0.0
         )
-
-    def _run_dummy(self, rows: int) -> None:
-        """The target alone. vLLM's own dummy run would also sample and draft."""
-        runner, step = self.model_runner, SchedulerOutput.make_empty()
-        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"dummy": rows}, rows
-        runner.kv_connector.set_disabled(True)
-        runner.execute_model(step, dummy_run=True)
-        runner.execute_model_state = None
-        runner.kv_connector.set_disabled(False)

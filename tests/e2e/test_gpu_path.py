@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -132,11 +133,12 @@ def test_all_this_holds_on_the_interpreter():
         "-q",
         "--tb=short",
         __file__,
+        str(Path(__file__).with_name("test_isolation.py")),
         "-k",
-        "captured or interpreted_answers",
+        "captured or interpreted_answers or nans",
     ]
     run = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert run.returncode == 0 and f"{len(CASES) + 1} passed" in run.stdout, run.stdout[-6000:]
+    assert run.returncode == 0 and f"{len(CASES) + 2} passed" in run.stdout, run.stdout[-6000:]
 
 
 def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_path():

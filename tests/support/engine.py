@@ -145,7 +145,8 @@ def _shut_down(running):
     runner = running.runner
     models = filter(None, [runner.get_model(), runner.get_draft_model()])
     modules = list(torch.nn.ModuleList(models).modules())
-    holders = [runner.model.forward, runner.speculator, runner, running]
+    replays = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
+    holders = [*replays, runner.speculator, runner, running]
     running.llm.llm_engine.engine_core.shutdown()
     for holder in holders:
         if not inspect.ismethod(holder):

@@ -6,21 +6,23 @@ from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
-    Rows,
     Vector,
     as_float32,
     exp,
     fma,
     fold,
+    heap_floats,
     helper,
     lane_max,
     lane_sum,
     load,
     prefetch_at,
-    scratch_floats,
-    scratch_ints,
+    release,
     splat,
-)  # fmt: skip
+    stack_floats,
+    stack_ints,
+    where_at_least,
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, share
 
@@ -29,6 +31,8 @@ CHUNK = 32  # Query tokens.
 MAX_LINES = 8 * CHUNK  # A line is one head of one query token.
 SPAN = 64  # Value channels held in registers.
 AHEAD = 32  # Keys. Pages are scattered, so the processor cannot foresee the reads.
+PLACES = TILE + AHEAD
+SOFTMAX_SIZE = 3 * MAX_LINES  # Each line's maximum, denominator and last decay.
 LINE = 32  # 16-bit elements in a cache line.
 
 
@@ -72,7 +76,7 @@ def _absorb(
     mixed: Floats, softmax: Floats, scores: Floats, values: Floats, reaches: Ints, lines: int,
     size: int,
 ) -> None:  # fmt: skip
-    """Add a tile to each line's running softmax: its maximum, denominator and last decay.
+    """Add a tile to each line's running softmax.
 
     Each stage runs over all lines before the next, so that their latencies overlap.
     """
@@ -99,22 +103,23 @@ def _absorb(
 def _attend(
     thread: int, threads: int, out: Floats, query: Floats, cache: Floats, page_table: Ints,
     starts: Ints, seq_lens: Ints, positions: Ints, visible: Ints, sinks: Floats, requests: int,
-    tokens: Rows, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
+    tokens: int, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
     query_stride: int, query_head_stride: int, page_size: int, page_stride: int, head_stride: int,
     token_stride: int, table_stride: int, width: int, window: int, causal: int, scale: float,
     value_scale: float, softcap: float,
 ) -> None:  # fmt: skip
     key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
     most = min(group, MAX_LINES // CHUNK)  # Heads at a time.
-    keys, values = scratch_floats(TILE * key_pad), scratch_floats(TILE * value_pad)
-    queries, mixed = (
-        scratch_floats(CHUNK * most * key_pad),
-        scratch_floats(CHUNK * most * value_pad),
-    )
-    softmax, scores = scratch_floats(3 * MAX_LINES), scratch_floats(CHUNK * most * TILE)
-    bias, reaches = scratch_floats(TILE), scratch_ints(MAX_LINES)
-    places = scratch_ints(TILE + AHEAD)
-    fill(softmax, 2 * MAX_LINES, 3 * MAX_LINES, 0.0)
+    keys = heap_floats(TILE * key_pad)
+    values = heap_floats(TILE * value_pad)
+    queries = heap_floats(CHUNK * most * key_pad)
+    mixed = heap_floats(CHUNK * most * value_pad)
+    scores = heap_floats(CHUNK * most * TILE)
+    softmax = stack_floats(SOFTMAX_SIZE)
+    bias = stack_floats(TILE)
+    reaches = stack_ints(MAX_LINES)
+    places = stack_ints(PLACES)
+    fill(softmax, 2 * MAX_LINES, SOFTMAX_SIZE, 0.0)
     fill(keys, 0, TILE * key_pad, 0.0)
     fill(values, 0, TILE * value_pad, 0.0)
     turn = thread  # Threads take turns at the shares of the heads, which may be uneven.
@@ -152,13 +157,16 @@ def _attend(
                 pages = page_table + request * table_stride
                 for first in range(oldest - oldest % TILE, end, TILE):
                     present = min(TILE, end - first)
-                    # A page before the window may have been reused.
                     found_keys = min(TILE + AHEAD, end - first)
                     _find(
                         places, pages, first, first + found_keys, page_size, page_stride,
                         token_stride,
                     )  # fmt: skip
-                    for key in range(max(oldest - first, 0), present):
+                    # A page before the window may have been reused, so it is not read. The tile
+                    # may still hold another request's NaN there, which no zero weight would hide.
+                    skipped = max(oldest - first, 0)
+                    fill(values, 0, skipped * value_pad, 0.0)
+                    for key in range(skipped, present):
                         entry = cached + places[key]
                         ahead = cached + places[min(key + AHEAD, found_keys - 1)]
                         for i in range(0, max(key_size, value_offset + value_size), LINE):
@@ -197,7 +205,9 @@ def _attend(
                                 if softcap:
                                     doubled = exp(found * (2 / softcap))
                                     found = (doubled - 1.0) / (doubled + 1.0) * softcap
-                                found = found if is_open else found + load(bias, key, LANES)
+                                if not is_open:  # Adding -inf alone would keep a stale NaN.
+                                    mask = load(bias, key, LANES)
+                                    found = where_at_least(mask, 0.0, found) + mask
                                 scores[line * TILE + key] = found
                     _absorb(mixed, softmax, scores, values, reaches, rows * together, value_pad)
 
@@ -209,6 +219,11 @@ def _attend(
                     row = (start + first_row + line // together) * heads + head + line % together
                     copy(out + row * value_size, result, value_size)
                 head += together
+    release(keys)
+    release(values)
+    release(queries)
+    release(mixed)
+    release(scores)
 
 
 def paged_attention(
@@ -277,7 +292,7 @@ def tree_attention(
 
 @Kernel
 def _write(
-    thread: int, threads: int, cache: Floats, key: Floats, value: Floats, slots: Ints, tokens: Rows,
+    thread: int, threads: int, cache: Floats, key: Floats, value: Floats, slots: Ints, tokens: int,
     heads: int, key_size: int, value_size: int, key_stride: int, key_head_stride: int,
     value_stride: int, value_head_stride: int, page_size: int, page_stride: int, head_stride: int,
     token_stride: int,
@@ -307,5 +322,5 @@ def write_cache(
     _write(
         cache, key, value, slots, min(key.shape[0], slots.shape[0]), *key.shape[1:], value.shape[2],
         *key.stride()[:2], *value.stride()[:2], cache.shape[2], *cache.stride()[:3],
-        serial_rows=64,
+        is_small=len(key) <= 64,
     )  # fmt: skip

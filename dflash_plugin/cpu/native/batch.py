@@ -1,7 +1,8 @@
 """The model runner's bookkeeping. Parameters are named after the Triton arguments they take."""
 
-from dflash_plugin.cpu.native.lang import Ints, pointer_at
+from dflash_plugin.cpu.native.lang import Floats, Ints, bytes_at, pointer_at
 from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import copy
 
 
 @Kernel
@@ -189,3 +190,42 @@ def gather_drafts(
         pos[i] = positions[row]
         is_padding = local > 0 and positions[row] - local < prefill_len[expanded_idx_mapping[i]]
         draft_sampled[i] = -1 if is_padding else input_ids[row]
+
+
+@Kernel
+def rope_positions(
+    programs_0: int, positions: Ints, positions_stride: int, prefill_positions: Ints,
+    prefill_positions_stride0: int, prefill_positions_stride1: int, prefill_delta: Ints,
+    idx_mapping: Ints, query_start_loc: Ints, prefill_lens: Ints, input_positions: Ints,
+    num_dims: int,
+) -> None:  # fmt: skip
+    """M-RoPE: a prompt's come from its table, and an answer's follow at a fixed distance."""
+    for request in range(programs_0):
+        req_idx = idx_mapping[request]
+        start = query_start_loc[request]
+        table = prefill_positions + req_idx * prefill_positions_stride0
+        for row in range(start, query_start_loc[request + 1]):
+            for axis in range(num_dims):
+                if input_positions[start] < prefill_lens[req_idx]:
+                    position = table[axis * prefill_positions_stride1 + input_positions[row]]
+                else:
+                    position = input_positions[row] + prefill_delta[req_idx]
+                positions[axis * positions_stride + row] = position
+
+
+@Kernel
+def overlay_prompt_embeds(
+    programs_0: int, inputs_embeds: Floats, inputs_embeds_stride: int, embeds_ptrs: Ints,
+    mask_ptrs: Ints, embeds_lens: Ints, idx_mapping: Ints, query_start_loc: Ints,
+    num_computed_tokens: Ints, hidden_size: int,
+) -> None:  # fmt: skip
+    for request in range(programs_0):
+        req_idx = idx_mapping[request]
+        start = query_start_loc[request]
+        done = num_computed_tokens[req_idx]
+        embeds = pointer_at(embeds_ptrs[req_idx], inputs_embeds)
+        is_token = bytes_at(mask_ptrs[req_idx])
+        for i in range(min(query_start_loc[request + 1] - start, embeds_lens[req_idx] - done)):
+            if not (is_token and is_token[done + i]):
+                row = inputs_embeds + (start + i) * inputs_embeds_stride
+                copy(row, embeds + (done + i) * hidden_size, hidden_size)

@@ -3,7 +3,15 @@
 import numpy as np
 import torch
 
-from dflash_plugin.cpu.native.lang import Floats, Ints, as_float32, helper, load, scratch_floats
+from dflash_plugin.cpu.native.lang import (
+    Floats,
+    Ints,
+    as_float32,
+    heap_floats,
+    helper,
+    load,
+    release,
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import LANES, copy, dot, fill, share
 
@@ -26,7 +34,7 @@ def _recur(
     heads: int, value_size: int, key_size: int, slot_stride: int,
 ) -> None:  # fmt: skip
     size, key_width = value_size * key_size, (channels - heads * value_size) // 2
-    state = scratch_floats(size)
+    state = heap_floats(size)
     for head in share(heads, thread, threads):
         if first_slot < 0:
             fill(state, 0, size, 0.0)
@@ -50,6 +58,7 @@ def _recur(
                 )
             if keeps_all or row == rows - 1:
                 copy(states + (slots[row * keeps_all] * slot_stride + head * size), state, size)
+    release(state)
 
 
 def delta_rule(

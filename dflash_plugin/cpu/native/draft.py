@@ -7,13 +7,13 @@ from dflash_kernels.paged import PagedCaches
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
-    Rows,
     fma,
+    heap_floats,
     helper,
     load,
     pointer_at,
-    scratch_floats,
-)  # fmt: skip
+    release,
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.layers import normalise, rotate_head
 from dflash_plugin.cpu.native.rows import (
@@ -76,10 +76,10 @@ def context_inputs(
 @Kernel
 def _store_context(
     thread: int, threads: int, kv: Floats, key_norms: Floats, cos_sin: Floats, positions: Ints,
-    slots: Ints, table: Ints, eps: float, value_scale: float, neox: int, tokens: Rows, layers: int,
+    slots: Ints, table: Ints, eps: float, value_scale: float, neox: int, tokens: int, layers: int,
     heads: int, size: int, rotary: int, slots_stride: int,
 ) -> None:  # fmt: skip
-    values = scratch_floats(size)
+    values = heap_floats(size)
     for row in share(tokens * layers, thread, threads):
         token, layer = row // layers, row % layers
         slot = slots[table[layer * 8 + 1] * slots_stride + token] if table else 0
@@ -97,6 +97,7 @@ def _store_context(
             for i in range(size):
                 values[i] *= value_scale
             copy(value_out, values, size)
+    release(values)
 
 
 def store_context(
@@ -106,7 +107,7 @@ def store_context(
     tokens, layers, _, heads, size = kv.shape
     _store_context(
         kv, key_norms, cos_sin, positions, slots, caches and caches.table, eps, value_scale, neox,
-        tokens, layers, heads, size, cos_sin.shape[1], slots.stride(0), serial_rows=32,
+        tokens, layers, heads, size, cos_sin.shape[1], slots.stride(0), is_small=tokens <= 32,
     )  # fmt: skip
 
 
@@ -155,7 +156,7 @@ def _block_conv(
     thread: int, threads: int, out: Floats, x: Floats, base: Floats, deltas: Floats, block: int,
     rows: int, channels: int, taps: int, groups: int, deltas_stride: int,
 ) -> None:  # fmt: skip
-    total, size = scratch_floats(channels), channels // groups
+    total, size = heap_floats(channels), channels // groups
     for row in share(rows, thread, threads):
         fill(total, 0, channels, 0.0)
         for tap in range(min(taps, row % block + 1)):
@@ -173,6 +174,7 @@ def _block_conv(
                 for i in range(whole, first + size):
                     total[i] += (weights[i] + delta) * source[i]
         copy(out + row * channels, total, channels)
+    release(total)
 
 
 def block_conv(out: Tensor, x: Tensor, base: Tensor, deltas: Tensor, block: int) -> None:
@@ -185,7 +187,7 @@ def _lattice(
     anchors: Ints, predecessors: Floats, successors: Floats, requests: int, depth: int, count: int,
     rank: int, anchors_stride: int,
 ) -> None:  # fmt: skip
-    gated, after = scratch_floats(rank), scratch_floats(count * rank)
+    gated, after = heap_floats(rank), heap_floats(count * rank)
     whole = rank - rank % LANES
     for row in share(requests * depth, thread, threads):
         for b in range(count):
@@ -206,6 +208,8 @@ def _lattice(
                 scores[(row * count + a) * count + b] = logits[row * count + b] + dot(
                     gated, after + b * rank, rank
                 )
+    release(gated)
+    release(after)
 
 
 def lattice(

@@ -28,11 +28,12 @@ from dflash_plugin.cpu.native.lang import (
     I64,
     Floats,
     Ints,
-    Rows,
     as_float32,
+    heap_floats,
     helper,
     load,
-    scratch_floats,
+    release,
+    stack_floats,
 )
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.matmul import (
@@ -148,7 +149,7 @@ def _power_below(_: Any, value: Any) -> Any:
 
 @helper
 def _encode(to: Floats, row: Floats, scales: Floats, depth: int, blocks: int, pairs: int) -> None:
-    values, size = scratch_floats(_MAX_BLOCK), 2 * pairs
+    values, size = stack_floats(_MAX_BLOCK), 2 * pairs
     for block in range(blocks):
         present, words = min(size, depth - block * size), as_float32(to) + block * (pairs + 1)
         copy(values, row + block * size, present)
@@ -173,11 +174,11 @@ def _encode_rows(
 @Kernel
 def _fixed_matmul(
     thread: int, threads: int, out: Floats, x: Floats, scales: Floats, weights: Ints, bias: Floats,
-    rows: Rows, width: int, depth: int, x_stride: int, blocks: int, pairs: int,
+    rows: int, width: int, depth: int, x_stride: int, blocks: int, pairs: int,
 ) -> None:  # fmt: skip
     length = blocks * (pairs + 1)
     chunk = min(rows, max(_INPUT_WORDS // length // TILE_ROWS, 1) * TILE_ROWS)
-    inputs, sums = scratch_floats(chunk * length), scratch_floats(chunk * GROUP)
+    inputs, sums = heap_floats(chunk * length), heap_floats(chunk * GROUP)
     for start in range(0, rows, chunk):
         count = min(chunk, rows - start)
         for row in range(count):
@@ -197,6 +198,8 @@ def _fixed_matmul(
                     own + (length * GROUP + length * step * turn // 4), step,
                 )  # fmt: skip
             store_group(out + start * width, sums, bias, group * GROUP, count, width)
+    release(inputs)
+    release(sums)
 
 
 class FixedPointLinear(PackedLinear):

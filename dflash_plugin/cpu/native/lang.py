@@ -31,12 +31,12 @@ FLOAT_TAGS = {
     torch.float16: FP16,
 }
 INT_TAGS = {torch.bool: 0, torch.uint8: 0, torch.int32: 2, torch.int64: 3, torch.uint64: 3}
+_ALIGNMENT = 64  # A cache line.
 _INT_STORAGE = {0: I8, 2: I32, 3: I64}
 _FLOAT_STORAGE = {FP8: I8, BF16: I16, FP16: I16, FP32: F32}
 
 Ints = Annotated[Any, "ints"]
 Floats = Annotated[Any, "floats"]
-Rows = Annotated[int, "rows"]
 Vector = Any
 
 helper: Callable[..., Any] = numba.njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)
@@ -259,6 +259,16 @@ def pointer_at(_: Any, location: Any, like: Any) -> Any:
 
 
 @intrinsic
+def bytes_at(_: Any, location: Any) -> Any:
+    """A pointer to a raw address, of bytes or booleans."""
+
+    def body(b: ir.IRBuilder, at: ir.Value) -> ir.Value:
+        return _pointer(b, b.inttoptr(at, I8.as_pointer()), I64(INT_TAGS[torch.uint8]))
+
+    return emit_as(INTS(types.int64), body)
+
+
+@intrinsic
 def as_float32(_: Any, pointer: Any) -> Any:
     """The same pointer, known at compile time to be to float32."""
     return emit_as(pointer(pointer), lambda b, p: b.insert_value(p, I64(FP32), 1))
@@ -280,18 +290,47 @@ def move_bytes(_: Any, to: Any, source: Any, count: Any) -> Any:
     return emit_as(types.void(types.int64, types.int64, types.int64), body)
 
 
-def _scratch(kind: PointerType, element: ir.Type, tag: int) -> Any:
+def _on_stack(kind: PointerType, element: ir.Type, tag: int) -> Any:
+    def rule(_: Any, count: Any) -> Any:
+        if not isinstance(count, types.IntegerLiteral):
+            return None  # It does not compile.
+
+        def body(b: ir.IRBuilder, _: ir.Value) -> ir.Value:
+            space = cgutils.alloca_once(b, element, count.literal_value)
+            space.align = _ALIGNMENT
+            return _pointer(b, b.bitcast(space, I8.as_pointer()), I64(tag))
+
+        return emit_as(kind(count), body)
+
+    return intrinsic(prefer_literal=True)(rule)
+
+
+def _on_heap(kind: PointerType, itemsize: int, tag: int) -> Any:
     def body(b: ir.IRBuilder, count: ir.Value) -> ir.Value:
-        space = b.alloca(element, count)
-        space.align = 64
-        return _pointer(b, b.bitcast(space, I8.as_pointer()), I64(tag))
+        signature = ir.FunctionType(I8.as_pointer(), [I64, I64])
+        allocate = cgutils.get_or_insert_function(b.module, signature, "aligned_alloc")
+        size = b.and_(b.add(b.mul(count, I64(itemsize)), I64(_ALIGNMENT)), I64(-_ALIGNMENT))
+        return _pointer(b, b.call(allocate, [I64(_ALIGNMENT), size]), I64(tag))
 
     return intrinsic(lambda _, count: emit_as(kind(types.int64), body))
 
 
-# Uninitialised space on the stack, freed when the function returns: call them outside loops.
-scratch_floats = _scratch(FLOATS, F32, FP32)
-scratch_ints = _scratch(INTS, I64, INT_TAGS[torch.int64])
+# Uninitialised space. A thread's stack may be only 2 MiB, so it takes constant sizes alone. Space
+# on the heap must be given to `release`.
+stack_floats = _on_stack(FLOATS, F32, FP32)
+stack_ints = _on_stack(INTS, I64, INT_TAGS[torch.int64])
+heap_floats = _on_heap(FLOATS, 4, FP32)
+heap_ints = _on_heap(INTS, 8, INT_TAGS[torch.int64])
+
+
+@intrinsic
+def release(_: Any, pointer: Any) -> Any:
+    def body(b: ir.IRBuilder, p: ir.Value) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
+        free = cgutils.get_or_insert_function(b.module, signature, "free")
+        b.call(free, [b.extract_value(p, 0)])
+
+    return emit_as(types.void(pointer), body)
 
 
 @intrinsic(prefer_literal=True)

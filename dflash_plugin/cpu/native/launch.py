@@ -1,32 +1,26 @@
 """Compiles and launches native kernels.
 
-A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. One may be `Rows`: an int
-that a tape may lower, to run the kernel on its first rows alone. If the first two are `thread` and
-`threads`, it runs on every thread of PyTorch's own OpenMP team, so that the two never compete for
-cores.
+A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. If the first two are
+`thread` and `threads`, it runs on every thread of PyTorch's own OpenMP team, so that the two never
+compete for cores.
 """
 
 import contextlib
 import ctypes
-import hashlib
 import inspect
-import os
-import re
 import struct
-import sys
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import numba
 import torch
 from llvmlite import ir
 from numba import types
 
 from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native import lang
+from dflash_plugin.cpu.native.compiling import compile_kernel
 
 _NUMBA_TYPES = {lang.Ints: lang.INTS, lang.Floats: lang.FLOATS, int: types.int64}
 _LLVM_TYPES = {lang.Ints: lang.POINTER, lang.Floats: lang.POINTER, int: lang.I64}
@@ -41,20 +35,6 @@ with contextlib.suppress(RuntimeError):  # Without F16C, float16 conversions are
 _openmp = ctypes.CDLL(torch._C.__file__)
 _openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
 _openmp.GOMP_parallel.restype = None
-
-
-@cache
-def _digest(module: str) -> bytes:
-    """Of a module's source, and of that of our modules that it takes names from."""
-    text = Path(sys.modules[module].__file__ or "").read_text()
-    imported = sorted(set(re.findall(r"^from (dflash_\S+) import", text, re.MULTILINE)))
-    return hashlib.sha256(text.encode() + b"".join(map(_digest, imported))).digest()
-
-
-def _cache_dir(module: str) -> str:
-    """numba notices a change to a kernel's own file, but not to the helpers that it calls."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return str(root / "dflash-plugin" / "kernels" / _digest(module).hex()[:16])
 
 
 @cache
@@ -99,11 +79,7 @@ class Kernel:
         self._threaded = parameters[0].name == "thread"
         parameters = parameters[2:] if self._threaded else parameters
         self.names = [parameter.name for parameter in parameters]
-        kinds = [parameter.annotation for parameter in parameters]
-        self._kinds = [int if kind is lang.Rows else kind for kind in kinds]
-        self._rows_at = None  # Among the packed values, of which a pointer takes two.
-        if lang.Rows in kinds:
-            self._rows_at = sum(1 + (kind in _TAGS) for kind in kinds[: kinds.index(lang.Rows)])
+        self._kinds = [parameter.annotation for parameter in parameters]
         self._tags = [_TAGS.get(kind) for kind in self._kinds]
         self._pack = struct.Struct("".join(_FORMATS[kind] for kind in self._kinds) + "0q").pack
 
@@ -111,14 +87,7 @@ class Kernel:
     def _compiled(self) -> Any:
         team = [types.int64] * 2 * self._threaded
         signature = types.void(*team, *(_NUMBA_TYPES.get(k, types.float32) for k in self._kinds))
-        users_dir, numba.config.CACHE_DIR = (
-            numba.config.CACHE_DIR,
-            _cache_dir(self._function.__module__),
-        )
-        try:
-            return numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
-        finally:
-            numba.config.CACHE_DIR = users_dir
+        return compile_kernel(self._function, signature)
 
     @cached_property
     def entry(self) -> int:
@@ -126,24 +95,13 @@ class Kernel:
         kinds = [_LLVM_TYPES.get(kind, lang.F32) for kind in self._kinds]
         return _link_entry(self._compiled.address, kinds, self._threaded)
 
-    def __call__(self, *args: Any, serial_rows: int = 0) -> None:
-        """Up to `serial_rows`, more threads would cost more than they save."""
+    def __call__(self, *args: Any, is_small: bool = False) -> None:
+        """For a small launch, more threads would cost more than they save."""
         flat: list[float] = []
         for tags, arg in zip(self._tags, args, strict=True):
             if tags is None:
                 flat.append(arg)
             else:
                 flat += _ABSENT if arg is None else (arg.data_ptr(), tags[arg.dtype])
-        resize = None if self._rows_at is None else partial(self._resized, flat, serial_rows)
-        tape.launch(self._bound(flat, serial_rows), args, resize)
-
-    def _bound(self, flat: list[float], serial_rows: int) -> tape.Step:
-        is_few = self._rows_at is not None and flat[self._rows_at] <= serial_rows
-        threads = torch.get_num_threads() if self._threaded and not is_few else 1
-        return partial(_openmp.GOMP_parallel, self.entry, self._pack(*flat), threads, 0)
-
-    def _resized(self, flat: list[float], serial_rows: int, recorded: int, rows: int) -> tape.Step:
-        at = self._rows_at
-        if at is None or flat[at] != recorded:
-            raise tape.Unrecordable(f"the rows of {self._function.__name__} are not the step's")
-        return self._bound([*flat[:at], rows, *flat[at + 1 :]], serial_rows)
+        threads = torch.get_num_threads() if self._threaded and not is_small else 1
+        tape.launch(partial(_openmp.GOMP_parallel, self.entry, self._pack(*flat), threads, 0), args)

@@ -8,22 +8,18 @@ import torch
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
-    Rows,
     as_float32,
     exp,
+    heap_floats,
     helper,
     load,
-    scratch_floats,
+    release,
 )
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.rows import WIDE, copy, dot, share
 
 _PARALLEL = 4096  # Elements, below which a second thread costs more than it saves.
-
-
-def _serial(rows: torch.Tensor) -> int:
-    return _PARALLEL * len(rows) // max(rows.numel(), 1)
 
 
 @helper
@@ -54,10 +50,10 @@ def rotate_head(x: Floats, cos_sin: Floats, half: int, neox: int) -> None:
 @Kernel
 def _rms_norm(
     thread: int, threads: int, out: Floats, summed: Floats, x: Floats, residual: Floats,
-    weight: Floats, outer: Rows, inner: int, size: int, outer_stride: int, inner_stride: int,
+    weight: Floats, outer: int, inner: int, size: int, outer_stride: int, inner_stride: int,
     weight_stride: int, eps: float,
 ) -> None:  # fmt: skip
-    values = scratch_floats(size)
+    values = heap_floats(size)
     whole = size - size % WIDE
     for row in share(outer * inner, thread, threads):
         copy(values, x + (row // inner * outer_stride + row % inner * inner_stride), size)
@@ -68,6 +64,7 @@ def _rms_norm(
                 values[i] += residual[row * size + i]
             copy(summed + row * size, values, size)
         normalise(out + row * size, values, weight + row // inner * weight_stride, size, eps)
+    release(values)
 
 
 def rms_norm(
@@ -84,14 +81,14 @@ def rms_norm(
         _rms_norm(
             out, summed, rows, residual if residual is None else residual.contiguous(), weight,
             *rows.shape, *rows.stride()[:2], weight.stride(0) * (weight.dim() == 2), eps,
-            serial_rows=_serial(rows),
+            is_small=rows.numel() <= _PARALLEL,
         )  # fmt: skip
     return out if summed is None else (out, summed)
 
 
 @Kernel
 def _rotate(
-    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: Rows,
+    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: int,
     heads: int, token_stride: int, head_stride: int, width: int, neox: int,
 ) -> None:  # fmt: skip
     for token in share(tokens, thread, threads):
@@ -114,15 +111,15 @@ def rotate(
         if x is not None and x.numel():
             heads = x.view(positions.shape[0], -1, head_size)
             sizes = (*heads.shape[:2], *heads.stride()[:2], cos_sin.shape[1])
-            _rotate(heads, positions, cos_sin, *sizes, neox, serial_rows=_serial(heads))
+            _rotate(heads, positions, cos_sin, *sizes, neox, is_small=heads.numel() <= _PARALLEL)
 
 
 @Kernel
 def _rotate_halves(
     thread: int, threads: int, out: Floats, x: Floats, cos: Floats, sin: Floats, heads: int,
-    tokens: Rows, size: int, head_stride: int, token_stride: int,
+    tokens: int, size: int, head_stride: int, token_stride: int,
 ) -> None:  # fmt: skip
-    angles, values = scratch_floats(size), scratch_floats(size)
+    angles, values = heap_floats(size), heap_floats(size)
     for token in share(tokens, thread, threads):
         copy(angles, cos + token * size, size // 2)
         copy(angles + size // 2, sin + token * size, size // 2)
@@ -130,6 +127,8 @@ def _rotate_halves(
             copy(values, x + (token * token_stride + head * head_stride), size)
             rotate_head(values, angles, size // 2, True)
             copy(out + (token * heads + head) * size, values, size)
+    release(angles)
+    release(values)
 
 
 def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -137,14 +136,14 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
     _rotate_halves(
-        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], serial_rows=_serial(out[0])
+        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], is_small=out.numel() <= _PARALLEL
     )
     return out.transpose(1, 2)
 
 
 @Kernel
 def _silu_and_mul(
-    thread: int, threads: int, out: Floats, x: Floats, rows: Rows, size: int, stride: int
+    thread: int, threads: int, out: Floats, x: Floats, rows: int, size: int, stride: int
 ) -> None:
     whole = size - size % WIDE
     for row in share(rows, thread, threads):
@@ -160,6 +159,6 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
     rows = as_rows(x)
     _silu_and_mul(
-        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), serial_rows=_serial(rows)
+        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), is_small=rows.numel() <= _PARALLEL
     )
     return out

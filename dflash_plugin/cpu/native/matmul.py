@@ -20,7 +20,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from dflash_plugin.cpu.native import lang
-from dflash_plugin.cpu.native.lang import F32, I32, I64, Floats, Rows, helper, load, scratch_floats
+from dflash_plugin.cpu.native.lang import F32, I32, I64, Floats, heap_floats, helper, load, release
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import copy, share
 
@@ -141,14 +141,14 @@ def _matmul(
     x: Floats,
     weights: Floats,
     bias: Floats,
-    rows: Rows,
+    rows: int,
     width: int,
     depth: int,
     x_stride: int,
     itemsize: int,
 ) -> None:
     chunk = min(rows, max(_INPUT_FLOATS // depth // TILE_ROWS, 1) * TILE_ROWS)
-    inputs, sums = scratch_floats(chunk * depth), scratch_floats(chunk * GROUP)
+    inputs, sums = heap_floats(chunk * depth), heap_floats(chunk * GROUP)
     for first in range(0, rows, chunk):
         count = min(chunk, rows - first)
         for row in range(count):
@@ -156,6 +156,8 @@ def _matmul(
         for group in share((width + GROUP - 1) // GROUP, thread, threads):
             _group_product(sums, inputs, weights + group * GROUP * depth, count, depth, itemsize)
             store_group(out + first * width, sums, bias, group * GROUP, count, width)
+    release(inputs)
+    release(sums)
 
 
 class _HugePages:
@@ -170,7 +172,8 @@ class _HugePages:
         size = -(-tensor.nbytes // 64) * 64
         if size > len(self._free):
             pages = mmap.mmap(-1, max(size, self._CHUNK), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(OSError):  # The kernel may be built without them.
+            # The kernel may be built without them, and Python without their name.
+            with contextlib.suppress(OSError, AttributeError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(pages, dtype=torch.uint8)
         space, self._free = self._free[: tensor.nbytes], self._free[size:]

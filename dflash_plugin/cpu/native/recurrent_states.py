@@ -3,7 +3,7 @@
 Parameters are named after the Triton arguments they take.
 """
 
-from dflash_plugin.cpu.native.lang import Ints, helper, move_bytes, pointer_at
+from dflash_plugin.cpu.native.lang import Ints, bytes_at, helper, move_bytes, pointer_at
 from dflash_plugin.cpu.native.launch import Kernel
 
 
@@ -97,3 +97,16 @@ def keep_boundary_states(
                 state_base_addrs[i], state_block_strides[i],
                 state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
             )  # fmt: skip
+
+
+@Kernel
+def zero_pages(
+    programs_0: int, programs_1: int, seg_addrs: Ints, seg_block_strides: Ints,
+    seg_page_sizes: Ints, block_ids: Ints,
+) -> None:  # fmt: skip
+    """A new page of keys may have held a state. Sizes count words of four bytes."""
+    for segment in range(programs_1):
+        for i in range(programs_0):
+            page = bytes_at(seg_addrs[segment] + 4 * block_ids[i] * seg_block_strides[segment])
+            for byte in range(4 * seg_page_sizes[segment]):
+                page[byte] = 0

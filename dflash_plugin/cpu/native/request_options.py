@@ -1,10 +1,10 @@
-"""Log-probabilities, penalties and grammars. Parameters are named after the Triton arguments."""
+"""Log-probabilities, biases, penalties and grammars. Parameters take the Triton arguments."""
 
 import numpy as np
 
-from dflash_plugin.cpu.native.lang import Floats, Ints, scratch_ints
+from dflash_plugin.cpu.native.lang import Floats, Ints, heap_floats, heap_ints, helper, release
 from dflash_plugin.cpu.native.launch import Kernel
-from dflash_plugin.cpu.native.rows import NEG_INF, logsumexp, share
+from dflash_plugin.cpu.native.rows import NEG_INF, fill, largest, logsumexp, share
 
 
 @Kernel
@@ -50,7 +50,7 @@ def penalise(
     prompt_bin_mask: Ints, prompt_bin_mask_stride: int, output_bin_counts: Ints,
     output_bin_counts_stride: int, vocab_size: int,
 ) -> None:  # fmt: skip
-    counts = scratch_ints(vocab_size)
+    counts = heap_ints(vocab_size)
     for row in share(programs_0, thread, threads):
         state, values = expanded_idx_mapping[row], logits + row * logits_stride
         repetition, frequency, presence = (
@@ -73,6 +73,7 @@ def penalise(
                 values[token] *= np.float32(1) / repetition if values[token] > 0 else repetition
                 values[token] -= frequency * np.float32(counts[token])
                 values[token] -= presence * np.float32(counts[token] > 0)
+    release(counts)
 
 
 @Kernel
@@ -90,3 +91,73 @@ def apply_grammar(
                 or not bitmask[mask * bitmask_stride + token // 32] >> token % 32 & 1
             ):
                 logits[row * logits_stride + token] = NEG_INF
+
+
+@Kernel
+def choose_logprob_ids(
+    programs_0: int, out_token_ids: Ints, out_token_ids_stride: int, out_valid_mask: Ints,
+    out_valid_mask_stride: int, sampled_token_ids: Ints, topk_indices: Ints,
+    topk_indices_stride: int, expanded_idx_mapping: Ints, num_per_req_token_ids: Ints,
+    per_req_token_ids: Ints, per_req_token_ids_stride: int, num_topk: int,
+) -> None:  # fmt: skip
+    for row in range(programs_0):
+        req_idx = expanded_idx_mapping[row]
+        count = num_per_req_token_ids[req_idx]
+        wanted = per_req_token_ids + req_idx * per_req_token_ids_stride
+        if count == 0:
+            count = num_topk
+            wanted = topk_indices + row * topk_indices_stride
+        for column in range(count + 1):
+            token = wanted[column - 1] if column else sampled_token_ids[row]
+            out_token_ids[row * out_token_ids_stride + column] = token
+            out_valid_mask[row * out_valid_mask_stride + column] = 1
+
+
+@helper
+def _keep_only(values: Floats, size: int, tokens: Ints, count: int, saved: Floats) -> None:
+    for i in range(count):
+        saved[i] = values[tokens[i]]
+    fill(values, 0, size, NEG_INF)
+    for i in range(count):
+        values[tokens[i]] = saved[i]
+
+
+@helper
+def _forbid(values: Floats, tokens: Ints, count: int, saved: Floats) -> None:
+    for i in range(count):
+        saved[i] = values[tokens[i]]
+    for i in range(count):
+        values[tokens[i]] = NEG_INF
+
+
+@Kernel
+def bias_logits(
+    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int, vocab_size: int,
+    expanded_idx_mapping: Ints, num_allowed_token_ids: Ints, allowed_token_ids: Ints,
+    allowed_token_ids_stride: int, num_logit_bias: Ints, bias_token_ids: Ints,
+    bias_token_ids_stride: int, bias: Floats, bias_stride: int, pos: Ints, min_lens: Ints,
+    num_stop_token_ids: Ints, restore_when_all_masked: Ints, stop_token_ids: Ints,
+    stop_token_ids_stride: int,
+) -> None:  # fmt: skip
+    """`allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
+    saved = heap_floats(max(allowed_token_ids_stride, stop_token_ids_stride))
+    for row in share(programs_0, thread, threads):
+        req_idx = expanded_idx_mapping[row]
+        values = logits + row * logits_stride
+        if num_allowed_token_ids[req_idx] > 0:
+            allowed = allowed_token_ids + req_idx * allowed_token_ids_stride
+            _keep_only(values, vocab_size, allowed, num_allowed_token_ids[req_idx], saved)
+
+        for i in range(num_logit_bias[req_idx]):
+            token = bias_token_ids[req_idx * bias_token_ids_stride + i]
+            values[token] += bias[req_idx * bias_stride + i]
+
+        if pos[row] + 1 < min_lens[req_idx]:
+            stops = stop_token_ids + req_idx * stop_token_ids_stride
+            _forbid(values, stops, num_stop_token_ids[req_idx], saved)
+            # A grammar may allow nothing but a stop.
+            if restore_when_all_masked[req_idx] and largest(values, vocab_size) == NEG_INF:
+                for i in range(num_stop_token_ids[req_idx]):
+                    if np.isfinite(saved[i]):
+                        values[stops[i]] = saved[i]
+    release(saved)

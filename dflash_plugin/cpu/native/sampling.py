@@ -11,7 +11,7 @@ from dflash_plugin.cpu.native.lang import (
     lane_max,
     load,
     maximum,
-    scratch_floats,
+    stack_floats,
 )
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.matmul import as_rows
@@ -30,7 +30,7 @@ def _draw(
     The noise is at most -log(u), so a token can win only if u < exp(logit - best). That spares
     nearly all the logarithms.
     """
-    uniforms = scratch_floats(WIDE)
+    uniforms = stack_floats(WIDE)
     best, winner = NEG_INF, 0
     floor = (
         largest(logits, count) / divisor - np.float32(2.82) if barred < 0 else NEG_INF

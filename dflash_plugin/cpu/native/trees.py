@@ -6,7 +6,7 @@ import torch
 from dflash_kernels.lookup import MAX_MATCH
 from dflash_kernels.paged import PagedCaches
 from dflash_plugin.cpu.native.draft import cache_entry
-from dflash_plugin.cpu.native.lang import Floats, Ints, helper, scratch_floats, scratch_ints
+from dflash_plugin.cpu.native.lang import Floats, Ints, heap_floats, heap_ints, helper, release
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import argmax, copy, fill, share
 
@@ -59,8 +59,8 @@ def _build_tree(
     depth_stride: int, column_stride: int,
 ) -> None:  # fmt: skip
     one, zero, columns = np.float32(1), np.float32(0), count + 1
-    children, offers = scratch_floats(nodes * columns), scratch_floats(nodes)  # Path probabilities.
-    depths, copied_columns = scratch_ints(nodes), scratch_ints(nodes)
+    children, offers = heap_floats(nodes * columns), heap_floats(nodes)  # Path probabilities.
+    depths, copied_columns = heap_ints(nodes), heap_ints(nodes)
     for request in share(requests, thread, threads):
         req_idx, size = drafting[request], 0
         prob, depth, column, copying, deepest = one, 0, 0, True, 0
@@ -113,6 +113,10 @@ def _build_tree(
             tokens[request * nodes + row] = -1
             if req_idx >= 0:
                 parents[req_idx * nodes + row], probs[req_idx * nodes + row] = 0, 0.0
+    release(children)
+    release(offers)
+    release(depths)
+    release(copied_columns)
 
 
 def build_tree(

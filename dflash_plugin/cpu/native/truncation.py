@@ -7,16 +7,17 @@ from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
     exp,
+    heap_floats,
+    heap_ints,
     helper,
     lane_max,
     lane_sum,
     load,
     maximum,
-    scratch_floats,
-    scratch_ints,
+    release,
     splat,
     where_at_least,
-)  # fmt: skip
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import NEG_INF, WIDE, fill, largest, logsumexp, share
 
@@ -78,7 +79,7 @@ def _truncate(
     count: int,
     stride: int,
 ) -> None:
-    heap, kept = scratch_ints(count), scratch_floats(count)
+    heap, kept = heap_ints(count), heap_floats(count)
     for row in share(rows, thread, threads):
         values = logits + row * stride
         k, p = min(ks[row], count) if ks else count, ps[row] if ps else np.float32(1)
@@ -115,6 +116,8 @@ def _truncate(
             if allowed > 0 or i == 0:
                 values[heap[size - 1 - i]] = kept[i]
             allowed -= np.exp(np.float64(kept[i] - total))
+    release(heap)
+    release(kept)
 
 
 def top_k_top_p(
