@@ -1,27 +1,44 @@
 """`speculator_options`."""
 
 import difflib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
 
 MAX_NODES = 255
 
+# A description completes "it must be ...".
+_Nodes = Annotated[
+    int, Field(ge=0, le=MAX_NODES, description=f"a whole number from 0 to {MAX_NODES}")
+]
+_Window = Annotated[
+    int | None, Field(ge=1, le=1 << 25, description=f"a whole number from 1 to {1 << 25}")
+]
+_Chance = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
+_Layout = Annotated[
+    Literal["auto", "block", "rows"], Field(description='"auto" or "block" or "rows"')
+]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
 class Options:
     """The defaults are plain DFlash."""
 
-    block_layout: str = "auto"
-    tree_nodes: int = 0
-    lookup: bool = False
-    budget: str = "fixed"
-    p_min: float = 0.0
-    n_min: int = 0
-    draft_window: int | None = None
-    draft_head: str = "full"
+    block_layout: _Layout = "auto"
+    tree_nodes: _Nodes = 0
+    lookup: Annotated[bool, Field(description="true or false")] = False
+    budget: Annotated[Literal["auto", "fixed"], Field(description='"auto" or "fixed"')] = "fixed"
+    p_min: _Chance = 0.0
+    n_min: _Nodes = 0
+    draft_window: _Window = None
+    draft_head: Annotated[
+        Literal["full", "shortlist"], Field(description='"full" or "shortlist"')
+    ] = "full"
     # Not for users: keeps their `num_speculative_tokens` once that has become the node count.
-    depth: int = 0
+    depth: Annotated[int, Field(ge=0, description="a whole number")] = 0
 
     @property
     def builds_trees(self) -> bool:
@@ -37,42 +54,50 @@ class Options:
 PLAIN = Options()
 FULL = Options(tree_nodes=31, lookup=True, budget="auto", draft_head="shortlist")
 
-_Rule = tuple[str, Callable[[Any], bool]]
+
+@dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
+class _Given(Options):
+    preset: Annotated[Literal["plain", "full"], Field(description='"plain" or "full"')] = "plain"
 
 
-def _choice(*values: str) -> _Rule:
-    return " or ".join(f'"{value}"' for value in values), lambda x: x in values
+def is_settled(options: Mapping[str, Any]) -> bool:
+    """Whether these are the engine's own, in full. A copy of its config is checked once more."""
+    return options.keys() == {field.name for field in fields(Options)}
 
 
-def _whole(low: int, high: int) -> _Rule:
-    return f"a whole number from {low} to {high}", lambda x: type(x) is int and low <= x <= high
+def _explain(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    key = str(fault["loc"][0])
+    known = _Given.__pydantic_fields__  # type: ignore[attr-defined]
+    if key in known:
+        wanted = known[key].description
+        return f"speculator_options: {key} is {fault['input']!r}; it must be {wanted}."
+    public = [name for name in known if name != "depth"]
+    close = difflib.get_close_matches(key, public, 1)
+    fix = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(public)}."
+    return f"speculator_options has no option {key!r}. {fix}"
 
 
-_RULES: dict[str, _Rule] = {
-    "preset": _choice("plain", "full"),
-    "block_layout": _choice("auto", "block", "rows"),
-    "tree_nodes": _whole(0, MAX_NODES),
-    "lookup": ("true or false", lambda x: type(x) is bool),
-    "budget": _choice("auto", "fixed"),
-    "p_min": ("a number from 0 to 1", lambda x: type(x) in (int, float) and 0 <= x <= 1),
-    "n_min": _whole(0, MAX_NODES),
-    "draft_window": _whole(1, 1 << 25),
-    "draft_head": _choice("full", "shortlist"),
-    "depth": _whole(1, MAX_NODES),
-}
+def check_n_min(n_min: int, deepest: int) -> None:
+    if n_min > deepest:
+        raise ValueError(
+            f"speculator_options: n_min is {n_min}, but no proposal is deeper than {deepest}, so "
+            f"every one would be dropped. Set it to {deepest} or less."
+        )
 
 
 def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """The keys that are set. A null leaves an option as the preset has it."""
-    public = [key for key in _RULES if key != "depth"]
-    for key, value in (given or {}).items():
-        if key not in _RULES:
-            close = difflib.get_close_matches(str(key), public, 1)
-            fix = (
-                f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(public)}."
-            )
-            raise ValueError(f"speculator_options has no option {key!r}. {fix}")
-        wanted, is_valid = _RULES[key]
-        if value is not None and not is_valid(value):
-            raise ValueError(f"speculator_options: {key} is {value!r}; it must be {wanted}.")
-    return {key: value for key, value in (given or {}).items() if value is not None}
+    given = given or {}
+    if "depth" in given and not is_settled(given):
+        raise ValueError(
+            "speculator_options has no option 'depth'. Set num_speculative_tokens, beside it."
+        )
+    known = {field.name for field in fields(_Given)}
+    given = {key: x for key, x in given.items() if x is not None or key not in known}
+    try:
+        options = _Given(**given)
+    except ValidationError as error:
+        raise ValueError(_explain(error)) from None
+    check_n_min(options.n_min, options.tree_nodes or MAX_NODES)
+    return given

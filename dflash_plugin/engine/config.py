@@ -16,8 +16,15 @@ from dflash_plugin.checkpoint.pair import check_pair
 from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
-from dflash_plugin.drafting.options import FULL, MAX_NODES, PLAIN, Options, check_options
-from dflash_plugin.engine import presets
+from dflash_plugin.drafting.options import (
+    FULL,
+    MAX_NODES,
+    PLAIN,
+    Options,
+    check_options,
+    is_settled,
+)
+from dflash_plugin.engine import presets, slots
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.registration import built_in_name
@@ -49,10 +56,6 @@ def layers_of(draft: DraftSpec, options: Options) -> list[Layer]:
     """The draft's layers, with `draft_window` applied."""
     limit = options.draft_window
     return [replace(x, window=min(x.window or limit, limit)) if limit else x for x in draft.layers]
-
-
-def is_recurrent(target: ModelConfig) -> bool:
-    return bool(target.is_hybrid or target.is_attention_free or target.has_inner_state)
 
 
 def _target_of(config: ModelConfig) -> TargetSpec:
@@ -87,15 +90,26 @@ class PluginConfig(DFlashSpeculatorConfig):
         options = _apply_preset(spec, given)
         _check_and_fit(spec, draft, options.depth)
         options = _choose_layout(spec, draft, _restrict(spec, options))
+        nodes = slots.count_wanted(spec.target_model_config, options)
+        if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
+            spec.num_speculative_tokens = min(nodes, options.depth)
         spec.speculator_options = asdict(options)
-        spec.num_speculative_tokens = _count_nodes(spec.target_model_config, options)
         if is_gpu_path():
             spec.enable_adaptive_verification = False  # `adaptive.py` has the say.
             _choose_worker(spec.target_parallel_config, options)
             if options.budget == "fixed" and "tree_nodes" not in given:
-                presets.narrow_in_gpu_crowds(spec, options.depth)
+                presets.narrow_in_gpu_crowds(spec, nodes, options.depth)
         elif options.budget == "auto":
-            presets.reserve_less_in_cpu_crowds(spec)
+            presets.reserve_less_in_cpu_crowds(spec, nodes)
+
+    def reserve_slots(self, config: VllmConfig) -> None:
+        """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
+        spec = self.spec_config
+        options = options_of(spec)
+        spec.num_speculative_tokens = slots.count_slots(config, options)
+        if options.tree_nodes and not slots.is_recurrent(spec.target_model_config):
+            options = replace(options, tree_nodes=spec.num_speculative_tokens)
+        spec.speculator_options = asdict(options)
 
     def extend_decode_graphs(self, config: VllmConfig) -> None:
         """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
@@ -192,15 +206,6 @@ def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) 
             "with an attention backend that has non-causal attention."
         )
     return replace(options, block_layout=layout)
-
-
-def _count_nodes(target: ModelConfig, options: Options) -> int:
-    """The slots that the scheduler reserves for each request."""
-    if is_recurrent(target):  # Each slot would hold a whole state.
-        return min(options.tree_nodes or options.depth, options.depth)
-    if not options.tree_nodes and options.lookup and options.budget == "auto":
-        return max(options.depth, FULL.tree_nodes)  # Unused rows cost nothing.
-    return options.tree_nodes or options.depth
 
 
 def _can_use_our_worker(parallel: ParallelConfig) -> bool:

@@ -23,4 +23,4 @@ def register_with_vllm() -> None:
         # Named through the package, vLLM's cached facts about it follow a change to any file.
         ModelRegistry.register_model(architecture, "dflash_plugin.engine.draft.model:DFlashDraft")
     upstream.patch_draft_configuration(configure_draft)
-    upstream.patch_graph_sizes()
+    upstream.patch_engine_configuration()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from typing_extensions import override
-from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.sequence import IntermediateTensors
@@ -22,16 +21,13 @@ from dflash_plugin.engine import adaptive, upstream
 from dflash_plugin.engine.budget import Trimmer
 from dflash_plugin.engine.draft.proposer import Proposer
 from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.opt_out import opts_out
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.layers import TargetLayers
 from dflash_plugin.engine.verify.proof import find_fault
 from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler, reason_for_chain
 
 TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
-
-
-def _opts_out(params: SamplingParams) -> bool:
-    return str((params.extra_args or {}).get("dflash")).lower() in ("0", "0.0", "false")
 
 
 class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
@@ -103,7 +99,7 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         for request in scheduler_output.scheduled_new_reqs:
             req_idx = self.req_states.req_id_to_index[request.req_id]
             params = request.sampling_params
-            speculates = params is not None and not _opts_out(params)
+            speculates = params is not None and not opts_out(params)
             self.trimmer.add_request(req_idx, params if speculates else None)
             if self.tree_layers and speculates:
                 reason = reason_for_chain(self.sampler, req_idx, params)

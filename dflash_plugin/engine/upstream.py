@@ -45,21 +45,27 @@ def patch_draft_configuration(
 
 
 @cache
-def patch_graph_sizes() -> None:
-    """Lets a speculator's config say how many requests its graphs should reach.
+def patch_engine_configuration() -> None:
+    """Lets a speculator's config fit its slots, and then its graphs, to the engine's limits.
 
-    Only before vLLM resolves the sizes can its defaults be told from the user's choice. Remove this
-    when `SpeculatorConfig` has a hook that sees the whole `VllmConfig`.
+    The slots must be final before any size is derived from them. Only before vLLM resolves the
+    graphs' sizes can its defaults be told from the user's choice. Remove this when
+    `SpeculatorConfig` has a hook that sees the whole `VllmConfig`.
     """
-    stock = VllmConfig._set_cudagraph_sizes
 
-    def set_cudagraph_sizes(config: VllmConfig) -> None:
-        speculator = getattr(config.speculative_config, "speculator_config", None)
-        if hasattr(speculator, "extend_decode_graphs"):
-            speculator.extend_decode_graphs(config)  # type: ignore[union-attr]
-        stock(config)
+    def call_before(method: str, hook: str) -> None:
+        stock = getattr(VllmConfig, method)
 
-    VllmConfig._set_cudagraph_sizes = set_cudagraph_sizes
+        def patched(config: VllmConfig) -> None:
+            speculator = getattr(config.speculative_config, "speculator_config", None)
+            if hasattr(speculator, hook):
+                getattr(speculator, hook)(config)
+            stock(config)
+
+        setattr(VllmConfig, method, patched)
+
+    call_before("try_verify_and_update_config", "reserve_slots")
+    call_before("_set_cudagraph_sizes", "extend_decode_graphs")
 
 
 def replace_attention(layer: Attention, backend: type, forward: Callable[..., Tensor]) -> None:

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from scipy import stats
 
 from tests.support import tiny_models
-from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
+from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, vllm_log
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, FIRST_WORD, load_target, prompts
@@ -39,6 +39,7 @@ def requests(e):
             ignore_eos=False,
         ),
         "opted_out": greedy(30, extra_args={"dflash": 0}),
+        "off": greedy(30, extra_args={"dflash": "off"}),
         **{f"stop_token_{i}": greedy(30, stop_token_ids=[tokens[i]]) for i in (2, 3)},
         **{f"stop_text_{i}": greedy(30, stop=[text[i : i + 2]]) for i in (5, 6)},
     }
@@ -75,7 +76,7 @@ def test_every_option_gives_plain_decodings_result(family):
                     name,
                     settings,
                 )
-            assert set(e.widths(outputs["opted_out"])) == {0}
+            assert set(e.widths(outputs["opted_out"]) + e.widths(outputs["off"])) == {0}
             if settings in (PLAIN, TREES):
                 assert (
                     min(
@@ -85,6 +86,23 @@ def test_every_option_gives_plain_decodings_result(family):
                 )
             if settings == TREES and family == "dense":
                 assert len(e.said("chains for requests with")) == 3
+
+
+@pytest.mark.parametrize(
+    ("values", "is_out", "warns"),
+    [
+        ([0, 0.0, False, "0", "0.0", "false", "False", "off", "OFF", "no"], True, False),
+        ([1, True, "on", None], False, False),
+        (["disabled", 5, [0]], False, True),
+    ],
+)
+def test_an_opt_out_is_understood_or_warned_of(values, is_out, warns):
+    from dflash_plugin.engine.opt_out import opts_out
+
+    for value in values:
+        with vllm_log() as log:
+            assert opts_out(greedy(extra_args={"DFlash": value})) == is_out
+        assert any(f'ignores "dflash": {value!r}' in line for line in log) == warns
 
 
 def test_a_custom_processor_gets_chains_only_where_it_applies():
@@ -222,8 +240,9 @@ def test_lora_on_the_target(tmp_path):
         '{"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}'
     )
     adapters, results = [LoRARequest("tuned", 1, str(tmp_path)), None], []
-    for speculative in (None, dflash(pair.draft, TREES)):
-        with engine(pair.target, speculative, enable_lora=True) as e:
+    # The defaults' 31 nodes are more than LoRA allows this many requests.
+    for speculative in (None, dflash(pair.draft, {"budget": "fixed"})):
+        with engine(pair.target, speculative, enable_lora=True, max_num_seqs=32) as e:
             outputs = e.generate(PROMPTS[:1] * 2, greedy(30), lora_request=adapters)
             results.append([summary(output) for output in outputs])
             assert not speculative or (

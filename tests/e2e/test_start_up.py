@@ -34,6 +34,14 @@ def edit(folder, nested=(), **changes):
         ({"tree_node": 3}, "no option 'tree_node'. Did you mean 'tree_nodes'"),
         ({"tree_nodes": 256}, "tree_nodes is 256; it must be a whole number from 0 to 255"),
         ({"preset": "Full"}, 'preset is .Full.; it must be "plain" or "full"'),
+        ({"lookup": "yes"}, "lookup is 'yes'; it must be true or false"),
+        ({"tree_nodes": True}, "tree_nodes is True; it must be a whole number"),
+        ({"p_min": float("nan")}, "p_min is nan; it must be a number from 0 to 1"),
+        ({"trees": None}, "no option 'trees'"),
+        ({"depth": 3}, "no option 'depth'. Set num_speculative_tokens"),
+        ({"n_min": 99}, "n_min is 99, but no proposal is deeper than 31.*Set it to 31 or less"),
+        ({"n_min": 8, "tree_nodes": 7}, "n_min is 8, but no proposal is deeper than 7"),
+        ({"n_min": 5, "lookup": False}, f"n_min is 5, but no proposal is deeper than {DEPTH}"),
         ({"block_layout": "rows", "draft_window": 8}, "two-sided window"),
     ],
 )
@@ -125,6 +133,33 @@ def test_settling_the_options_twice_changes_nothing(pair):
         DEPTH + 1,
     )
     assert second.speculator_options == first.speculator_options
+
+
+@pytest.mark.parametrize(
+    ("arguments", "nodes", "cause"),
+    [
+        ({"enable_lora": True, "max_num_seqs": 128, "max_num_batched_tokens": 2048}, 15, "LoRA"),
+        ({"enable_lora": True, "max_num_seqs": 102}, DEPTH, "LoRA"),
+        ({"max_num_batched_tokens": 16}, 14, "--max-num-batched-tokens is 16"),
+        ({"max_model_len": 24}, 22, "--max-model-len is 24"),
+    ],
+)
+def test_our_slots_give_way_to_the_engines_limits(pair, arguments, nodes, cause):
+    with vllm_log() as log:
+        spec = configure(pair, dflash(pair.draft, None), **arguments).speculative_config
+    assert spec.num_speculative_tokens == spec.speculator_options["tree_nodes"] == nodes
+    (warning,) = [line for line in log if f"up to {nodes} nodes for a request, not 31" in line]
+    assert cause in warning
+
+
+def test_data_parallel_servers_keep_no_request_waiting_for_our_slots():
+    limits = {"data_parallel_size": 2, "max_num_seqs": 64}
+    experts, dense = (
+        configure(pair, dflash(pair.draft, None), **limits).speculative_config
+        for pair in map(tiny_pair, ("moe", "dense"))
+    )
+    assert experts.num_speculative_tokens == 512 // 64 - 1
+    assert (33, 64, 512 // 64 - 1) in dense.num_speculative_tokens_per_batch_size
 
 
 def test_a_block_larger_than_trained_is_only_a_warning(pair):

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from dflash_plugin.engine.config import is_recurrent
+from dflash_plugin.engine.slots import is_recurrent
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.paged import PagedLayers
 
