@@ -10,7 +10,8 @@ MAY_IMPORT = {
     "kernels/dflash_kernels": {"dflash_kernels"},
     "dflash_plugin/checkpoint": {"checkpoint"},
     "dflash_plugin/drafting": {"drafting", "dflash_kernels"},
-    "dflash_plugin/distill": {"distill", "checkpoint"},
+    "dflash_plugin/outputs": {"outputs", "checkpoint"},
+    "dflash_plugin/distill": {"distill", "outputs", "checkpoint"},
     "dflash_plugin/engine": {"engine", "drafting", "checkpoint", "dflash_kernels", "vllm"},
     "dflash_plugin/cpu": {"cpu", "engine", "drafting", "dflash_kernels", "vllm"},
     "dflash_plugin/cli": {
@@ -18,6 +19,7 @@ MAY_IMPORT = {
         "cpu",
         "engine",
         "distill",
+        "outputs",
         "drafting",
         "checkpoint",
         "compatibility",
