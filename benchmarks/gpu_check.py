@@ -5,6 +5,7 @@ folder, so a second run does only what failed or was cut short.
 """
 
 import argparse
+import itertools
 import json
 import os
 import shlex
@@ -19,10 +20,14 @@ import torch
 
 from benchmarks import engine
 from benchmarks.text import FAMILIES
+from dflash_plugin.outputs.errors import OutputError
+from dflash_plugin.outputs.ownership import OwnFiles, not_ours, read_object
 
 PART_SECONDS = 470
 LEAST_GIBIBYTES = {"qwen3-8b": 30, "qwen3.6-35b-a3b": 100}  # Weights in bfloat16, and a cache.
 _STAMP = "gpu-check.json"  # Shows that the folder is ours, and for which machine.
+_REPORT = "report.md"
+_FIX = "choose another --folder"
 
 Outcome = dict[str, Any]
 
@@ -58,23 +63,46 @@ def describe_machine() -> dict[str, str]:
     return {"GPU": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda), **versions}
 
 
-def open_folder(folder: Path, machine: dict[str, str]) -> None:
-    stamp = folder / _STAMP
-    if stamp.exists() and json.loads(stamp.read_text()) != machine:
-        sys.exit(f"{folder} holds the results of another GPU or version. Choose another --folder.")
-    if not stamp.exists() and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+def open_folder(folder: Path, machine: dict[str, str], parts: list[Part]) -> OwnFiles:
+    """Refuses before any part runs."""
+    stamp = read_object(folder / _STAMP)
+    if "GPU" not in stamp and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         sys.exit(f"{folder} holds something else. Choose another --folder.")
+    if stamp and stamp != machine:
+        sys.exit(f"{folder} holds the results of another GPU or version. Choose another --folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    stamp.write_text(json.dumps(machine))
+    files = OwnFiles(folder, _FIX)
+    files.load()
+    files.check(_REPORT)
+    for part in parts:
+        kept_outcome(part, folder)
+    if not stamp:
+        files.write(_STAMP, json.dumps(machine).encode())
+    return files
+
+
+def kept_outcome(part: Part, folder: Path) -> Outcome | None:
+    path = folder / f"{part.name}.json"
+    if not os.path.lexists(path):
+        return None
+    outcome = read_object(path)
+    if set(outcome) != {"output"}:
+        raise not_ours(path, _FIX)
+    return outcome
+
+
+def new_log(part: Part, folder: Path) -> Path:
+    """The log of an earlier try is kept."""
+    later = (f"{part.name}.{attempt}.log" for attempt in itertools.count(2))
+    names = itertools.chain([f"{part.name}.log"], later)
+    return next(folder / name for name in names if not os.path.lexists(folder / name))
 
 
 def run(part: Part, folder: Path) -> Outcome:
-    kept, log = folder / f"{part.name}.json", folder / f"{part.name}.log"
-    if kept.exists():
-        return json.loads(kept.read_text())
+    log = new_log(part, folder)
     print(f"Running {part.name}; its log is {log}", flush=True)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "KERNEL_EXAMPLES": "12"}
-    with log.open("w") as errors:
+    with log.open("x") as errors:
         child = subprocess.Popen(
             [sys.executable, "-m", *part.arguments],
             env=environment,
@@ -93,7 +121,6 @@ def run(part: Part, folder: Path) -> Outcome:
     if child.wait():
         tail = log.read_text(errors="replace").splitlines()[-20:]
         return {"failure": "\n".join([output, *tail])}
-    kept.write_text(json.dumps({"output": output}))
     return {"output": output}
 
 
@@ -126,12 +153,18 @@ def write_report(machine: dict[str, str], outcomes: list[tuple[Part, Outcome]]) 
 
 def check(parts: list[Part], folder: Path, machine: dict[str, str]) -> bool:
     """Whether every part succeeded."""
-    open_folder(folder, machine)
+    files = open_folder(folder, machine, parts)
     outcomes = []
     for part in parts:
-        outcomes.append((part, run(part, folder)))
-        (folder / "report.md").write_text(write_report(machine, outcomes))
-    print(f"The report is {folder / 'report.md'}")
+        outcome = kept_outcome(part, folder)
+        if outcome is None:
+            outcome = run(part, folder)
+            if "failure" not in outcome:
+                files.write(f"{part.name}.json", json.dumps(outcome).encode())
+        outcomes.append((part, outcome))
+        files.write(_REPORT, write_report(machine, outcomes).encode())
+        files.save()
+    print(f"The report is {folder / _REPORT}")
     return not any("failure" in outcome for _, outcome in outcomes)
 
 
@@ -153,11 +186,13 @@ def main() -> None:
     parts = list_parts(gibibytes)
     for prefix in arguments.only or ():
         if not any(part.name.startswith(prefix) for part in parts):
-            sys.exit(
-                f"No part starts with {prefix!r}. They are {', '.join(p.name for p in parts)}."
-            )
+            names = ", ".join(part.name for part in parts)
+            parser.error(f"No part starts with {prefix!r}. They are {names}.")
     chosen = [part for part in parts if part.name.startswith(tuple(arguments.only or [""]))]
-    sys.exit(not check(chosen, arguments.folder, describe_machine()))
+    try:
+        sys.exit(not check(chosen, arguments.folder, describe_machine()))
+    except OutputError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
