@@ -4,16 +4,28 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.cli import bench, check, convert, demo, distill, doctor
-from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.distill.errors import DistillError
+from dflash_plugin.cli.errors import CommandError, UsageError
+from dflash_plugin.distill.errors import DistillError, SettingsError
+from dflash_plugin.outputs.errors import OutputError
+
+
+def _stop_as_after_ctrl_c() -> None:
+    """A signal that the parent ignores, as nohup does, stays ignored here and in our servers."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "dflash-plugin", description="DFlash speculative decoding for vLLM."
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {metadata.version('dflash-plugin')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (demo, doctor, convert, bench, check, distill):
@@ -22,11 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # Clean up as after Ctrl-C.
-        signal.signal(number, signal.default_int_handler)
+    _stop_as_after_ctrl_c()
     try:
         return arguments.run(arguments)
-    except (CommandError, DistillError, DraftError, OSError) as error:
+    except (UsageError, SettingsError) as error:
+        print(f"dflash-plugin: {error}", file=sys.stderr)
+        return 2
+    except (CommandError, DistillError, DraftError, OutputError, OSError) as error:
         print(f"dflash-plugin: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_plugin.checkpoint.parse import read_draft
-from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.drafting.options import check_options
+from dflash_plugin.cli.errors import CommandError, UsageError
+from dflash_plugin.cli.speculative import speculative_settings
 
 
 def number(
@@ -30,19 +30,6 @@ def number(
 
 positive = number(int, lambda value: value > 0, "a whole number above 0")
 not_negative = number(float, lambda value: value >= 0, "a number of 0 or more")
-
-
-def speculative_settings(text: str) -> dict[str, Any]:
-    try:
-        settings = json.loads(text)
-        if not isinstance(settings, dict) or not isinstance(
-            settings.get("speculator_options", {}), dict
-        ):
-            raise ValueError("it and its speculator_options must be JSON objects")
-        check_options(settings.get("speculator_options"))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-    return settings
 
 
 def add_deployment(parser: argparse.ArgumentParser) -> None:
@@ -70,14 +57,27 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The `--speculative-config` that vLLM's own DFlash also takes, once the pair has passed."""
+def check_will_serve(target: str, draft: str, depth: int | None, revision: str | None) -> None:
     from dflash_plugin.cli.doctor import pair_findings
 
-    depth = arguments.num_speculative_tokens
-    if errors := [
-        f for f in pair_findings(arguments.target, arguments.draft, depth) if f.level == "error"
-    ]:
+    findings = pair_findings(target, draft, depth, revision=revision)
+    if errors := [finding for finding in findings if finding.level == "error"]:
         raise CommandError(" ".join(map(str, errors)))
+
+
+def check_system(target: str, speculative: dict[str, Any]) -> None:
+    """Its keys may name another draft than the command's."""
+    if speculative["method"] != "dflash":
+        return
+    if not speculative.get("model"):
+        raise UsageError(f'{json.dumps(speculative)} has no draft. Give its "model".')
+    depth = int(speculative["num_speculative_tokens"])
+    check_will_serve(target, speculative["model"], depth, speculative.get("revision"))
+
+
+def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The `--speculative-config` that vLLM's own DFlash also takes, once the pair has passed."""
+    depth = arguments.num_speculative_tokens
+    check_will_serve(arguments.target, arguments.draft, depth, revision=None)
     depth = depth or read_draft(arguments.draft).trained_depth
     return {"method": "dflash", "model": arguments.draft, "num_speculative_tokens": depth}

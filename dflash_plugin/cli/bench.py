@@ -11,15 +11,17 @@ from typing import Any
 
 from dflash_plugin.cli.arguments import (
     add_deployment,
+    check_system,
     dflash_config,
     not_negative,
     positive,
-    speculative_settings,
 )
-from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.cli.prompts import BUILT_IN, Conversation, read_prompts, read_sets
 from dflash_plugin.cli.report import Report
 from dflash_plugin.cli.server import Server
+from dflash_plugin.cli.speculative import speculative_settings
+from dflash_plugin.drafting.options import MAX_NODES
 
 _NGRAM = {
     "method": "ngram",
@@ -27,6 +29,7 @@ _NGRAM = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 8,
 }
+_STANDARD = ("plain", "ngram", "built-in", "plugin")
 _WARM_UP_PROMPTS = 6
 
 
@@ -34,7 +37,19 @@ def _variant(text: str) -> tuple[str, dict[str, Any]]:
     name, equals, settings = text.partition("=")
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=JSON")
-    return name, speculative_settings(settings)
+    if name == "plain":
+        raise argparse.ArgumentTypeError("'plain' names decoding with no draft. Use another NAME.")
+    changes = speculative_settings(settings)
+    if changes.get("speculator_options") is not None and not _is_plugin(name):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} runs without the plugin, so it takes no speculator_options. Leave them out, "
+            "or use a NAME that starts with neither 'ngram' nor 'built-in'."
+        )
+    return name, changes
+
+
+def _is_plugin(name: str) -> bool:
+    return not name.startswith(("ngram", "built-in"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,24 +75,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _check_names(arguments: argparse.Namespace) -> None:
+    added = [name for name, _ in arguments.add]
+    for name in added:
+        if added.count(name) > 1:
+            raise UsageError(f"--add names {name!r} twice. Give each system its own NAME.")
+    names = dict.fromkeys([*_STANDARD, *added])
+    if unknown := set(arguments.skip) - set(names):
+        raise UsageError(f"--skip names {min(unknown)!r}; the systems are {', '.join(names)}.")
+    if set(arguments.skip) == set(names):
+        raise UsageError("--skip leaves nothing to run.")
+
+
+def _check_system(target: str, name: str, speculative: dict[str, Any]) -> None:
+    depth = int(speculative["num_speculative_tokens"])
+    if _is_plugin(name) and speculative["method"] == "dflash" and depth > MAX_NODES:
+        raise UsageError(f"{name}: num_speculative_tokens is {depth}; the most is {MAX_NODES}.")
+    check_system(target, speculative)
+
+
 def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
+    """Each is checked here, so that none fails after others were timed."""
     dflash = dflash_config(arguments)
     plugin = dflash | arguments.speculative_config
-    systems = {"plain": None, "ngram": _NGRAM, "built-in": dflash, "plugin": plugin}
+    systems = dict(zip(_STANDARD, (None, _NGRAM, dflash, plugin), strict=True))
     for name, changes in arguments.add:
-        base = (
-            _NGRAM
-            if name.startswith("ngram")
-            else dflash
-            if name.startswith("built-in")
-            else plugin
-        )
-        systems[name] = base | changes
-    if unknown := set(arguments.skip) - set(systems):
-        raise CommandError(f"--skip names {min(unknown)!r}; the systems are {', '.join(systems)}.")
-    if set(arguments.skip) == set(systems):
-        raise CommandError("--skip leaves nothing to run.")
-    return {name: config for name, config in systems.items() if name not in arguments.skip}
+        if _is_plugin(name):
+            systems[name] = plugin | changes
+        elif name.startswith("ngram"):
+            systems[name] = _NGRAM | changes
+        else:
+            systems[name] = dflash | changes
+    chosen = {name: config for name, config in systems.items() if name not in arguments.skip}
+    for name, config in chosen.items():
+        if config is not None:
+            _check_system(arguments.target, name, config)
+    return chosen
 
 
 def _start(
@@ -117,7 +150,9 @@ def _run_loads(
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sets, systems = read_sets(arguments.dataset_path, arguments.num_prompts), _systems(arguments)
+    _check_names(arguments)
+    sets = read_sets(arguments.dataset_path, arguments.num_prompts)
+    systems = _systems(arguments)
     report = Report(
         arguments.result_dir or Path(time.strftime("bench-%Y%m%d-%H%M%S")), arguments.target
     )
@@ -129,8 +164,9 @@ def run(arguments: argparse.Namespace) -> int:
                 _run_loads(arguments, sets, group, servers, report)
     finally:
         if report.runs:
+            print(f"\n{report.table()}")
             report.finish()
-            print(f"\n{report.table()}\nSaved in {report.folder}")
+            print(f"Saved in {report.folder}")
     name, best = report.best()
     if best is None:
         print("Plain decoding did best: leave out --speculative-config.")

@@ -11,18 +11,20 @@ from dflash_plugin.cli.errors import CommandError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a .gguf file, a folder, or an id on the hub")
     parser.add_argument("destination", metavar="DST", type=Path, help="the folder to create")
-    parser.add_argument("--overwrite", action="store_true", help="replace a draft that is in DST")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace a draft that we wrote in DST"
+    )
     parser.add_argument("--revision", help="of SRC on the hub")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from dflash_plugin.checkpoint.from_gguf import read_gguf
-    from dflash_plugin.checkpoint.stored import check_destination, read_safetensors, write_draft
+    from dflash_plugin.checkpoint.stored import read_safetensors
+    from dflash_plugin.outputs.draft_folder import DraftFolder
 
     path, destination = source.local_path(arguments.source), arguments.destination
-    if path and path.resolve().is_relative_to(destination.resolve()):
-        raise CommandError(f"{destination} holds the source. Choose another folder.")
-    check_destination(destination, arguments.overwrite)
+    folder = DraftFolder(destination, arguments.overwrite, inputs=[path] if path else [])
+    folder.check()
     try:
         is_gguf = path is not None and source.is_gguf(path)
         draft = (
@@ -32,6 +34,6 @@ def run(arguments: argparse.Namespace) -> int:
         )
     except BuiltInOnly as why:
         raise CommandError(f"{arguments.source} cannot be converted, because {why}.") from None
-    write_draft(draft, destination, arguments.overwrite)
+    folder.write(draft)
     print(f"Wrote {destination}. Serve it with num_speculative_tokens {draft.spec.trained_depth}.")
     return 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_plugin.cli.arguments import not_negative, number, positive
-from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.cli.prompts import find_files, stream_prompts
 from dflash_plugin.distill.settings import Settings
 
@@ -34,7 +34,7 @@ _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
          "Default: beside --out, and removed at the end"),
         ("--save-every", not_negative, "SECONDS", "between checkpoints"),
         ("--seed", _seed, "N", "of prompts, weights and batches"),
-        ("--overwrite", bool, "", "replace a draft that is in --out"),
+        ("--overwrite", bool, "", "replace a draft that we wrote in --out"),
     ],
     "the target": [
         ("--revision", str, "NAME", "on the hub"),
@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
         **{field.name: getattr(arguments, field.name) for field in fields(Settings)}
     )
     if settings.init and (settings.kind or settings.draft_config):
-        raise CommandError("--init keeps its draft's shape. Leave out --kind and --draft-config.")
+        raise UsageError("--init keeps its draft's shape. Leave out --kind and --draft-config.")
     conversations = None
     if arguments.dataset_path:
         files = find_files(arguments.dataset_path)

@@ -1,5 +1,6 @@
 """`bench`'s results, as JSON, a Markdown table and a plot."""
 
+import io
 import json
 import os
 import platform
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.outputs.ownership import OwnFiles
 
 VERSION = 1
 _FIGURES = ("tokens_per_second", "first_token_ms", "per_token_ms", "tokens_per_step")
@@ -55,7 +57,12 @@ class Report:
     def __init__(self, folder: Path, target: str) -> None:
         if (folder / "bench.json").exists():
             raise CommandError(f"{folder} holds results already. Choose another --result-dir.")
+        self._files = OwnFiles(folder, "choose another --result-dir")
+        for name in ("bench.json", "bench.md", "bench.png"):
+            self._files.check(name)
         folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise CommandError(f"You cannot write in {folder}. Choose another --result-dir.")
         self.folder = folder
         self.runs: list[dict[str, Any]] = []
         self._content = {
@@ -81,12 +88,8 @@ class Report:
         """Saves at once, so that a killed run keeps what it finished."""
         run = {"system": system, "speculative_config": speculative, "server_command": command}
         self.runs.append(run | {"concurrency": concurrency, "temperature": temperature} | figures)
-        for name, text in (
-            ("bench.json", json.dumps(self._content, indent=2)),
-            ("bench.md", self.table()),
-        ):
-            (partial := self.folder / f".{name}").write_text(text + "\n")
-            partial.replace(self.folder / name)
+        self._files.write("bench.json", f"{json.dumps(self._content, indent=2)}\n".encode())
+        self._files.write("bench.md", f"{self.table()}\n".encode())
 
     def rows(self) -> list[Row]:
         groups = defaultdict(list)
@@ -162,4 +165,6 @@ class Report:
             )
             axes.invert_yaxis()
             axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(self.folder / "bench.png", dpi=110)
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=110)
+        self._files.write("bench.png", image.getvalue())

@@ -1,28 +1,23 @@
 """A whole run: check, answer, train, measure, write."""
 
 import math
-import shutil
 import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.stored import (
-    StoredDraft,
-    check_destination,
-    read_safetensors,
-    staging_folder,
-    write_draft,
-)
+from dflash_plugin.checkpoint.stored import StoredDraft, read_safetensors
 from dflash_plugin.distill.answering import Answerer
 from dflash_plugin.distill.card import model_card, public_name, serve_command
 from dflash_plugin.distill.chat import Chat
+from dflash_plugin.distill.claims import Claims
 from dflash_plugin.distill.collecting import collect_answers
 from dflash_plugin.distill.corpus import Corpus
-from dflash_plugin.distill.errors import DistillError
+from dflash_plugin.distill.errors import DistillError, SettingsError
 from dflash_plugin.distill.evaluation import tokens_per_step
 from dflash_plugin.distill.questions import (
     Conversations,
@@ -37,45 +32,51 @@ from dflash_plugin.distill.student import Student
 from dflash_plugin.distill.teacher import Teacher, read_config
 from dflash_plugin.distill.training import train
 from dflash_plugin.distill.workspace import Workspace
+from dflash_plugin.outputs.draft_folder import DraftFolder
 
 _CARD = "README.md"
 _ANSWERING_SHARE = 0.45  # Of a time limit.
-_DECIDES_ANSWERS = (
-    "revision", "seed", "num_prompts", "output_len", "max_model_len", "chat_template_kwargs",
-    "max_num_seqs",
-)  # fmt: skip
-_DECIDES_TRAINING = (
-    "init", "kind", "draft_config", "steps", "batch_size", "anchors", "learning_rate",
-)  # fmt: skip
 
 
 def distill(settings: Settings, conversations: Conversations | None = None) -> None:
     """With no `conversations`, the target writes its own prompts."""
     deadline = time.monotonic() + 60 * (settings.time_limit or math.inf)
-    out = settings.out.resolve()
-    work = Workspace(settings.work_dir or out.with_name(f"{out.name}.work"))
-    if work.folder.resolve().is_relative_to(out):
-        raise DistillError(f"--work-dir {work.folder} lies in --out. Choose another folder.")
+    inputs = _inputs(settings)
+    out = DraftFolder(settings.out, settings.overwrite, inputs)
+    work = Workspace(settings.work_dir or out.path.parent / f"{out.path.name}.work")
+    if work.folder.resolve().is_relative_to(out.path):
+        raise SettingsError(f"--work-dir {work.folder} lies in --out. Choose another folder.")
+    work.check_apart_from(inputs)
     with join_ranks(settings.device) as ranks, ExitStack() as stack:
         if ranks.leads:
             stack.enter_context(work.held())
-        cards = [path.read_bytes() for path in (work.card, out / _CARD) if path.is_file()]
+        cards = [path.read_bytes() for path in (work.card, out.path / _CARD) if path.is_file()]
         is_written = ranks.largest(len(cards) == 2 and cards[0] == cards[1])
         if not is_written:
-            check_destination(out, settings.overwrite)
+            out.check()
             with torch.enable_grad():
-                _Run(settings, work, ranks, deadline).finish(conversations)
+                _Run(settings, out, work, ranks, deadline).finish(conversations)
+        elif ranks.leads:
+            out.clear_leftovers()
         if ranks.leads:
-            shutil.rmtree(staging_folder(out), ignore_errors=True)
             work.clear(keeps_answers=settings.work_dir is not None)
             print(f"Wrote {settings.out}.")
+
+
+def _inputs(settings: Settings) -> list[Path]:
+    models = [source.local_path(name) for name in (settings.target, settings.init) if name]
+    folders = [path if path.is_dir() else path.parent for path in models if path]
+    return [*folders, *(settings.dataset_path or ())]
 
 
 class _Run:
     """Everything that can be checked is, before the target's weights load."""
 
-    def __init__(self, settings: Settings, work: Workspace, ranks: Ranks, deadline: float) -> None:
-        self._settings, self._work, self._ranks, self._deadline = settings, work, ranks, deadline
+    def __init__(
+        self, settings: Settings, out: DraftFolder, work: Workspace, ranks: Ranks, deadline: float
+    ) -> None:
+        self._settings, self._ranks, self._deadline = settings, ranks, deadline
+        self._out, self._work = out, work
         config = read_config(settings.target, **settings.hub)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
         self._max_length = min(settings.max_model_len, positions or settings.max_model_len)
@@ -90,7 +91,7 @@ class _Run:
         settings, ranks = self._settings, self._ranks
         with tempfile.TemporaryFile() as store:
             questions = self._questions(conversations, store)
-            teacher = Teacher.load(settings.target, ranks.device, settings.dtype, **settings.hub)
+            teacher = self._load_teacher(questions)
             held_out, corpus = self._answers(teacher, questions)
         student = Student(self._spec, self._start, teacher, corpus, settings.seed)
         if settings.init and ranks.leads:
@@ -116,15 +117,18 @@ class _Run:
                 print(f"Skipped {questions.skipped} overlong prompts.", flush=True)
         asked = questions or WrittenQuestions(self._chat, settings, self._max_length)
         self._facts["prompts"] = asked.origin
-        if self._ranks.leads:
-            folder = source.local_path(settings.target)
-            known = {
-                "target": str(folder.resolve() if folder else settings.target),
-                "prompts": asked.origin,
-            }
-            self._work.claim("answers", known | settings.chosen(*_DECIDES_ANSWERS))
-            self._work.claim("training", settings.chosen(*_DECIDES_TRAINING))
         return asked
+
+    def _load_teacher(self, questions: Questions) -> Teacher:
+        """Also refuses a work folder that holds another run's work."""
+        settings, ranks, claims = self._settings, self._ranks, None
+        if ranks.leads:
+            claims = Claims(self._work, settings, self._chat, questions.origin)
+            claims.before_loading()
+        teacher = Teacher.load(settings.target, ranks.device, settings.dtype, **settings.hub)
+        if claims:
+            claims.after_loading(teacher)
+        return teacher
 
     def _answers(self, teacher: Teacher, questions: Questions) -> tuple[Corpus, Corpus]:
         """The held-out ones, and those to train on. Once training has begun, none are added."""
@@ -151,6 +155,6 @@ class _Run:
         card = model_card(settings.target, spec, figure, facts).encode(errors="backslashreplace")
         self._work.write(self._work.card, lambda path: path.write_bytes(card))
         extras = {**(self._start.files if self._start else {}), _CARD: card}
-        write_draft(StoredDraft(spec, tensors, extras), settings.out, settings.overwrite)
+        self._out.write(StoredDraft(spec, tensors, extras))
         print(f"{figure:.2f} tokens per step on {len(held_out)} held-out prompts. To serve it:")
         print(serve_command(settings.target, str(settings.out), spec))

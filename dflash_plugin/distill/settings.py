@@ -9,6 +9,7 @@ from typing import Any
 class Settings:
     target: str
     out: Path
+    dataset_path: list[Path] | None = None
     overwrite: bool = False
     work_dir: Path | None = None
     time_limit: float | None = None  # Minutes.

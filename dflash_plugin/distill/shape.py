@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from dflash_plugin.checkpoint.errors import BuiltInOnly
+from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
 from dflash_plugin.checkpoint.pair import check_pair
 from dflash_plugin.checkpoint.parse import parse_draft, read_draft
 from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
-from dflash_plugin.distill.errors import DistillError
+from dflash_plugin.distill.errors import DistillError, SettingsError
 from dflash_plugin.distill.settings import Settings
 
 _LARGE = 2048  # A target this wide gets the published drafts' block and heads.
@@ -52,7 +52,7 @@ def _changed(spec: DraftSpec, changes: dict[str, Any]) -> DraftSpec:
     keys = _KEYS + _DFLASH2_KEYS * bool(spec.dflash2)
     if unknown := set(changes) - set(keys):
         hint = " That one needs --kind dflash2." * (min(unknown) in _DFLASH2_KEYS)
-        raise DistillError(
+        raise SettingsError(
             f"--draft-config has {min(unknown)!r}. It takes {', '.join(keys)}.{hint}"
         )
     config = spec.to_config()
@@ -60,7 +60,12 @@ def _changed(spec: DraftSpec, changes: dict[str, Any]) -> DraftSpec:
     nested = {
         key: value for key, value in config.pop("dflash_config").items() if key not in changes
     }
-    return parse_draft(config | changes | {"dflash_config": nested}, "--draft-config")
+    try:
+        return parse_draft(config | changes | {"dflash_config": nested}, "--draft-config")
+    except BuiltInOnly:
+        raise
+    except DraftError as error:
+        raise SettingsError(str(error)) from None
 
 
 def draft_spec(settings: Settings, config: Any, mask_id: int) -> DraftSpec:

@@ -7,6 +7,8 @@ from dflash_plugin.cli.check import first_departure
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import read_prompts, read_sets
 from dflash_plugin.cli.report import Report
+from dflash_plugin.outputs.errors import OutputError
+from tests.support.pairs import tiny_pair
 
 ASKED = [[{"role": "user", "content": text}] for text in ("Où est $HOME?", "Two\u2028parts")]
 LINES = [json.dumps({"prompt": messages[0]["content"]}, ensure_ascii=False) for messages in ASKED]
@@ -85,6 +87,29 @@ def test_a_report_keeps_names_as_text_and_never_overwrites(tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(CommandError, match="holds results already"):
         Report(tmp_path, "target")
+
+
+@pytest.mark.parametrize("name", ["bench.md", "bench.png"])
+def test_bench_leaves_a_users_file_untouched(name, tmp_path, capsys):
+    pair = tiny_pair("dense")
+    (tmp_path / name).write_text("mine")
+    assert main(["bench", str(pair.target), str(pair.draft), "--result-dir", str(tmp_path)]) == 1
+    printed = capsys.readouterr()
+    assert name in printed.err and "--result-dir" in printed.err and not printed.out
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_report_keeps_hidden_files_and_an_edit_made_during_the_run(tmp_path):
+    (tmp_path / ".bench.md").write_text("mine")
+    report = Report(tmp_path, "target")
+    names = ("tokens_per_second", "first_token_ms", "per_token_ms", "tokens_per_step")
+    run = ("plain", None, "vllm serve", 1, 0.0, dict.fromkeys(names, 1))
+    report.add(*run)
+    (tmp_path / "bench.md").write_text("mine")
+    with pytest.raises(OutputError, match=r"bench\.md"):
+        report.add(*run)
+    assert (tmp_path / "bench.md").read_text() == (tmp_path / ".bench.md").read_text() == "mine"
+    assert len(json.loads((tmp_path / "bench.json").read_text())["runs"]) == 2
 
 
 def test_a_departures_position_and_margin():

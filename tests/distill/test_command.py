@@ -128,11 +128,8 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
         ('"abc"\n"%s"\n' % ("a" * 255), [], "line 2 has 255 tokens.*--skip-overlong"),
         ('"abc"\n"%s"\n' % ("a" * 255), ["--skip-overlong"], r"Too few different prompts \(1\)"),
         ('"abc"\n"abc"\n', [], r"Too few different prompts \(1\)"),
-        (None, ["--draft-config", '{"layers": 2}'], "has 'layers'. It takes num_hidden_layers"),
-        (None, ["--draft-config", '{"block_size": 0}'], "block_size"),
         (None, ["--draft-config", '{"target_layer_ids": [9]}'], "taps layer 9"),
         (None, ["--draft-config", '{"target_layer_ids": [3]}'], "the target's last"),
-        (None, ["--init", "a", "--kind", "dflash"], "--init keeps its draft's shape"),
         (None, ["--init", "./nowhere"], "does not exist"),
     ],
 )
@@ -141,6 +138,22 @@ def test_bad_input_is_named_and_leaves_nothing(content, flags, message, command,
         data.write_text(content)
     assert main([*command, "--out", str(data.parent / "draft"), *flags]) == 1
     assert re.search(message, capsys.readouterr().err)
+    assert list(data.parent.iterdir()) == [data]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--draft-config", '{"layers": 2}'], "has 'layers'. It takes num_hidden_layers"),
+        (["--draft-config", '{"block_size": 0}'], "block_size"),
+        (["--init", "a", "--kind", "dflash"], "--init keeps its draft's shape"),
+        (["--work-dir", "draft/work"], "lies in --out"),
+    ],
+)
+def test_bad_flags_exit_with_2(flags, message, command, data, capsys, monkeypatch):
+    monkeypatch.chdir(data.parent)
+    assert main([*command, "--out", "draft", *flags]) == 2
+    assert message in capsys.readouterr().err
     assert list(data.parent.iterdir()) == [data]
 
 
