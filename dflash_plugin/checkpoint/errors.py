@@ -11,3 +11,7 @@ class OtherMethod(DraftError):
 
 class BuiltInOnly(DraftError):
     """vLLM's own DFlash serves it and we do not."""
+
+
+class UnstatedSizes(DraftError):
+    """A target's config leaves its sizes to its class, which only the server loads."""

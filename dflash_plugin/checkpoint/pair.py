@@ -1,9 +1,10 @@
-"""The pair check: whether a draft fits a target, judged from their configs."""
+"""The pair check: whether a draft fits a target. Only what cannot work is an error."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
+from dflash_plugin.checkpoint.finding import Finding
+from dflash_plugin.checkpoint.source import MASK_EMBEDDING
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 
@@ -11,32 +12,32 @@ _OTHER_DRAFT = "Use a draft that was trained for this target."
 
 
 @dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warning", "error"]
-    check: str
-    message: str
-    fix: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.message} {self.fix}".strip()
+class Serving:
+    depth: int | None  # `num_speculative_tokens`
+    ranks: int  # The tensor-parallel size.
+    tables: frozenset[str] | None  # As in `Inspection`.
+    by_built_in: bool = False
 
 
 def check_pair(
-    draft: DraftSpec, target: TargetSpec, depth: int | None = None, tensor_parallel: int = 1
+    draft: DraftSpec, target: TargetSpec, serving: Serving | None = None
 ) -> list[Finding]:
-    """Everything that is wrong or doubtful. `depth` is `num_speculative_tokens`."""
-    return [
-        *_sizes(draft, target),
-        *_taps(draft, target),
-        *_settings(draft, target, depth, tensor_parallel),
+    """Everything that is wrong or doubtful. Without `serving`, the pair is to be trained."""
+    tables = frozenset() if serving is None else serving.tables
+    findings = [
+        *_widths(draft, target, tables),
+        *_vocabulary(draft, target, serving),
+        *_mask(draft, target, tables),
+        *_taps(draft, target, by_built_in=serving is not None and serving.by_built_in),
     ]
+    if serving is not None:
+        findings += _settings(draft, target, serving)
+    return findings
 
 
-def _sizes(draft: DraftSpec, target: TargetSpec) -> Iterator[Finding]:
-    def differs(check: str, name: str, ours: int, theirs: int) -> Finding:
-        message = f"The draft's {name} is {ours} and the target's is {theirs}."
-        return Finding("error", check, message, _OTHER_DRAFT)
-
+def _widths(
+    draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None
+) -> Iterator[Finding]:
     if target.streams > 1 and draft.tap_width == target.streams * target.hidden_size:
         yield Finding(
             "error",
@@ -47,32 +48,76 @@ def _sizes(draft: DraftSpec, target: TargetSpec) -> Iterator[Finding]:
             "Use a draft that was trained on the mean, or another speculative method.",
         )
     elif draft.tap_width != target.hidden_size:
-        yield differs("hidden_size", "hidden size", draft.tap_width, target.hidden_size)
-    if draft.vocab_size != target.vocab_size:
-        yield differs("vocabulary", "vocabulary size", draft.vocab_size, target.vocab_size)
-    if draft.mask_id >= target.vocab_size:
-        message = f"mask_token_id {draft.mask_id} is outside the target's {target.vocab_size} ids."
+        message = (
+            f"The draft's hidden size is {draft.tap_width} and the target's is "
+            f"{target.hidden_size}."
+        )
+        yield Finding("error", "hidden_size", message, _OTHER_DRAFT)
+    elif draft.hidden_size != target.hidden_size:
+        message = (
+            f"The draft is {draft.hidden_size} wide and the target {target.hidden_size}, so it "
+            "needs an embed_tokens and an lm_head of its own."
+        )
+        if tables is None:
+            yield Finding("warning", "hidden_size", message, "Check that it has them.")
+        elif not tables >= {"embed_tokens", "lm_head"}:
+            yield Finding("error", "hidden_size", message, _OTHER_DRAFT)
+
+
+def _vocabulary(draft: DraftSpec, target: TargetSpec, serving: Serving | None) -> Iterator[Finding]:
+    if draft.vocab_size == target.vocab_size:
+        return
+    message = (
+        f"The draft's vocabulary size is {draft.vocab_size} and the target's is "
+        f"{target.vocab_size}."
+    )
+    if serving is None:
+        yield Finding("error", "vocabulary", message, _OTHER_DRAFT)
+    elif _overflows_built_in(draft, target, serving):
+        fix = f"vLLM's own DFlash needs them equal. If they can be, set it to {target.vocab_size}."
+        yield Finding("error", "vocabulary", message, fix)
+    else:
+        fix = "That does no harm if they share a tokenizer, and differ only in padding."
+        yield Finding("warning", "vocabulary", message, fix)
+
+
+def _overflows_built_in(draft: DraftSpec, target: TargetSpec, serving: Serving) -> bool:
+    """It fails to spread the logits of the target's head over a larger vocabulary."""
+    shares_head = serving.tables is not None and "lm_head" not in serving.tables
+    is_larger = draft.draft_vocab_size > target.vocab_size
+    return serving.by_built_in and not draft.dflash2 and shares_head and is_larger
+
+
+def _mask(draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None) -> Iterator[Finding]:
+    if draft.mask_id < target.vocab_size:
+        return
+    message = f"mask_token_id {draft.mask_id} is outside the target's {target.vocab_size} ids."
+    is_in_own_range = draft.mask_id < draft.vocab_size
+    if tables is None:
+        fix = f"The draft must bring its embedding, in embed_tokens or {MASK_EMBEDDING}."
+        yield Finding("warning" if is_in_own_range else "error", "mask_token_id", message, fix)
+    elif MASK_EMBEDDING not in tables and not (is_in_own_range and "embed_tokens" in tables):
         yield Finding("error", "mask_token_id", message, _OTHER_DRAFT)
+
+
+def _taps(draft: DraftSpec, target: TargetSpec, by_built_in: bool) -> Iterator[Finding]:
     if draft.target_layers not in (None, target.layers):
         message = f"The draft is for {draft.target_layers} layers; the target has {target.layers}."
-        yield Finding("error", "depth", message, f"{_OTHER_DRAFT} Or correct num_target_layers.")
-
-
-def _taps(draft: DraftSpec, target: TargetSpec) -> Iterator[Finding]:
+        yield Finding("warning", "depth", message, f"{_OTHER_DRAFT} Or correct num_target_layers.")
     taps = list(fit_to_target(draft, target).taps or ())
     if draft.taps is None:
-        message = f"The draft lists no taps, so the authors' default is used: {taps}."
-        yield Finding(
-            "warning", "taps", message, "Set dflash_config.target_layer_ids if it differs."
+        default = (
+            "vLLM's default is used" if by_built_in else f"the authors' default is used: {taps}"
         )
+        fix = "Set dflash_config.target_layer_ids if it differs."
+        yield Finding("warning", "taps", f"The draft lists no taps, so {default}.", fix)
     if beyond := [tap for tap in taps if not -1 <= tap < target.layers]:
         message = f"The draft taps layer {beyond[0]}, but the target has {target.layers} layers."
         yield Finding("error", "taps", message, _OTHER_DRAFT)
 
 
-def _settings(
-    draft: DraftSpec, target: TargetSpec, depth: int | None, ranks: int
-) -> Iterator[Finding]:
+def _settings(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterator[Finding]:
+    depth, ranks = serving.depth, serving.ranks
     if depth is not None and depth > draft.trained_depth:
         message = (
             f"num_speculative_tokens is {depth}, but the draft was trained for "
@@ -80,14 +125,19 @@ def _settings(
         )
         yield Finding("warning", "block", message, f"Set it to {draft.trained_depth} or less.")
     if target.dtype == "float16":
-        outcome = "can overflow in" if draft.quantization else "is computed in bfloat16, not"
+        stays_float16 = draft.quantization or serving.by_built_in
+        outcome = "can overflow in" if stays_float16 else "is computed in bfloat16, not"
         message = f"The draft {outcome} float16, whose range is too small for it."
         yield Finding(
             "warning", "dtype", message, "Pass --dtype bfloat16 to use one type for both."
         )
-    if draft.heads % ranks or max(draft.kv_heads, ranks) % min(draft.kv_heads, ranks):
+    if target.heads and target.heads % ranks:
+        message = f"The target's {target.heads} heads cannot be shared among {ranks} ranks."
+        yield Finding("error", "tensor_parallel", message, "Change --tensor-parallel-size.")
+    shares_kv_heads = max(draft.kv_heads, ranks) % min(draft.kv_heads, ranks) == 0
+    if draft.heads % ranks or draft.intermediate_size % ranks or not shares_kv_heads:
         message = (
-            f"The draft's {draft.heads} heads and {draft.kv_heads} KV heads cannot be shared "
-            f"among {ranks} ranks."
+            f"The draft's {draft.heads} heads, {draft.kv_heads} KV heads and MLP of "
+            f"{draft.intermediate_size} cannot be shared among {ranks} ranks."
         )
         yield Finding("error", "tensor_parallel", message, "Change --tensor-parallel-size.")

@@ -3,184 +3,292 @@
 It reads the JSON itself because transformers' config classes rewrite the window keys.
 """
 
-import math
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError, OtherMethod
-from dflash_plugin.checkpoint.fields import Fields
+from dflash_plugin.checkpoint import architectures, source
+from dflash_plugin.checkpoint.architectures import BUILT_IN_ALIASES, DFLASH, DFLASH2
+from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
+from dflash_plugin.checkpoint.fields import refuse
+from dflash_plugin.checkpoint.rope import OUR_TYPES, read_rope, rope_parameters, rotated_share
+from dflash_plugin.checkpoint.schema import TopLevel, Transformer
 from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
+from dflash_plugin.checkpoint.tensors import with_stored_head_size
+from dflash_plugin.checkpoint.unknown_keys import name_doubtful
 
-MAX_WIDTH, MAX_LAYERS, MAX_TOKENS, MAX_POSITIONS = 1 << 18, 1024, 1 << 23, 1 << 25
-_ARCHITECTURES = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}
-_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-_ROPE_KEYS = {  # Required, then optional.
-    "default": ((), ()),
-    "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
-    "yarn": (
-        ("factor",),
-        ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim"),
-    ),
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_MAX_WINDOW = (1 << 31) - 1
+_DFLASH2_KEYS = ("conv_group_size", "conv_kernel_size", "selector_rank", "selector_top_k")
+# What vLLM and transformers fill in for a `model_type`, where a key is left out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen3": {"head_dim": 128, "vocab_size": 151936, "max_window_layers": 28},
+    "muse_glimmer_assistant": {
+        "hidden_size": 6656,
+        "intermediate_size": 19968,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "sliding_window": 2048,
+        "vocab_size": 202048,
+        "mask_token_id": 201818,
+        "target_layer_ids": [1, 13, 25, 37, 49],
+    },
 }
+
+
+@dataclass(frozen=True)
+class ParsedConfig:
+    spec: DraftSpec
+    ignored: list[str]  # Keys that may change the draft's function, with their values.
+    model_type: str | None
+    projector_type: str | None  # Some trainers name a head on top of the draft here.
+    uses_taps: bool  # Or it reads the target's last hidden state.
+
+    @property
+    def built_in_reason(self) -> str | None:
+        """Why only vLLM's own DFlash could serve it."""
+        if not self.uses_taps:
+            return "the draft sets use_aux_hidden_state to false"
+        if (kind := self.spec.rope["rope_type"]) not in OUR_TYPES:
+            return f"the draft's rope_type is {kind!r}"
+        return None
 
 
 def read_draft(model: str, revision: str | None = None) -> DraftSpec:
     path = source.find_config(model, revision)
-    return parse_draft(source.read_json(path), str(path))
+    return parse_draft(read_config(path), str(path))
+
+
+def read_config(path: Path) -> object:
+    raw = source.read_json(path)
+    return with_stored_head_size(raw, path.parent) if path.name == source.CONFIG else raw
 
 
 def parse_draft(raw: object, origin: str) -> DraftSpec:
-    top = Fields.of(raw, origin)
-    kind = _kind(top)
-    # vLLM flattens a speculators config into z-lab's keys, and keeps some of the old ones.
-    is_speculators = "speculators_model_type" in top and "dflash_config" not in top
-    body = top.section("transformer_layer_config", required=True) if is_speculators else top
-    nested = top.section("dflash_config")
-    both = nested.then(top)
-    _refuse_variants(top, both)
-
-    hidden = body.integer("hidden_size", 1, MAX_WIDTH)
-    heads = body.integer("num_attention_heads", 1, 4096)
-    kv_heads = body.integer("num_key_value_heads", 1, heads, heads)
-    if heads % kv_heads:
-        body.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    head_size = body.integer("head_dim", 2, 4096, hidden // heads)
-    if head_size % 2 or not head_size:
-        body.refuse("head_dim", "a positive even number")
-    vocab = body.integer("vocab_size", 2, MAX_TOKENS)
-    draft_vocab = top.integer("draft_vocab_size", 1, vocab, vocab)
-    if (activation := body.text("hidden_act", "silu")) not in _ACTIVATIONS:
-        body.refuse("hidden_act", "one of " + ", ".join(_ACTIVATIONS))
-    from_anchor = both.flag("sample_from_anchor", False)
-    if top.flag("sample_from_anchor", from_anchor) != from_anchor:
-        top.refuse("sample_from_anchor", "the same as dflash_config.sample_from_anchor")
-    max_positions = body.integer("max_position_embeddings", 1, MAX_POSITIONS, 32768)
-    softcap = both.number("final_logit_softcapping", 0, above=-math.inf)
-
-    return DraftSpec(
-        hidden_size=hidden,
-        intermediate_size=body.integer("intermediate_size", 1, 4 * MAX_WIDTH),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        layers=_layers(top, body, nested, is_speculators),
-        vocab_size=vocab,
-        draft_vocab_size=draft_vocab,
-        block_size=both.integer("block_size", 2 - from_anchor, 256, 8 if is_speculators else 16),
-        mask_id=both.integer("mask_token_id", 0, vocab - 1),
-        taps=_taps(top, both, is_speculators),
-        tap_width=top.integer("target_hidden_size", 1, MAX_WIDTH, hidden),
-        target_layers=top.integer("num_target_layers", 1, MAX_LAYERS, None),
-        rope=_rope(body, head_size, max_positions, is_speculators),
-        neox=top.flag("is_neox_style", top.flag("rope_is_neox_style", True)),
-        max_positions=max_positions,
-        eps=body.number("rms_norm_eps", 1e-6),
-        activation=activation,
-        bias=body.flag("attention_bias", False),
-        sinks=nested.flag("attention_sink_bias", top.flag("add_swa_attention_sink_bias", False)),
-        sample_from_anchor=from_anchor,
-        embedding_scale=both.number("input_embedding_scale", 1.0 if is_speculators else None),
-        value_scale=nested.number("attention_value_scale", 1.0),
-        logit_scale=both.number("output_multiplier", top.number("logit_scale", 1.0)),
-        softcap=softcap if softcap > 0 else None,
-        keeps_own_head=top.flag("has_own_lm_head", False),
-        dflash2=_dflash2(both, hidden, draft_vocab) if kind == "dflash2" else None,
-        quantization=top.section("quantization_config").items() or None,
-    )
+    """A draft that our own model computes."""
+    architecture = architectures.architecture_of(raw, origin)
+    if architecture not in (DFLASH, DFLASH2):
+        raise architectures.other_method(architecture, origin)
+    parsed = parse_config(raw, origin, architecture)
+    if parsed.built_in_reason:
+        raise BuiltInOnly(parsed.built_in_reason)
+    return parsed.spec
 
 
-def _kind(top: Fields) -> str:
-    names = top.texts("architectures")
-    by_name = _ARCHITECTURES.get(names[0], names[0]) if names else None
-    kind = top.text("speculators_model_type", by_name or "dflash" * ("dflash_config" in top))
-    if kind == "dflash2" and top.items().get("no_rope_layers"):
-        kind = "DFlash2RicursiveDraftModel"
-    if kind not in ("dflash", "dflash2"):
-        raise OtherMethod(
-            f"{top.origin} describes {kind or 'no architecture'}, not DFlashDraftModel or "
-            "DFlash2DraftModel. Give a DFlash draft."
+def parse_config(raw: Any, origin: str, architecture: str) -> ParsedConfig:
+    is_dflash2 = BUILT_IN_ALIASES.get(architecture, architecture) == DFLASH2
+    return _Parser(raw, origin, is_dflash2).parse()
+
+
+class _Parser:
+    def __init__(self, raw: dict[str, Any], origin: str, is_dflash2: bool) -> None:
+        self._origin = origin
+        self._is_dflash2 = is_dflash2
+        raw = _with_defaults(raw)
+        self._top = TopLevel.read(raw, origin)
+        self._nested = self._top.dflash_config
+        self._method = self._top.method()
+        # vLLM flattens a speculators config into z-lab's keys, and keeps some of the old ones.
+        is_flattened = bool(raw.get("dflash_config") and raw.get("hidden_size"))
+        self._is_speculators = bool(self._top.speculators_model_type) and not is_flattened
+        self._prefix = "transformer_layer_config." if self._is_speculators else ""
+        body = (self._top.transformer_layer_config or {}) if self._is_speculators else raw
+        self._body = Transformer.read(_with_defaults(body), origin, self._prefix)
+        self._ignored: list[str] = []
+
+    def parse(self) -> ParsedConfig:
+        self._refuse_latent_attention()
+        spec = self._spec()
+        self._note_unknown_keys(spec)
+        return ParsedConfig(
+            spec=spec,
+            ignored=self._ignored,
+            model_type="speculators" if self._is_speculators else self._body.model_type,
+            projector_type=self._method.projector_type,
+            uses_taps=self._method.use_aux_hidden_state,
         )
-    return kind
 
-
-def _refuse_variants(top: Fields, both: Fields) -> None:
-    if both.text("attention_mode", "") == "mla":
-        raise DraftError(
-            f"{top.origin}: attention_mode is 'mla'. Neither this plugin nor vLLM's own DFlash "
-            "serves a draft with latent attention (MLA). Use a draft with ordinary attention."
+    def _spec(self) -> DraftSpec:
+        top, body, nested, method = self._top, self._body, self._nested, self._method
+        head_size, taps = self._head_size(), self._taps()
+        from_anchor = self._sample_from_anchor()
+        softcap = method.final_logit_softcapping or 0.0
+        sinks = nested.attention_sink_bias
+        return DraftSpec(
+            hidden_size=body.hidden_size,
+            intermediate_size=body.intermediate_size,
+            heads=body.num_attention_heads,
+            kv_heads=self._kv_heads(),
+            head_size=head_size,
+            layers=self._layers(),
+            vocab_size=body.vocab_size,
+            draft_vocab_size=top.draft_vocab_size or body.vocab_size,
+            block_size=self._block_size(from_anchor),
+            mask_id=self._required("mask_token_id"),
+            taps=taps,
+            tap_width=top.target_hidden_size or body.hidden_size,
+            target_layers=self._target_layers(taps),
+            rope=self._rope(head_size),
+            neox=body.is_neox_style,
+            max_positions=body.max_position_embeddings,
+            eps=body.rms_norm_eps,
+            activation=body.hidden_act,
+            bias=body.attention_bias,
+            sinks=body.add_swa_attention_sink_bias if sinks is None else sinks,
+            sample_from_anchor=from_anchor,
+            embedding_scale=method.input_embedding_scale or (1.0 if self._is_speculators else None),
+            value_scale=nested.attention_value_scale,
+            logit_scale=method.output_multiplier or body.logit_scale,
+            softcap=softcap if softcap > 0 else None,
+            keeps_own_head=top.has_own_lm_head,
+            dflash2=self._dflash2() if self._is_dflash2 else None,
+            quantization=top.quantization_config or None,
         )
-    if not both.then(top.section("eagle_config")).flag("use_aux_hidden_state", True):
-        raise BuiltInOnly("the draft sets use_aux_hidden_state to false")
+
+    def _required(self, key: str) -> int:
+        if (value := getattr(self._method, key)) is None:
+            place = "" if self._is_speculators else "dflash_config."
+            refuse(self._origin, place + key, None, "set as it was in training")
+        return value
+
+    def _refuse_latent_attention(self) -> None:
+        if self._method.attention_mode == "mla":
+            raise DraftError(
+                f"{self._origin}: attention_mode is 'mla'. Neither this plugin nor vLLM's own "
+                "DFlash serves a draft with latent attention (MLA). Use a draft with ordinary "
+                "attention."
+            )
+
+    def _kv_heads(self) -> int:
+        heads = self._body.num_attention_heads
+        kv_heads = self._body.num_key_value_heads or heads
+        if heads % kv_heads:
+            wanted = f"a divisor of num_attention_heads ({heads})"
+            refuse(self._origin, f"{self._prefix}num_key_value_heads", kv_heads, wanted)
+        return kv_heads
+
+    def _head_size(self) -> int:
+        size = self._body.head_dim or self._body.hidden_size // self._body.num_attention_heads
+        if size % 2 or not size:
+            refuse(self._origin, f"{self._prefix}head_dim", size, "a positive even number")
+        return size
+
+    def _sample_from_anchor(self) -> bool:
+        chosen, stated = bool(self._method.sample_from_anchor), self._top.sample_from_anchor
+        if stated not in (None, chosen):
+            wanted = "the same as dflash_config.sample_from_anchor"
+            refuse(self._origin, "sample_from_anchor", stated, wanted)
+        return chosen
+
+    def _block_size(self, from_anchor: bool) -> int:
+        size = self._method.block_size or (8 if self._is_speculators else 16)
+        if size == 1 and not from_anchor:
+            refuse(self._origin, "block_size", size, "at least 2, since it counts the anchor")
+        return size
+
+    def _taps(self) -> tuple[int, ...] | None:
+        top = self._top
+        if self._is_speculators:
+            return _unshifted(top.aux_hidden_state_layer_ids)
+        listed = tuple(self._method.target_layer_ids or ())
+        vllms = _unshifted(top.eagle_aux_hidden_state_layer_ids)
+        if listed and vllms and set(listed) != set(vllms):  # The built-in follows the second.
+            self._ignored.append("target_layer_ids (eagle_aux_hidden_state_layer_ids differs)")
+            return vllms
+        others = self._nested.layer_ids or top.eagle_config.layer_ids
+        return listed or vllms or _unshifted(others or top.aux_hidden_state_layer_ids)
+
+    def _target_layers(self, taps: tuple[int, ...] | None) -> int | None:
+        """TorchSpec counts the taps in `num_target_layers`, and has another key for this."""
+        if self._top.target_num_hidden_layers:
+            return self._top.target_num_hidden_layers
+        count = self._method.num_target_layers
+        counts_taps = taps is not None and count == len(taps) and max(taps) >= len(taps)
+        return None if counts_taps else count
+
+    def _layer_types(self) -> list[str]:
+        body, count = self._body, self._body.num_hidden_layers
+        if not body.layer_types:
+            first = body.max_window_layers
+            if not (body.use_sliding_window and body.sliding_window) or first is None:
+                first = count
+            return [_FULL if index < first else _SLIDING for index in range(count)]
+        if len(body.layer_types) != count:
+            wanted = f"{count} entries, each {_FULL} or {_SLIDING}"
+            refuse(self._origin, f"{self._prefix}layer_types", body.layer_types, wanted)
+        for kind in sorted(set(body.layer_types) - {_FULL, _SLIDING}):
+            self._ignored.append(f"{self._prefix}layer_types ({kind!r}, taken as {_FULL})")
+        return body.layer_types
+
+    def _window(self) -> int:
+        window = self._nested.swa_window_size or self._body.sliding_window
+        if window is None or not 1 <= window <= _MAX_WINDOW:
+            wanted = f"from 1 to {_MAX_WINDOW}, since a layer slides"
+            refuse(self._origin, f"{self._prefix}sliding_window", window, wanted)
+        return window
+
+    def _layers(self) -> tuple[Layer, ...]:
+        top = self._top
+        listed = [kind == _SLIDING for kind in self._layer_types()]
+        all_slide = self._nested.use_swa and not any(listed)
+        if self._is_speculators:  # Its trainer keeps full layers two-sided, whatever this says.
+            forced = False if top.sliding_window_non_causal else None
+        else:
+            forced = self._nested.causal if top.is_causal is None else top.is_causal
+        return tuple(
+            Layer(
+                window=self._window() if is_listed or all_slide else None,
+                causal=is_listed if forced is None else forced,
+            )
+            for is_listed in listed
+        )
+
+    def _rope(self, head_size: int) -> dict[str, Any]:
+        rope, prefix = read_rope(self._body, self._origin, self._prefix)
+        parameters = rope_parameters(rope, self._body, self._origin, prefix)
+        if parameters["rope_type"] in OUR_TYPES:
+            self._ignored += name_doubtful(rope.other_keys, prefix)
+        # The speculators trainer rotates whole heads, even where its config says otherwise.
+        if not self._is_speculators:
+            share = rotated_share(rope, self._body, head_size, self._origin)
+            if share != 1:
+                parameters["partial_rotary_factor"] = share
+        return parameters
+
+    def _dflash2(self) -> DFlash2:
+        sizes = DFlash2(**{key: self._required(key) for key in _DFLASH2_KEYS})
+        hidden = self._body.hidden_size
+        if hidden % sizes.conv_group_size:
+            wanted = f"a divisor of hidden_size ({hidden})"
+            refuse(self._origin, "conv_group_size", sizes.conv_group_size, wanted)
+        tokens = self._top.draft_vocab_size or self._body.vocab_size
+        if sizes.selector_top_k > tokens:
+            wanted = f"at most the vocabulary's size ({tokens})"
+            refuse(self._origin, "selector_top_k", sizes.selector_top_k, wanted)
+        return sizes
+
+    def _note_unknown_keys(self, spec: DraftSpec) -> None:
+        top, body = dict(self._top.other_keys), dict(self._body.other_keys)
+        if not self._is_speculators:  # The two have read the same level.
+            top, body = {}, {key: value for key, value in body.items() if key in top}
+        if body.get("v_head_dim") == spec.head_size:
+            del body["v_head_dim"]
+        if not self._is_dflash2:
+            top |= self._method.model_dump(include=set(_DFLASH2_KEYS), exclude_none=True)
+        if self._method.attention_mode not in (None, "gqa", "mha"):
+            top["attention_mode"] = self._method.attention_mode
+        self._ignored += name_doubtful(top)
+        self._ignored += name_doubtful(body, self._prefix)
+        self._ignored += name_doubtful(self._nested.other_keys, "dflash_config.")
+        self._ignored += name_doubtful(self._top.eagle_config.other_keys, "eagle_config.")
 
 
-def _taps(top: Fields, both: Fields, is_speculators: bool) -> tuple[int, ...] | None:
-    """Some layouts count the embedding's output as number 0."""
-    key = "aux_hidden_state_layer_ids" if is_speculators else "eagle_aux_hidden_state_layer_ids"
-    if not is_speculators:
-        taps = both.integers("target_layer_ids", -1, MAX_LAYERS, None)
-        if taps := taps or top.section("dflash_config").integers("layer_ids", 0, MAX_LAYERS, []):
-            return tuple(tap - ("target_layer_ids" not in both) for tap in taps)
-    return tuple(tap - 1 for tap in top.integers(key, 0, MAX_LAYERS, [])) or None
+def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
+    return _DEFAULTS.get(str(raw.get("model_type")), {}) | raw
 
 
-def _layers(top: Fields, body: Fields, nested: Fields, is_speculators: bool) -> tuple[Layer, ...]:
-    count = body.integer("num_hidden_layers", 1, MAX_LAYERS)
-    types = body.texts("layer_types") or ["full_attention"] * count
-    if len(types) != count or not set(types) <= set(_LAYER_TYPES):
-        body.refuse("layer_types", f"{count} entries, each {' or '.join(_LAYER_TYPES)}")
-    listed = [kind == "sliding_attention" for kind in types]
-    slides = [True] * count if nested.flag("use_swa", False) and not any(listed) else listed
-    window = None
-    if any(slides):
-        window = nested.integer("swa_window_size", 1, MAX_POSITIONS, None)
-        window = window or body.integer("sliding_window", 1, MAX_POSITIONS)
-    if is_speculators:  # Its trainer keeps full layers two-sided, whatever this flag says.
-        forced = False if top.flag("sliding_window_non_causal", False) else None
-    else:
-        forced = top.flag("is_causal", nested.flag("causal", None))
-    return tuple(
-        Layer(window if slide else None, is_listed if forced is None else forced)
-        for slide, is_listed in zip(slides, listed, strict=True)
-    )
-
-
-def _rope(body: Fields, head_size: int, max_positions: int, is_speculators: bool) -> dict[str, Any]:
-    fields = body.section("rope_parameters").then(body.section("rope_scaling"))
-    if keyed := [kind for kind in _LAYER_TYPES if kind in fields]:
-        fields = fields.section(keyed[-1])
-    kind = fields.text("rope_type", fields.text("type", "default"))
-    if kind not in _ROPE_KEYS:
-        raise BuiltInOnly(f"the draft's rope_type is {kind!r}")
-    rope = {"rope_type": kind, "rope_theta": fields.then(body).number("rope_theta", 1e6, above=1)}
-    required, optional = _ROPE_KEYS[kind]
-    rope |= {key: fields.number(key) for key in required}
-    rope |= {key: fields.number(key, above=-1) for key in optional if key in fields}
-    if kind in ("yarn", "llama3"):
-        key = "original_max_position_embeddings"
-        rope[key] = fields.then(body).integer(key, 1, MAX_POSITIONS, max_positions)
-    positions = rope.get("original_max_position_embeddings", max_positions)
-    if positions * rope.get("factor", 1) > MAX_POSITIONS:
-        fields.refuse("factor", f"small enough to give at most {MAX_POSITIONS} positions")
-    if kind == "yarn" and not fields.flag("truncate", True):
-        rope["truncate"] = False
-    # The speculators trainer rotates whole heads, even where its config says otherwise.
-    share = 1 if is_speculators else fields.then(body).number("partial_rotary_factor", 1)
-    if share != 1:
-        if share > 1 or int(head_size * share) % 2 or head_size * share < 2:
-            fields.then(body).refuse("partial_rotary_factor", "a share that is an even width")
-        rope["partial_rotary_factor"] = share
-    return rope
-
-
-def _dflash2(both: Fields, hidden: int, draft_vocab: int) -> DFlash2:
-    group = both.integer("conv_group_size", 1, hidden)
-    if hidden % group:
-        both.refuse("conv_group_size", f"a divisor of hidden_size ({hidden})")
-    return DFlash2(
-        conv_kernel_size=both.integer("conv_kernel_size", 1, 64),
-        conv_group_size=group,
-        selector_rank=both.integer("selector_rank", 1, MAX_WIDTH),
-        selector_top_k=both.integer("selector_top_k", 1, min(draft_vocab, 256)),
-    )
+def _unshifted(taps: list[int] | None) -> tuple[int, ...] | None:
+    """Some keys count the embedding's output as number 0."""
+    return tuple(tap - 1 for tap in taps) if taps else None

@@ -83,6 +83,12 @@ def find_folder(model: str, revision: str | None = None) -> Path:
     return find_config(model).parent
 
 
+def has_weights(folder: Path) -> bool:
+    """In any of the forms that vLLM loads."""
+    paths = (path for path in folder.iterdir() if path.name != MASK_EMBEDDING)
+    return any(path.suffix in (".safetensors", ".bin", ".pt") for path in paths)
+
+
 def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():

@@ -26,7 +26,7 @@ class DraftSpec:
     kv_heads: int
     head_size: int
     layers: tuple[Layer, ...]
-    vocab_size: int
+    vocab_size: int  # Rows of its own embedding and codebooks. The target's may differ.
     draft_vocab_size: int  # Rows of the head.
     block_size: int
     mask_id: int

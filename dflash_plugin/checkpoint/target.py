@@ -2,11 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import AliasChoices, Field
 
 from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.fields import Fields
-from dflash_plugin.checkpoint.parse import MAX_LAYERS, MAX_TOKENS, MAX_WIDTH
+from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
+from dflash_plugin.checkpoint.fields import LayerCount, Section, TokenCount, Width
 from dflash_plugin.checkpoint.spec import DraftSpec
+
+_WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
+_MISTRAL_CONFIG = "params.json"
 
 
 @dataclass(frozen=True)
@@ -17,20 +23,52 @@ class TargetSpec:
     vocab_size: int
     dtype: str | None
     streams: int = 1  # Parallel residual streams, as in DeepSeek-V4.
+    heads: int | None = None  # Left out where vLLM has checked them already.
 
 
-def read_target(model: str, revision: str | None = None) -> TargetSpec:
+def _named(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class _TargetKeys(Section):
+    model_type: str = ""
+    hidden_size: Width | None = _named("hidden_size", "n_embd", "d_model", "dim")
+    layers: LayerCount | None = _named("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+    vocab_size: TokenCount | None = _named("unpadded_vocab_size", "vocab_size", "padded_vocab_size")
+    dtype: str | None = _named("dtype", "torch_dtype")
+    num_attention_heads: Any = None  # Some list one count for each layer.
+    hc_mult: LayerCount = 1
+
+
+def _language_model(raw: Any) -> Any:
+    """A wrapper's own keys fill in for those that its language model lacks."""
+    for key in _WRAPPERS:
+        if isinstance(raw, dict) and isinstance(raw.get(key), dict):
+            inner = _language_model(raw[key])
+            return raw | {name: value for name, value in inner.items() if value is not None}
+    return raw
+
+
+def read_target(model: str, revision: str | None = None, vocab_size: int = 0) -> TargetSpec:
+    """`vocab_size` stands in where the config states none, as Gemma 3's does not."""
     path = source.find_config(model, revision)
-    top = Fields.of(source.read_json(path), str(path))
-    wrapped = [key for key in ("text_config", "llm_config", "language_config") if key in top]
-    text = top.section(wrapped[0]).then(top) if wrapped else top
+    if not path.exists() and path.with_name(_MISTRAL_CONFIG).exists():
+        path = path.with_name(_MISTRAL_CONFIG)
+    keys = _TargetKeys.read(_language_model(source.read_json(path)), str(path))
+    vocab_size = keys.vocab_size or vocab_size
+    if not (keys.hidden_size and keys.layers and vocab_size):
+        message = f"{path} does not state all of hidden_size, num_hidden_layers and vocab_size."
+        if keys.model_type:
+            raise UnstatedSizes(message)
+        raise DraftError(f"{message} Give a language model's folder.")
     return TargetSpec(
-        family=text.text("model_type", ""),
-        hidden_size=text.integer("hidden_size", 1, MAX_WIDTH),
-        layers=text.integer("num_hidden_layers", 1, MAX_LAYERS),
-        vocab_size=text.integer("vocab_size", 2, MAX_TOKENS),
-        dtype=text.text("dtype", text.text("torch_dtype", None)),
-        streams=text.integer("hc_mult", 1, 64, 1),
+        family=keys.model_type,
+        hidden_size=keys.hidden_size,
+        layers=keys.layers,
+        vocab_size=vocab_size,
+        dtype=keys.dtype,
+        streams=keys.hc_mult,
+        heads=keys.num_attention_heads if isinstance(keys.num_attention_heads, int) else None,
     )
 
 

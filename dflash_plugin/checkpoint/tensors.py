@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from typing_extensions import override
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
@@ -17,6 +18,7 @@ _ALIASES = {
     "encoder.fc.": "fc.",
     "encoder.output_norm_enc.": "hidden_norm.",
 }
+_HEAD_GAINS = ("q_norm.weight", "k_norm.weight")
 _UNUSED = re.compile(r"t2d|verifier_(lm_head|norm)\..*|.*rotary_emb\.\w+")
 
 
@@ -104,6 +106,33 @@ class TensorCheck:
         raise DraftError(f"{self._origin}: {fault}. Use the config and weights of one checkpoint.")
 
 
+class ServingCheck(TensorCheck):
+    """Lets through what vLLM's own DFlash also loads, and keeps a list of it."""
+
+    def __init__(self, spec: DraftSpec, origin: str) -> None:
+        super().__init__(spec, origin)
+        self.unused_biases: list[str] = []
+        self.absent_gains: list[str] = []  # They are ones.
+        # Without a map, a head's rows are the first ids. Without a head, the target's serves.
+        self._missing.pop("d2t", None)
+        if not spec.keeps_own_head:
+            self._missing.pop("lm_head.weight", None)
+
+    @override
+    def add(self, name: str, shape: tuple[int, ...]) -> None:
+        if name.endswith(".bias") and name not in self._allowed:
+            self.unused_biases.append(name)
+        else:
+            super().add(name, shape)
+
+    @override
+    def finish(self) -> None:
+        self.absent_gains = [name for name in self._missing if name.endswith(_HEAD_GAINS)]
+        for name in self.absent_gains:
+            del self._missing[name]
+        super().finish()
+
+
 def stored_shapes(files: list[Path]) -> Shapes:
     """From the files' headers alone."""
     shapes = {}
@@ -119,11 +148,25 @@ def stored_shapes(files: list[Path]) -> Shapes:
     return shapes
 
 
+def is_quantized(spec: DraftSpec, folder: Path) -> bool:
+    """Then its tensors' names and shapes vary with the method."""
+    return bool(spec.quantization) or (folder / "hf_quant_config.json").exists()
+
+
+def with_stored_head_size(raw: object, folder: Path) -> object:
+    """Config classes fill in a missing `head_dim` in different ways, so the weights decide."""
+    if not isinstance(raw, dict) or "head_dim" in raw or "hidden_size" not in raw:
+        return raw
+    files = [path for path in source.weight_files(folder) if path.exists()]
+    shape = stored_shapes(files).get("layers.0.self_attn.q_norm.weight")
+    return raw | {"head_dim": shape[0]} if shape else raw
+
+
 def check_folder(spec: DraftSpec, folder: Path) -> None:
-    """Check any safetensors files in `folder`. Quantized tensors' names and shapes vary."""
+    """Check any safetensors files in `folder`."""
     files = source.weight_files(folder)
     shapes = stored_shapes(files)
-    if files and not spec.quantization and not (folder / "hf_quant_config.json").exists():
+    if files and not is_quantized(spec, folder):
         check = TensorCheck(spec, str(files[0] if len(files) == 1 else folder))
         for name, shape in shapes.items():
             check.add(name, shape)

@@ -9,15 +9,17 @@ from dataclasses import asdict, replace
 from importlib import metadata
 
 from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
-from dflash_plugin.checkpoint.pair import Finding, check_pair
-from dflash_plugin.checkpoint.parse import read_draft
+from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
+from dflash_plugin.checkpoint.finding import Finding
+from dflash_plugin.checkpoint.inspection import inspect_draft
+from dflash_plugin.checkpoint.pair import Serving, check_pair
+from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import read_target
-from dflash_plugin.checkpoint.tensors import check_folder
 from dflash_plugin.cli.arguments import positive
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.compatibility import vllm_fault
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
+from dflash_plugin.drafting.options import MAX_NODES
 
 _REINSTALL = "Install dflash-plugin again, with its dependencies."
 
@@ -66,22 +68,41 @@ def pair_findings(
     dtype: str | None = None,
     revision: str | None = None,
 ) -> list[Finding]:
+    """The server's own two checks: of the draft alone, then of the pair."""
     try:
-        draft_spec, target_spec = read_draft(draft, revision), read_target(target)
-        if (path := source.local_path(draft)) and path.is_dir():
-            check_folder(draft_spec, path)
-    except BuiltInOnly as why:
-        return [Finding("warning", "pair", f"vLLM's own DFlash will serve it, because {why}.")]
+        inspection = inspect_draft(draft, revision)
+        findings = list(inspection.warnings)
+        serving = Serving(depth, ranks, inspection.tables, bool(inspection.built_in_reason))
+        findings += _fit(inspection.spec, target, dtype, serving)
     except DraftError as error:
         return [Finding("error", "pair", str(error))]
+    if depth and depth > MAX_NODES and not inspection.built_in_reason:
+        message = f"num_speculative_tokens is {depth}."
+        findings.append(Finding("error", "block", message, f"Set it to {MAX_NODES} or less."))
+    if any(finding.level == "error" for finding in findings):
+        return findings
+    if inspection.built_in_reason or inspection.spec is None:
+        message = f"vLLM's own DFlash will serve it, because {inspection.built_in_reason}."
+        return [*findings, Finding("warning", "pair", message)]
+    depth = inspection.spec.trained_depth
+    message = f"The draft fits, and was trained for num_speculative_tokens {depth}."
+    return [*findings, Finding("ok", "pair", message)]
+
+
+def _fit(
+    draft: DraftSpec | None, target: str, dtype: str | None, serving: Serving
+) -> list[Finding]:
+    unchecked = "The server will check the pair as it starts."
+    if draft is None:
+        source.find_config(target)
+        return [Finding("warning", "sizes", "The draft has keys of its own class.", unchecked)]
+    try:
+        target_spec = read_target(target, vocab_size=draft.vocab_size)
+    except UnstatedSizes as why:
+        return [Finding("warning", "sizes", str(why), unchecked)]
     if dtype not in (None, "auto"):
         target_spec = replace(target_spec, dtype="float16" if dtype == "half" else dtype)
-    findings = check_pair(draft_spec, target_spec, depth, ranks)
-    if all(finding.level != "error" for finding in findings):
-        depth = draft_spec.trained_depth
-        summary = f"The draft fits, and was trained for num_speculative_tokens {depth}."
-        findings.append(Finding("ok", "pair", summary))
-    return findings
+    return check_pair(draft, target_spec, serving)
 
 
 def _gpu_count() -> int:

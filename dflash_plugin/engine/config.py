@@ -12,7 +12,8 @@ from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 from dflash_kernels.build_tree import MAX_CANDIDATES
 from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
-from dflash_plugin.checkpoint.pair import check_pair
+from dflash_plugin.checkpoint.inspection import Inspection
+from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
@@ -25,6 +26,7 @@ from dflash_plugin.drafting.options import (
     is_settled,
 )
 from dflash_plugin.engine import presets, slots
+from dflash_plugin.engine.draft_config import inspection_of
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.registration import built_in_name
@@ -141,6 +143,9 @@ class PluginConfig(DFlashSpeculatorConfig):
 
 
 def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
+    inspection = None if reason_in_settings(spec) else inspection_of(spec)
+    if inspection and inspection.spec:
+        _check_pair(spec, inspection.spec, spec.num_speculative_tokens, inspection)
     ignored = " speculator_options is ignored." if spec.speculator_options else ""
     logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
@@ -163,18 +168,28 @@ def _apply_preset(spec: SpeculativeConfig, given: dict[str, Any]) -> Options:
     return replace(preset, **overrides)
 
 
-def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> None:
-    if depth > MAX_NODES:
-        raise ValueError(f"num_speculative_tokens is {depth}; set it to {draft.trained_depth}.")
-    target = _target_of(spec.target_model_config)
-    findings = check_pair(draft, target, depth, spec.target_parallel_config.tensor_parallel_size)
+def _check_pair(
+    spec: SpeculativeConfig, draft: DraftSpec, depth: int, inspection: Inspection
+) -> None:
+    ranks = spec.target_parallel_config.tensor_parallel_size
+    serving = Serving(depth, ranks, inspection.tables, bool(inspection.built_in_reason))
+    findings = check_pair(draft, _target_of(spec.target_model_config), serving)
     if errors := [finding for finding in findings if finding.level == "error"]:
         faults = " ".join([*(e.message for e in errors), *dict.fromkeys(e.fix for e in errors)])
         raise DraftError(f"{spec.model} does not fit {spec.target_model_config.model}. {faults}")
     for finding in findings:
         logger.warning("dflash-plugin: %s", finding)
 
+
+def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> None:
+    if depth > MAX_NODES:
+        raise ValueError(f"num_speculative_tokens is {depth}; set it to {draft.trained_depth}.")
+    _check_pair(spec, draft, depth, inspection_of(spec) or Inspection(draft))
+
+    target = _target_of(spec.target_model_config)
     draft, config = fit_to_target(draft, target), spec.draft_model_config
+    # vLLM keeps a sampled draft's logits at this width, and samples no id beyond it.
+    config.model_arch_config.vocab_size = target.vocab_size
     config.hf_config.dflash_config = draft.to_config()["dflash_config"]
     config.hf_config.eagle_aux_hidden_state_layer_ids = sorted({t + 1 for t in draft.taps or ()})
     if config.dtype == torch.float16 and not config.quantization:

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from vllm import envs
+from vllm import ModelRegistry, envs
 from vllm.config import SpeculativeConfig
 
 from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError, OtherMethod
+from dflash_plugin.checkpoint.errors import DraftError, OtherMethod
+from dflash_plugin.checkpoint.inspection import Inspection, inspect_draft
 from dflash_plugin.checkpoint.parse import read_draft
-from dflash_plugin.checkpoint.spec import DraftSpec
-from dflash_plugin.checkpoint.tensors import check_folder
 from dflash_plugin.engine.hand_over import reason_in_settings
+from dflash_plugin.engine.log import logger
 
 
 @cache
@@ -32,31 +32,48 @@ def _config_format() -> str:
     return "dflash_plugin"
 
 
-def _our_draft(spec: SpeculativeConfig) -> DraftSpec | None:
+def _has_other_plugins_class(spec: SpeculativeConfig) -> bool:
+    """Whether vLLM has been given a DFlash class for an architecture that we do not know."""
+    config = source.read_json(source.find_config(spec.model, spec.revision))
+    for name in config.get("architectures") or ():
+        is_marked = name.startswith("DFlash") or name.endswith("DFlash")
+        if (name if is_marked else f"DFlash{name}") in ModelRegistry.get_supported_archs():
+            return True
+    return False
+
+
+def inspection_of(spec: SpeculativeConfig) -> Inspection | None:
+    """None where only vLLM can fetch the draft, or tell whether it will serve."""
     if spec.method not in ("dflash", None) or spec.custom_method or not spec.model:
         return None
-    if "://" in spec.model or envs.VLLM_USE_MODELSCOPE or reason_in_settings(spec):
-        return None  # vLLM fetches or serves it.
-    try:
-        return read_draft(spec.model, spec.revision)
-    except (OtherMethod, BuiltInOnly):
+    if "://" in spec.model or envs.VLLM_USE_MODELSCOPE:
         return None
+    try:
+        return inspect_draft(spec.model, spec.revision)
+    except OtherMethod:
+        if spec.method is None or _has_other_plugins_class(spec):
+            return None
+        raise
     except DraftError:
-        if spec.method is None:  # It may be any method's draft.
+        if spec.method is None or reason_in_settings(spec):  # It may not be ours to judge.
             return None
         raise
 
 
 def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> None:
     """Runs vLLM's own `configure`, with our parser if the draft is ours to serve."""
-    draft = _our_draft(spec)
-    if draft is None:
+    inspection = inspection_of(spec)
+    if inspection is None:
         return configure()
+    for warning in inspection.warnings:
+        logger.warning("dflash-plugin: %s", warning)
     if source.local_path(spec.model):
-        folder = source.find_folder(spec.model)
-        check_folder(draft, folder)
-        spec.model = str(folder)
-    spec.num_speculative_tokens = spec.num_speculative_tokens or draft.trained_depth
+        spec.model = str(source.find_folder(spec.model))
+    if inspection.spec is None or inspection.is_relative:
+        return configure()
+    spec.num_speculative_tokens = spec.num_speculative_tokens or inspection.spec.trained_depth
+    if inspection.built_in_reason or reason_in_settings(spec):
+        return configure()
     target = spec.target_model_config
     spec.target_model_config = copy.copy(target)  # The draft takes its format from this.
     spec.target_model_config.config_format = _config_format()

@@ -94,7 +94,13 @@ def test_broken_json_names_the_file(text, tmp_path):
             "rope_parameters.factor is 1000000000",
         ),
         ({"mask_token_id": None}, {}, "dflash_config.mask_token_id is missing"),
-        ({"mask_token_id": 49152}, {}, "mask_token_id is 49152"),
+        ({"mask_token_id": -1}, {}, "dflash_config.mask_token_id is -1; it must be greater"),
+        (
+            {},
+            {"rope_scaling": {"type": "wavy"}},
+            "rope_scaling.rope_type is 'wavy'; it must be one",
+        ),
+        ({}, {"hidden_act": "relu"}, "hidden_act is 'relu'; it must be 'silu', 'gelu' or"),
         ({"sample_from_anchor": True}, {"sample_from_anchor": False}, "sample_from_anchor"),
         ({}, {"architectures": ["DFlash2DraftModel"]}, "conv_group_size is missing"),
     ],
@@ -117,6 +123,48 @@ def test_relatives_and_variants_are_told_apart():
         parse(architectures=["DFlash2DraftModel"], no_rope_layers=[1])
     with pytest.raises(BuiltInOnly):
         parse({"use_aux_hidden_state": False})
+
+
+@pytest.mark.parametrize(
+    ("nested", "top", "expected"),
+    [
+        ({}, {"num_target_layers": 3}, {"target_layers": None}),  # It counts the taps.
+        ({}, {"num_target_layers": 3, "target_num_hidden_layers": 30}, {"target_layers": 30}),
+        ({"num_target_layers": 12}, {}, {"target_layers": 12}),
+        ({"mask_token_id": None}, {"pard_token": 7}, {"mask_id": 7}),
+        ({"mask_token_id": 49152}, {}, {"mask_id": 49152}),  # The target may have that id.
+        ({}, {"eagle_aux_hidden_state_layer_ids": [2, 3, 4]}, {"taps": (1, 2, 3)}),
+        ({"target_layer_ids": None}, {"eagle_config": {"layer_ids": [4]}}, {"taps": (3,)}),
+        ({}, {"sliding_window": -1}, {"layers": (Layer(None, False),) * 2}),
+        ({}, {"max_position_embeddings": 1 << 30}, {"max_positions": 1 << 30}),
+        ({}, {"rope_scaling": {"type": "mrope", "mrope_section": [8]}}, {"rope": SPEC.rope}),
+        ({}, {"rotary_pct": 0.5}, {"rope": SPEC.rope | {"partial_rotary_factor": 0.5}}),
+        (
+            {},
+            {"rope_scaling": {"rope_dim": 16}},
+            {"rope": SPEC.rope | {"partial_rotary_factor": 0.25}},
+        ),
+        (
+            {},
+            {"rope_scaling": {"type": "linear", "factor": 2}},
+            {"rope": SPEC.rope | {"rope_type": "linear", "factor": 2}},
+        ),
+    ],
+)
+def test_keys_as_other_trainers_write_them(nested, top, expected):
+    assert parse(nested, **top) == replace(SPEC, **expected)
+
+
+def test_keys_left_out_mean_what_they_do_to_transformers():
+    from transformers import Qwen3Config
+
+    left_out = ("head_dim", "vocab_size", "rope_parameters", "layer_types")
+    config = {key: value for key, value in CLEAN.items() if key not in left_out}
+    config |= {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    spec, theirs = parse_draft(config, ""), Qwen3Config(**config)
+    assert (spec.head_size, spec.vocab_size) == (theirs.head_dim, theirs.vocab_size)
+    assert spec.rope == theirs.rope_parameters
+    assert spec.to_config()["layer_types"] == theirs.layer_types == MIXED[::-1]
 
 
 def test_what_is_left_to_the_target():

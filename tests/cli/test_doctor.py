@@ -3,12 +3,15 @@ import json
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
+from dflash_plugin.checkpoint.inspection import inspect_draft
 from dflash_plugin.cli import doctor, main
 from tests.support.pairs import BUNDLED, SHARED
 
+AS_PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "z_lab_config.json"
 SMOL = {"model_type": "llama", "hidden_size": 576, "num_hidden_layers": 30, "vocab_size": 49152}
 
 
@@ -17,6 +20,10 @@ def examine(capsys, *arguments):
     report = json.loads(capsys.readouterr().out)
     assert status == (not report["ok"])
     return {f["check"]: f for f in report["findings"] if f["level"] != "ok"}
+
+
+def levels(found):
+    return {check: finding["level"] for check, finding in found.items()}
 
 
 def written(path, config):
@@ -30,16 +37,25 @@ def written(path, config):
         ({}, [], {}),
         ({"text_config": SMOL, "hidden_size": 1}, [], {}),
         ({"hidden_size": 640}, [], {"hidden_size": "error"}),
-        ({"vocab_size": 16}, [], {"vocabulary": "error", "mask_token_id": "error"}),
-        ({"num_hidden_layers": 24}, [], {"depth": "error", "taps": "error"}),
+        ({"vocab_size": 16}, [], {"vocabulary": "warning", "mask_token_id": "error"}),
+        ({"vocab_size": 49152 + 512}, [], {"vocabulary": "warning"}),
+        ({"vocab_size": 49152 + 512, "unpadded_vocab_size": 49152}, [], {}),
+        ({"vocab_size": None}, [], {}),
+        ({"num_hidden_layers": 24}, [], {"depth": "warning", "taps": "error"}),
+        ({"num_hidden_layers": 31}, [], {"depth": "warning"}),
+        ({"num_hidden_layers": None, "num_layers": 30}, [], {}),
+        ({"thinker_config": {"text_config": SMOL}, "hidden_size": 1}, [], {}),
+        ({"hidden_size": None}, [], {"sizes": "warning"}),
         ({"torch_dtype": "float16"}, [], {"dtype": "warning"}),
         ({}, ["--num-speculative-tokens", "8"], {"block": "warning"}),
+        ({}, ["--num-speculative-tokens", "256"], {"block": "error"}),
+        ({"num_attention_heads": 8}, ["--tensor-parallel-size", "3"], {"tensor_parallel": "error"}),
         ({}, ["--tensor-parallel-size", "2"], {"tensor_parallel": "error"}),
     ],
 )
 def test_each_finding_has_a_fix(target, flags, expected, capsys, tmp_path):
     found = examine(capsys, written(tmp_path / "target.json", SMOL | target), BUNDLED, *flags)
-    assert {check: finding["level"] for check, finding in found.items()} == expected
+    assert levels(found) == expected
     assert all(finding["fix"] for finding in found.values())
 
 
@@ -65,6 +81,62 @@ def test_published_pairs(capsys):
         *((SHARED / "configs" / kind).iterdir() for kind in ("targets", "drafts"))
     )
     assert {(t.stem, d.stem) for t, d in pairs if not examine(capsys, t, d)} == true_pairs
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+def test_mimos_draft_fits_its_padded_target(capsys, tmp_path):
+    sizes = {"hidden_size": 6144, "num_hidden_layers": 70, "vocab_size": 152576}
+    draft = SHARED / "configs" / "drafts" / "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash.json"
+    found = examine(capsys, written(tmp_path / "target.json", SMOL | sizes), draft)
+    assert levels(found) == {"vocabulary": "warning", "unknown_keys": "warning"}
+    assert found["unknown_keys"]["message"].endswith(
+        ": dflash_config.backbone_rotary_base (5000000)."
+    )
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+def test_published_bookkeeping_is_not_reported(tmp_path):
+    folders = (SHARED / "configs" / kind for kind in ("drafts", "abridged"))
+    doubted = []
+    for path in (path for folder in folders for path in folder.iterdir()):
+        config = json.loads(path.read_text())
+        if "transformer_layer_config" not in config:
+            config.setdefault("intermediate_size", 64)  # An abridged one may lack it.
+        if (
+            "K3.1" not in path.name
+            and inspect_draft(str(written(tmp_path / "d.json", config))).warnings
+        ):
+            doubted.append(path.stem)
+    assert doubted == ["XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash"]
+
+
+MUSE = {"architectures": ["MuseGlimmerAssistantModel"], "model_type": "muse_glimmer_assistant"}
+DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "check", "level", "words"),
+    [
+        (MUSE, "pair", "warning", "own DFlash will serve it, because its architecture is Muse"),
+        (MUSE | {"target_hidden_size": 640}, "hidden_size", "error", "is 640"),
+        ({"architectures": ["LagunaForCausalLM"]}, "pair", "warning", "DFlashLagunaForCausalLM"),
+        ({"architectures": ["DSparkDraftModel"]}, "pair", "error", '"method": "dspark"'),
+        ({"architectures": ["QwenDFlashDraftModel"]}, "pair", "error", "set architectures to"),
+        ({"projector_type": "domino"}, "pair", "error", "has a Domino head"),
+        ({"projector_type": "new"}, "unknown_keys", "warning", "projector_type ('new')"),
+        ({"v_head_dim": 8}, "unknown_keys", "warning", "v_head_dim (8)"),
+        ({"rope_scaling": {"alpha": 2}}, "unknown_keys", "warning", "rope_scaling.alpha (2)"),
+        ({"quantization_config": {"bits": 4}}, "pair", "error", "MLX"),
+        (DYNAMIC, "pair", "warning", "own DFlash will serve it"),
+        (DYNAMIC | {"hidden_act": "gelu"}, "pair", "error", "only silu"),
+        (DYNAMIC | {"target_hidden_size": 640}, "hidden_size", "error", "is 640"),
+    ],
+)
+def test_verdicts_from_a_config_alone(changes, check, level, words, capsys, tmp_path):
+    draft = written(tmp_path / "d.json", json.loads(AS_PUBLISHED.read_text()) | changes)
+    found = examine(capsys, written(tmp_path / "t.json", SMOL), draft)
+    assert levels(found) == {check: level}
+    assert words in f"{found[check]['message']} {found[check]['fix']}"
 
 
 def test_it_imports_nothing_heavy(tmp_path):

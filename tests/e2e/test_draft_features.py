@@ -36,6 +36,7 @@ AUTHORS_HAVE = {
     "two_sided_window": {"layers": (TWO_SIDED, TWO_SIDED)},
     "yarn": {"rope": YARN},
     "yarn_mscale": {"rope": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "truncate": False}},
+    "linear_rotary": {"rope": DRAFT.rope | {"rope_type": "linear", "factor": 3}},
     "bias": {"bias": True},
     "gelu": {"activation": "gelu"},
     "scales": SCALES,

@@ -54,7 +54,7 @@ def test_bad_options(pair, options, message):
     ("nested", "changes", "message"),
     [
         ({"target_layer_ids": [0, 4]}, {}, "taps layer 4, but the target has 4"),
-        ({}, {"vocab_size": 200, "draft_vocab_size": 200}, "is 200 and the target's is 128"),
+        ({"mask_token_id": 128}, {}, "mask_token_id 128 is outside the target's 128 ids"),
         ({"attention_mode": "mla"}, {}, "MLA"),
         ({}, {"intermediate_size": 64}, r"down_proj.weight has shape \[64, 128\]"),
     ],

@@ -12,7 +12,7 @@ from dflash_plugin.engine.draft.block import BlockBuffers
 from dflash_plugin.engine.draft.head import DraftHead
 
 
-def _count_candidates(spec: DraftSpec, options: Options) -> int:
+def _count_candidates(spec: DraftSpec, options: Options, head_rows: int) -> int:
     """The tokens that are kept at each depth."""
     if spec.dflash2:
         return spec.dflash2.selector_top_k
@@ -20,7 +20,7 @@ def _count_candidates(spec: DraftSpec, options: Options) -> int:
         count = min(options.tree_nodes, 16 if options.tree_nodes < 64 else 32)
     else:
         count = 8 if options.lookup else 1
-    return min(count, spec.draft_vocab_size)
+    return min(count, head_rows)
 
 
 class Chooser:
@@ -39,9 +39,10 @@ class Chooser:
         self._block = block
         self._trees = trees
         self._texts = texts
-        self._selector = speculator.model.model.candidate_selector
-        count = _count_candidates(speculator.model.spec, options)
-        self.head = DraftHead(speculator.model, options.draft_head, count)
+        draft = speculator.model
+        self._selector = draft.model.candidate_selector
+        count = _count_candidates(draft.spec, options, draft.count_head_rows())
+        self.head = DraftHead(draft, options.draft_head, count)
         self.builder = None
         if options.builds_trees:
             self.builder = TreeBuilder(trees, texts, options, count, self._selector is not None)

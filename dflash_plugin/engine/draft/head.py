@@ -29,14 +29,16 @@ class DraftHead:
         self._count = count
         head = draft.lm_head
         self._first_id = head.shard_indices.org_vocab_start_index
-        self._columns = head.shard_indices.num_org_elements
+        self._head_rows = draft.count_head_rows()
+        usable = max(self._head_rows - self._first_id, 0)
+        self._columns = min(head.shard_indices.num_org_elements, usable)
         self.shortlist = None
         is_listable = (
             type(head.quant_method) is UnquantizedEmbeddingMethod and draft.target_ids is None
         )
         if kind == "shortlist" and is_listable and self._columns >= count:
             self.shortlist = self.shortlist_class(
-                head.weight, self._first_id, self._columns, draft.spec.vocab_size
+                head.weight, self._first_id, self._columns, draft.vocab_size
             )
         elif kind == "shortlist":
             logger.info(
@@ -84,7 +86,7 @@ class DraftHead:
         totals = None
         if own.totals is not None:
             totals = shard_totals[:, :: self._count].logsumexp(1, keepdim=True)
-        best_ids = ids.gather(1, order).long().clamp(max=self._draft.spec.vocab_size - 1)
+        best_ids = ids.gather(1, order).long().clamp(max=self._head_rows - 1)
         return Ranking(values.gather(1, order), best_ids, totals)
 
     def candidates(

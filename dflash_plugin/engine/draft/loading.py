@@ -51,7 +51,7 @@ def require_weights(config: VllmConfig) -> None:
     if "://" in model or get_draft_load_config(config).load_format == "dummy":
         return
     folder = source.local_path(model)
-    if folder and not any(p.suffix in (".safetensors", ".bin", ".pt") for p in folder.iterdir()):
+    if folder and not source.has_weights(folder):
         raise DraftError(f"{folder} has no model.safetensors. Fetch the draft again.")
 
 
@@ -64,7 +64,7 @@ def load_draft(config: VllmConfig, target: Any) -> DFlashDraft:
     language = target.get_language_model() if hasattr(target, "get_language_model") else target
     owners = (getattr(language, "model", language), language, target)
     draft.embed_tokens = _shared(draft.embed_tokens, owners, ("embed_tokens", "embedding"))
-    if not draft.spec.keeps_own_head:
+    if draft.lm_head is None or not draft.spec.keeps_own_head:
         draft.lm_head = _shared(draft.lm_head, owners, ("lm_head",))
     return draft
 

@@ -13,16 +13,24 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
-from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.engine.config import draft_of, layers_of, options_of
 from dflash_plugin.engine.draft.model.dflash2 import BlockConv, Selector
+from dflash_plugin.engine.draft.model.rotary import make_rotary
 
 
 class BlockAttention(nn.Module):
-    def __init__(self, config: VllmConfig, spec: DraftSpec, layer: Layer, prefix: str) -> None:
+    def __init__(
+        self,
+        config: VllmConfig,
+        spec: DraftSpec,
+        layer: Layer,
+        rotary: RotaryEmbedding,
+        prefix: str,
+    ) -> None:
         super().__init__()
         self.causal = layer.causal
         self.head_size = spec.head_size
@@ -42,7 +50,7 @@ class BlockAttention(nn.Module):
         self.heads, self.kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads
         self.q_norm = RMSNorm(spec.head_size, spec.eps)
         self.k_norm = RMSNorm(spec.head_size, spec.eps)
-        self.rotary_emb = get_rope(spec.head_size, spec.max_positions, spec.neox, dict(spec.rope))
+        self.rotary_emb = rotary
         self.attention_sink_bias = make_attention_sink(self.heads) if spec.sinks else None
         self.attn = Attention(
             self.heads,
@@ -84,10 +92,17 @@ class GatedMLP(nn.Module):
 
 
 class DraftLayer(nn.Module):
-    def __init__(self, config: VllmConfig, spec: DraftSpec, layer: Layer, prefix: str) -> None:
+    def __init__(
+        self,
+        config: VllmConfig,
+        spec: DraftSpec,
+        layer: Layer,
+        rotary: RotaryEmbedding,
+        prefix: str,
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps)
-        self.self_attn = BlockAttention(config, spec, layer, f"{prefix}.self_attn")
+        self.self_attn = BlockAttention(config, spec, layer, rotary, f"{prefix}.self_attn")
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps)
         self.mlp = GatedMLP(config, spec, f"{prefix}.mlp")
         block = config.speculative_config.speculator_config.num_query_tokens
@@ -126,8 +141,11 @@ class Backbone(nn.Module):
         super().__init__()
         spec = draft_of(vllm_config.speculative_config)
         layers = layers_of(spec, options_of(vllm_config.speculative_config))
+        target = vllm_config.model_config
+        block = vllm_config.speculative_config.speculator_config.num_query_tokens
+        rotary = make_rotary(spec, target.max_model_len + block)
         self.layers = nn.ModuleList(
-            DraftLayer(vllm_config, spec, layer, f"{prefix}.layers.{index}")
+            DraftLayer(vllm_config, spec, layer, rotary, f"{prefix}.layers.{index}")
             for index, layer in enumerate(layers, first_layer)
         )
         self.norm = RMSNorm(spec.hidden_size, spec.eps)
@@ -143,7 +161,10 @@ class Backbone(nn.Module):
         self.candidate_selector: Selector | None = None
         if spec.dflash2:
             self.candidate_selector = Selector(
-                spec.hidden_size, spec.vocab_size, spec.dflash2, f"{prefix}.candidate_selector"
+                spec.hidden_size,
+                target.get_vocab_size(),
+                spec.dflash2,
+                f"{prefix}.candidate_selector",
             )
 
     def forward(self, embeddings: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """The class that vLLM loads: the backbone, with its embedding, head and context projection."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -21,8 +23,9 @@ from vllm.model_executor.models.utils import (
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_file
 
 from dflash_plugin.checkpoint import source
+from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.checkpoint.stored import read_mask_embedding
-from dflash_plugin.checkpoint.tensors import TensorCheck, canonical_name
+from dflash_plugin.checkpoint.tensors import ServingCheck, canonical_name
 from dflash_plugin.engine import upstream
 from dflash_plugin.engine.config import PluginConfig, draft_of
 from dflash_plugin.engine.draft.model.backbone import Backbone, BlockAttention
@@ -35,7 +38,16 @@ _STACKED = WeightsMapper(
 )
 
 
+def _with_rows(table: torch.Tensor, count: int) -> torch.Tensor:
+    """Cut short, or filled up with zeros."""
+    if len(table) >= count:
+        return table[:count]
+    return F.pad(table, (0, 0, 0, count - len(table)))
+
+
 class DFlashDraft(nn.Module):
+    """It reads and proposes the target's ids, whatever its checkpoint's `vocab_size`."""
+
     speculator_config_class = PluginConfig
     packed_modules_mapping: ClassVar = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
@@ -45,9 +57,12 @@ class DFlashDraft(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         speculative = vllm_config.speculative_config
-        self.spec = spec = draft_of(speculative)
+        self._stored_spec = spec = draft_of(speculative)
         self.config = speculative.draft_model_config.hf_config
         self._source = speculative.draft_model_config
+        self.vocab_size = speculative.target_model_config.get_vocab_size()
+        # A mask beyond the target's ids is embedded by its place, so any id can stand for it.
+        self.spec = spec if spec.mask_id < self.vocab_size else replace(spec, mask_id=0)
         self._quant_config = vllm_config.quant_config
         self._block = speculative.speculator_config.num_query_tokens
         first_layer = speculative.target_model_config.get_total_num_hidden_layers()
@@ -58,14 +73,17 @@ class DFlashDraft(nn.Module):
 
         # These two are the target's unless the checkpoint turns out to have its own.
         self.embed_tokens: VocabParallelEmbedding = None
-        is_reduced = spec.draft_vocab_size < spec.vocab_size
-        self.lm_head: ParallelLMHead = self._own_head() if is_reduced else None
-        self.target_ids = torch.arange(spec.draft_vocab_size) if is_reduced else None
+        self.lm_head: ParallelLMHead = None
+        self.target_ids: torch.Tensor | None = None  # Of the head's rows, if not the first ids.
+        is_reduced = spec.draft_vocab_size < min(spec.vocab_size, self.vocab_size)
+        if is_reduced and vllm_config.load_config.load_format == "dummy":  # No tensor will say so.
+            self.lm_head = self._own_head()
+            self.target_ids = torch.arange(spec.draft_vocab_size)
         self.mask_embedding: torch.Tensor | None = None
         # vLLM caps, then scales.
         cap = spec.softcap / spec.logit_scale if spec.softcap else None
         self.logits_processor = LogitsProcessor(
-            spec.draft_vocab_size, None, spec.logit_scale, soft_cap=cap
+            max(self.vocab_size, spec.draft_vocab_size), None, spec.logit_scale, soft_cap=cap
         )
 
         self.key_norms = torch.empty(len(spec.layers), spec.head_size)
@@ -88,38 +106,63 @@ class DFlashDraft(nn.Module):
         outer: dict[str, torch.Tensor] = {}
 
         def of_backbone() -> Iterator[tuple[str, torch.Tensor]]:
-            check = None if self._quant_config else TensorCheck(self.spec, self._source.model)
+            check = None if self._quant_config else ServingCheck(self.spec, self._source.model)
             for stored, tensor in weights:
                 if name := canonical_name(stored):
                     if check:
                         check.add(name, tuple(tensor.shape))
                     if name.startswith(("embed_tokens.", "lm_head.", "d2t")):
                         outer[name] = tensor.clone()  # A loader may reuse its buffer.
+                    elif name.endswith("_codebook"):
+                        yield name, _with_rows(tensor, self.vocab_size)
                     else:
                         yield name, tensor
             if check:
                 check.finish()
 
         AutoWeightsLoader(self.model).load_weights(of_backbone(), mapper=_STACKED)
+        self._load_mask_embedding(outer.get("embed_tokens.weight"))
         offsets = outer.pop("d2t", None)
-        if offsets is not None and self.target_ids is not None:
-            self.target_ids.copy_(offsets.cpu() + torch.arange(len(offsets)))
-        if self.lm_head is None and any(name.startswith("lm_head.") for name in outer):
-            self.lm_head = self._own_head()
-        if self.embed_tokens is None and "embed_tokens.weight" in outer:
-            with self.device:
-                sizes = (self.spec.vocab_size, self.spec.hidden_size)
-                self.embed_tokens = VocabParallelEmbedding(
-                    *sizes, self.dtype, prefix="embed_tokens"
-                )
+        if any(name.startswith("lm_head.") for name in outer):
+            self._prepare_head(offsets)
+        if (table := outer.get("embed_tokens.weight")) is not None:
+            outer["embed_tokens.weight"] = _with_rows(table, self.vocab_size)
+            self._prepare_embedding()
         AutoWeightsLoader(self).load_weights(outer.items())
-        self._load_mask_embedding()
 
-    def _load_mask_embedding(self) -> None:
-        model, revision = self._source.model, self._source.revision
+    def _prepare_head(self, offsets: torch.Tensor | None) -> None:
+        if self.lm_head is None:
+            self.lm_head = self._own_head()
+        if offsets is None or (self.target_ids is None and not offsets.any()):
+            return
+        ids = offsets.cpu().long() + torch.arange(len(offsets), device="cpu")
+        if self.target_ids is None:  # On a reload it keeps its address, which graphs hold.
+            self.target_ids = torch.empty_like(ids, device=self.device)
+        self.target_ids.copy_(ids.clamp(0, self.vocab_size - 1))
+
+    def _prepare_embedding(self) -> None:
+        if self.embed_tokens is None:
+            with self.device:
+                self.embed_tokens = VocabParallelEmbedding(
+                    self.vocab_size, self.spec.hidden_size, self.dtype, prefix="embed_tokens"
+                )
+
+    def _load_mask_embedding(self, own_table: torch.Tensor | None) -> None:
+        model, revision, spec = self._source.model, self._source.revision, self._stored_spec
         if get_hf_file_bytes(source.MASK_EMBEDDING, model, revision) is not None:  # Downloads it.
             path = Path(try_get_local_file(model, source.MASK_EMBEDDING, revision))
-            self.mask_embedding = read_mask_embedding(path, self.spec).to(self.device, self.dtype)
+            row = read_mask_embedding(path, spec)
+        elif spec.mask_id < self.vocab_size:
+            return
+        elif own_table is not None and spec.mask_id < len(own_table):
+            row = own_table[spec.mask_id].clone()
+        else:
+            raise DraftError(
+                f"{model}: mask_token_id {spec.mask_id} is outside the target's {self.vocab_size} "
+                "ids, and the draft has no embedding for it. Use a draft that was trained for this "
+                "target."
+            )
+        self.mask_embedding = row.to(self.device, self.dtype)
 
     @torch.no_grad()
     def process_weights_after_loading(self) -> None:
@@ -156,7 +199,16 @@ class DFlashDraft(nn.Module):
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """Over the target's whole vocabulary. Only sampled drafts need that."""
         logits = self.logits_processor(self.lm_head, hidden_states.to(self.lm_head.params_dtype))
-        if self.target_ids is None:
-            return logits
-        spread = logits.new_full((len(logits), self.spec.vocab_size), -torch.inf)
-        return spread.index_copy_(1, self.target_ids, logits)
+        if self.target_ids is not None:
+            spread = logits.new_full((len(logits), self.vocab_size), -torch.inf)
+            return spread.index_copy_(1, self.target_ids, logits[:, : len(self.target_ids)])
+        count = self.count_head_rows()
+        if count < self.vocab_size:
+            return F.pad(logits[:, :count], (0, self.vocab_size - count), value=-torch.inf)
+        return logits[:, :count]
+
+    def count_head_rows(self) -> int:
+        """Those that stand for an id of the target's."""
+        if self.target_ids is not None:
+            return len(self.target_ids)
+        return min(self.lm_head.org_vocab_size, self.vocab_size)
