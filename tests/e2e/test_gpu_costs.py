@@ -124,7 +124,10 @@ def test_the_heads_peak_memory_at_qwen3_8bs_shapes_and_1024_requests(kind, monke
         tp_size=1,
     )
     spec = SimpleNamespace(vocab_size=vocabulary, logit_scale=1, softcap=None)
-    head = DraftHead(SimpleNamespace(lm_head=lm_head, spec=spec, target_ids=None), kind, 16)
+    sizes = {"vocab_size": spec.vocab_size, "count_head_rows": lambda: spec.vocab_size}
+    head = DraftHead(
+        SimpleNamespace(lm_head=lm_head, spec=spec, target_ids=None, **sizes), kind, 16
+    )
     hidden = torch.empty(rows, width, dtype=torch.bfloat16, device="meta")
     with PeakMemory() as peak:
         ids, _ = head.candidates(hidden, as_log_probs=True)
