@@ -1,8 +1,6 @@
 """Reads a whole draft into memory, and writes one in the z-lab layout."""
 
-import fcntl
 import json
-import os
 import pickle
 import shutil
 from collections.abc import Mapping
@@ -60,48 +58,13 @@ def read_safetensors(model: str, revision: str | None = None) -> StoredDraft:
     return StoredDraft(spec, tensors, others, embedding)
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    if not overwrite:
-        raise DraftError(f"{folder} exists. Choose another folder, or pass --overwrite.")
-    kept = {".json", ".safetensors", ".pt", ".md"}
-    is_draft = (folder / source.CONFIG).is_file() and all(
-        p.suffix in kept for p in folder.iterdir()
-    )
-    if not is_draft:
-        raise DraftError(f"{folder} holds more than a draft, so it is kept. Choose another folder.")
-
-
-def staging_folder(folder: Path) -> Path:
-    """Its name is fixed, so that the next try can clear what a kill left."""
-    return folder.with_name(f".{folder.name}.partial")
-
-
-def write_draft(draft: StoredDraft, folder: Path, overwrite: bool = False) -> None:
-    """`folder` appears whole or not at all."""
-    folder = folder.resolve()
-    check_destination(folder, overwrite)
-    work = staging_folder(folder)
-    work.mkdir(parents=True, exist_ok=True)
-    new, old, lock = work / "new", work / "old", os.open(work, os.O_RDONLY)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    try:
-        shutil.rmtree(new, ignore_errors=True)
-        new.mkdir()
-        dtype = str(draft.tensors["norm.weight"].dtype).removeprefix("torch.")
-        config = json.dumps({**draft.spec.to_config(), "dtype": dtype}, indent=2, sort_keys=True)
-        tensors = {name: tensor.contiguous() for name, tensor in draft.tensors.items()}
-        save_file(tensors, new / "model.safetensors", metadata={"format": "pt"})
-        for name, content in {**draft.files, source.CONFIG: (config + "\n").encode()}.items():
-            (new / name).write_bytes(content)
-        shutil.copymode(new / source.CONFIG, new / "model.safetensors")  # It is made private.
-        if overwrite and folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        new.rename(folder)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(work, ignore_errors=True)
-        os.close(lock)
+def write_draft(draft: StoredDraft, folder: Path) -> None:
+    """Into a folder that does not exist yet."""
+    folder.mkdir(parents=True)
+    dtype = str(draft.tensors["norm.weight"].dtype).removeprefix("torch.")
+    config = json.dumps({**draft.spec.to_config(), "dtype": dtype}, indent=2, sort_keys=True)
+    tensors = {name: tensor.contiguous() for name, tensor in draft.tensors.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    for name, content in {**draft.files, source.CONFIG: (config + "\n").encode()}.items():
+        (folder / name).write_bytes(content)
+    shutil.copymode(folder / source.CONFIG, folder / "model.safetensors")  # It is made private.

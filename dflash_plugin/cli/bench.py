@@ -37,8 +37,6 @@ def _variant(text: str) -> tuple[str, dict[str, Any]]:
     name, equals, settings = text.partition("=")
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=JSON")
-    if name == "plain":
-        raise argparse.ArgumentTypeError("'plain' names decoding with no draft. Use another NAME.")
     changes = speculative_settings(settings)
     if changes.get("speculator_options") is not None and not _is_plugin(name):
         raise argparse.ArgumentTypeError(
@@ -77,9 +75,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_names(arguments: argparse.Namespace) -> None:
     added = [name for name, _ in arguments.add]
-    for name in added:
-        if added.count(name) > 1:
-            raise UsageError(f"--add names {name!r} twice. Give each system its own NAME.")
     names = dict.fromkeys([*_STANDARD, *added])
     if unknown := set(arguments.skip) - set(names):
         raise UsageError(f"--skip names {min(unknown)!r}; the systems are {', '.join(names)}.")

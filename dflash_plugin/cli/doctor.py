@@ -16,7 +16,7 @@ from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import read_target
 from dflash_plugin.cli.arguments import positive
-from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.compatibility import vllm_fault
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
 from dflash_plugin.drafting.options import MAX_NODES
@@ -40,13 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.target and not arguments.draft:
-        raise CommandError("Give both TARGET and DRAFT, or neither.")
+        raise UsageError("Give both TARGET and DRAFT, or neither.")
     findings = list(_install(arguments.require_gpu, arguments.run_kernels))
     if arguments.draft:
         findings += pair_findings(
-            arguments.target, arguments.draft, arguments.num_speculative_tokens,
-            arguments.tensor_parallel_size, arguments.dtype, arguments.revision,
-        )  # fmt: skip
+            arguments.target,
+            arguments.draft,
+            depth=arguments.num_speculative_tokens,
+            ranks=arguments.tensor_parallel_size,
+            dtype=arguments.dtype,
+            revision=arguments.revision,
+        )
     will_serve = all(finding.level != "error" for finding in findings)
     if arguments.json:
         print(

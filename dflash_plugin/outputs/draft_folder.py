@@ -97,5 +97,5 @@ class DraftFolder:
         old = self._staging / "old"
         if old.exists() and not self.path.exists():
             old.rename(self.path)
-        for name in ("new", ".new.partial", "old"):  # `write_draft` makes the second.
+        for name in ("new", "old"):
             shutil.rmtree(self._staging / name, ignore_errors=True)

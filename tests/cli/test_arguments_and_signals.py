@@ -44,8 +44,6 @@ def test_version(capsys):
         (["--add", 'x={"model":null}'], "has no draft"),
         (["--add", 'ngram 2={"speculator_options":{}}'], "takes no speculator_options"),
         (["--add", 'built-in={"speculator_options":{}}'], "takes no speculator_options"),
-        (["--add", "x={}", "--add", "x={}"], "names 'x' twice"),
-        (["--add", "plain={}"], "Use another NAME"),
         (["--skip", "plane"], "the systems are plain, ngram"),
         (["--skip", "plain", "ngram", "built-in", "plugin"], "leaves nothing to run"),
     ],
