@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
@@ -25,6 +26,7 @@ from dflash_plugin.engine.slots import is_recurrent
 
 _USUAL_CACHE_BYTES = 2 << 30
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
+_MAX_EARLY_TAPES = 32
 _FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
 
 
@@ -82,6 +84,8 @@ class CpuWorker(CPUWorker):
         is_ours = isinstance(runner, TreeRunner)
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             replay_model(runner.model, runner.decode_query_len, self._on_record, self._patience)
+            if is_ours and runner.speculator.options.budget == "auto":
+                self._record_lone_steps()
         if is_ours:
             proposer = runner.speculator
             proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
@@ -91,6 +95,18 @@ class CpuWorker(CPUWorker):
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
                 replay_model(draft, runner.decode_query_len, self._on_record)
+
+    def _record_lone_steps(self) -> None:
+        """The budget gives a request any number of rows, and the first would wait for each tape."""
+        runner = self.model_runner
+        if self.parallel_config.data_parallel_size > 1:  # No rank runs a dummy alone.
+            return
+        for rows in range(1, min(runner.decode_query_len, _MAX_EARLY_TAPES) + 1):
+            step = SchedulerOutput.make_empty()
+            step.num_scheduled_tokens = {"_tape_": rows}
+            step.total_num_scheduled_tokens = rows
+            runner.execute_model(step, dummy_run=True)
+        runner.execute_model_state = None
 
     def _on_record(self) -> None:
         if isinstance(self.model_runner, TreeRunner):
@@ -126,6 +142,7 @@ class CpuWorker(CPUWorker):
     def _should_warm_up_model(self) -> bool:
         return False
 
+    @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
         runner = self.model_runner
