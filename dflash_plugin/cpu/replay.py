@@ -28,16 +28,16 @@ def _say_no_replay(reason: str) -> None:
     logger.info("dflash-plugin runs a model without replay, which is slower: %s.", reason)
 
 
-def _describe(argument: Any) -> Any:
+def describe(argument: Any) -> Any:
     """What a tape has baked in: where a tensor lies, or the value of anything else."""
     if isinstance(argument, torch.Tensor):
         return (argument.data_ptr(), argument.shape, argument.stride())
     if isinstance(argument, IntermediateTensors):
-        return _describe(argument.tensors)
+        return describe(argument.tensors)
     if isinstance(argument, dict):
-        return {name: _describe(each) for name, each in argument.items()}
+        return {name: describe(each) for name, each in argument.items()}
     if isinstance(argument, (list, tuple)):
-        return [_describe(each) for each in argument]
+        return [describe(each) for each in argument]
     return argument
 
 
@@ -61,11 +61,11 @@ class Replayed:
         patience: Callable[[Any], int] = lambda _: 0,  # A new key's calls before one is recorded.
         read_state: Callable[[], dict[str, Any]] = dict,  # What a call must leave as it was.
     ) -> None:
-        self._function = function
+        self.function = function
         self._key_of = key_of
         self._on_record = on_record
         self._patience = patience
-        self._read_state = read_state
+        self.read_state = read_state
         self._recordings: dict[Hashable, _Recording] = {}  # The most recently used is last.
         self._misses: Counter[Hashable] = Counter()
         self._is_on = True
@@ -75,38 +75,38 @@ class Replayed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key = self._key_of(*args, **kwargs) if self._is_on else None
         if key is None:
-            return self._function(*args, **kwargs)
+            return self.function(*args, **kwargs)
         if key not in self._recordings:
             if self._misses[key] >= self._patience(key):
                 return self._record(key, args, kwargs)
             if len(self._misses) > 8 * _MAX_TAPES:
                 self._misses.clear()
             self._misses[key] += 1
-            return self._function(*args, **kwargs)
+            return self.function(*args, **kwargs)
 
         recording = self._recordings[key] = self._recordings.pop(key)
-        if recording.arguments != _describe((args, kwargs)):
-            return self._function(*args, **kwargs)
+        if recording.arguments != describe((args, kwargs)):
+            return self.function(*args, **kwargs)
         recording.tape.replay()
         if recording.result is None:
             return None
         if not self._is_checked:
             return self._check(recording.result, args, kwargs)
-        return _with_new_containers(recording.result)
+        return with_new_containers(recording.result)
 
     def _record(self, key: Hashable, args: Any, kwargs: Any) -> Any:
         self._on_record()
         del self._misses[key]
         tape = Tape()
-        before = self._read_state()
+        before = self.read_state()
         try:
             with tape.record():
-                result = self._function(*args, **kwargs)
+                result = self.function(*args, **kwargs)
         except Unrecordable as why:
             self._turn_off(str(why))
-            return self._function(*args, **kwargs)
+            return self.function(*args, **kwargs)
 
-        after = self._read_state()
+        after = self.read_state()
         if after != before:
             self._recordings.clear()
             if self._has_changed_state:  # The first time may only have filled a cache.
@@ -116,14 +116,14 @@ class Replayed:
             return result
         if len(self._recordings) == _MAX_TAPES:
             del self._recordings[next(iter(self._recordings))]
-        self._recordings[key] = _Recording(tape, _describe((args, kwargs)), result)
-        return _with_new_containers(result)
+        self._recordings[key] = _Recording(tape, describe((args, kwargs)), result)
+        return with_new_containers(result)
 
     def _check(self, replayed: Any, args: Any, kwargs: Any) -> Any:
         """A model may do work that a tape cannot see, so hold the first replay to a real run."""
         self._on_record()
         self._is_checked = True
-        result = self._function(*args, **kwargs)
+        result = self.function(*args, **kwargs)
         if not all(map(torch.equal, tree_leaves(replayed), tree_leaves(result))):
             self._turn_off("a replay differed from a real run")
         return result
@@ -134,7 +134,7 @@ class Replayed:
         self._recordings.clear()
 
 
-def _with_new_containers(result: Any) -> Any:
+def with_new_containers(result: Any) -> Any:
     """The caller may change the lists that it is given."""
     return tree_map(lambda leaf: leaf, result)
 
@@ -179,10 +179,12 @@ def replay_model(
     longest_verified: int,
     on_record: Callable[[], None],
     patience: Callable[[StepShape], int] = lambda _: 0,
-) -> None:
+) -> nn.Module | None:
+    """Returns the part of it whose `forward` is now a `Replayed`."""
     part = find_traced_part(model)
     if part is None:
-        return _say_no_replay(f"vLLM does not trace {type(model).__name__} in one piece")
+        _say_no_replay(f"vLLM does not trace {type(model).__name__} in one piece")
+        return None
     part.forward = Replayed(
         part.forward,
         key_of=partial(_shape_of_step, longest_verified),
@@ -190,3 +192,4 @@ def replay_model(
         patience=patience,
         read_state=partial(read_host_state, model),
     )
+    return part

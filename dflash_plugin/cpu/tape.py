@@ -23,6 +23,7 @@ _WITH_OUT = {"cat", "stack", "index_select", "sum"}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Step = Callable[[], object]
+Resize = Callable[[int, int], Step]  # From the rows that were recorded to the rows that are wanted.
 
 _recording: "Tape | None" = None
 
@@ -46,7 +47,7 @@ def _storage(tensor: torch.Tensor) -> int:
 _IDLE = _users(torch.empty(1))
 
 
-class _Arena:
+class Arena:
     """Temporaries, used again once the recorded code drops them, so that they stay in cache."""
 
     def __init__(self) -> None:
@@ -66,22 +67,30 @@ class _Arena:
     def holds(self, tensor: torch.Tensor) -> bool:
         return _storage(tensor) in self._twins
 
+    def unseen_alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One that does not keep a temporary from being used again."""
+        if not self.holds(tensor):
+            return aten.alias(tensor)
+        memory = self._twins[_storage(tensor)].view(tensor.dtype)
+        return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-_arena = _Arena()
+
+_shared_arena = Arena()
 
 
 def is_recording() -> bool:
     return _recording is not None
 
 
-def launch(step: Step, args: Sequence[object]) -> None:
+def launch(step: Step, args: Sequence[object], resize: Resize | None = None) -> None:
     """Run work that PyTorch's dispatcher does not see, and record it if a tape is recording."""
     if (tape := _recording) is None:
         step()
         return
-    with paused():
-        step()
-    tape.add(step, args)
+    if not tape.is_dry:
+        with paused():
+            step()
+    tape.add(step, args, resize)
 
 
 @contextmanager
@@ -114,7 +123,7 @@ def _rerun(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> None
         output.copy_(result)
 
 
-def _step_of(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Step:
+def step_of(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Step:
     """The quickest call that writes `op`'s results to `outputs`, or that does it in place."""
     if not outputs:
         return partial(op, *args, **kwargs)
@@ -139,8 +148,11 @@ class _NoExports(TorchFunctionMode):
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self) -> None:
+    is_dry = False
+
+    def __init__(self, arena: Arena = _shared_arena) -> None:
         super().__init__()
+        self._arena = arena
         self._steps: list[Step] = []
         self._alive: list[object] = []
 
@@ -153,15 +165,20 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             step()
 
-    def add(self, step: Step, uses: Sequence[object]) -> None:
+    def add(self, step: Step, uses: Sequence[object] = (), resize: Resize | None = None) -> None:
         self._steps.append(step)
         self._alive += [
-            x.untyped_storage() for x in uses if isinstance(x, torch.Tensor) and not _arena.holds(x)
+            x.untyped_storage()
+            for x in uses
+            if isinstance(x, torch.Tensor) and not self._arena.holds(x)
         ]
+
+    def _placed(self, output: torch.Tensor) -> torch.Tensor:
+        return output
 
     def _add_operation(self, op: Any, operands: Any) -> None:
         # Aliases pin the memory and the shapes as they are now.
-        self._steps.append(_step_of(op, *tree_map_only(torch.Tensor, aten.alias, operands)))
+        self._steps.append(step_of(op, *tree_map_only(torch.Tensor, aten.alias, operands)))
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -170,7 +187,7 @@ class Tape(TorchDispatchMode):
             and kwargs.get("dtype")
             and not kwargs.get("memory_format")
         ):
-            return _arena.empty(args[0], kwargs["dtype"])
+            return self._arena.empty(args[0], kwargs["dtype"])
         if _reads_on_host(op, args):
             raise HostRead(f"{op} needs a tensor's value on the host")
         with _recording_on(None):  # A custom operator is replayed whole.
@@ -180,6 +197,8 @@ class Tape(TorchDispatchMode):
         inputs = {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if any(_storage(x) not in inputs for x in outputs):
+            if isinstance(result, torch.Tensor):
+                outputs = [result := self._placed(result)]
             self._add_operation(op, (args, kwargs, outputs))
         elif op._schema.is_mutable:
             self._add_operation(op, (args, kwargs, []))

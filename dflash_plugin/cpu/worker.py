@@ -19,6 +19,8 @@ from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
 from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model, replayed_on_rows
+from dflash_plugin.cpu.shrinking import PRIMES
+from dflash_plugin.cpu.target_replay import ReplayedTarget
 from dflash_plugin.engine.config import PluginConfig
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner import TreeRunner
@@ -26,7 +28,6 @@ from dflash_plugin.engine.slots import is_recurrent
 
 _USUAL_CACHE_BYTES = 2 << 30
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
-_MAX_EARLY_TAPES = 32
 _FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
 
 
@@ -83,9 +84,7 @@ class CpuWorker(CPUWorker):
         runner, config = self.model_runner, self.model_config
         is_ours = isinstance(runner, TreeRunner)
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
-            replay_model(runner.model, runner.decode_query_len, self._on_record, self._patience)
-            if is_ours and runner.speculator.options.budget == "auto":
-                self._record_lone_steps()
+            self._replay_target()
         if is_ours:
             proposer = runner.speculator
             proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
@@ -96,17 +95,27 @@ class CpuWorker(CPUWorker):
             if draft is not None:
                 replay_model(draft, runner.decode_query_len, self._on_record)
 
-    def _record_lone_steps(self) -> None:
-        """The budget gives a request any number of rows, and the first would wait for each tape."""
-        runner = self.model_runner
-        if self.parallel_config.data_parallel_size > 1:  # No rank runs a dummy alone.
+    def _replay_target(self) -> None:
+        runner, lone_rows = self.model_runner, self.model_runner.decode_query_len
+        part = replay_model(runner.model, lone_rows, self._on_record, self._patience)
+        rows = next((n for n in PRIMES if n <= runner.max_num_tokens), None)
+        runs_dummies_alone = self.parallel_config.data_parallel_size == 1
+        if part is None or rows is None or not runs_dummies_alone:
             return
-        for rows in range(1, min(runner.decode_query_len, _MAX_EARLY_TAPES) + 1):
-            step = SchedulerOutput.make_empty()
-            step.num_scheduled_tokens = {"_tape_": rows}
-            step.total_num_scheduled_tokens = rows
-            runner.execute_model(step, dummy_run=True)
+        by_shape: Any = part.forward
+        lengths = (1, lone_rows) if getattr(runner, "tree_layers", None) else ()
+        part.forward = ReplayedTarget(by_shape, rows, lengths, self._on_record)
+        self._run_dummy(1)  # What a model makes on first use must not be on a tape.
+        self._run_dummy(rows)
+
+    def _run_dummy(self, rows: int) -> None:
+        """The target alone. vLLM's own dummy run would also sample and draft."""
+        runner, step = self.model_runner, SchedulerOutput.make_empty()
+        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"dummy": rows}, rows
+        runner.kv_connector.set_disabled(True)
+        runner.execute_model(step, dummy_run=True)
         runner.execute_model_state = None
+        runner.kv_connector.set_disabled(False)
 
     def _on_record(self) -> None:
         if isinstance(self.model_runner, TreeRunner):
@@ -142,7 +151,6 @@ class CpuWorker(CPUWorker):
     def _should_warm_up_model(self) -> bool:
         return False
 
-    @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
         runner = self.model_runner

@@ -12,8 +12,11 @@ from vllm.sequence import IntermediateTensors
 
 from dflash_plugin.cpu import activation
 from dflash_plugin.cpu.host_work import read_host_state
+from dflash_plugin.cpu.native import layers
+from dflash_plugin.cpu.native.fixed_point import pack
 from dflash_plugin.cpu.replay import Replayed
-from dflash_plugin.cpu.tape import HostRead, Tape
+from dflash_plugin.cpu.shrinking import ShrinkingTape
+from dflash_plugin.cpu.tape import Arena, HostRead, Tape, Unrecordable
 
 
 @pytest.mark.parametrize(
@@ -63,6 +66,43 @@ def test_replay_turns_itself_off_for_a_model_that_it_would_get_wrong():
     x, calls = torch.ones(2), iter(range(1, 9))
     replayed = Replayed(lambda: x * next(calls), lambda: "key", lambda: None)
     assert [replayed()[0].item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_one_tape_serves_fewer_rows_and_leaves_the_others_alone():
+    torch.manual_seed(0)
+    x, scale = torch.randn(61, 40).bfloat16(), torch.randn(40).bfloat16()
+    linear, kept = pack(torch.randn(80, 40).bfloat16()), torch.zeros(61, 40)
+
+    def model(x):
+        for _ in range(4):
+            x = x + layers.silu_and_mul(linear(layers.rms_norm(x[None], scale, 1e-5)))[0]
+        return x.float() - x.float().mean(0)  # Across rows, so a stale one would show.
+
+    tape = ShrinkingTape(61, Arena())
+    with tape.record():
+        kept.copy_(model(x))
+    for rows in (61, 1, 7, 40):
+        steps = tape.steps(rows)
+        x.normal_(), kept.zero_()
+        for step in steps:
+            step()
+        assert torch.equal(kept[:rows], model(x[:rows]))
+        assert not kept[rows:].any()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x + torch.arange(len(x))[:, None],
+        lambda x: x.flatten().sin(),
+        lambda x: layers.silu_and_mul(x.view(-1, 2)),
+    ],
+    ids=["counted", "merged", "merged in a kernel"],
+)
+def test_a_tape_refuses_to_shrink_rows_that_it_cannot_find(model):
+    x = torch.ones(61, 4)
+    with pytest.raises(Unrecordable), ShrinkingTape(61, Arena()).record():
+        model(x)
 
 
 class Counts(torch.nn.Module):

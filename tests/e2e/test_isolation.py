@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from dflash_plugin.cpu.activation import uses_native_kernels
-from dflash_plugin.cpu.replay import Replayed
+from dflash_plugin.cpu.target_replay import ReplayedTarget
 from tests.support.engine import TREES, dflash, engine, greedy
 from tests.support.oracles import assert_greedy
 from tests.support.pairs import tiny_pair
@@ -44,7 +44,7 @@ def test_an_image_leaves_nothing_behind_in_a_replayed_target(tmp_path):
             prompt = "a<|vision_start|><|image_pad|><|vision_end|>bc"
             e.generate([{"prompt": prompt, "multi_modal_data": {"image": picture}}], greedy(4))
         assert_greedy(pair.target, e.generate(prompts(9), greedy(16))[0])
-        assert isinstance(e.runner.model.language_model.model.forward, Replayed)
+        assert isinstance(e.runner.model.language_model.model.forward, ReplayedTarget)
         assert not e.said("which is slower")
 
 

@@ -6,6 +6,7 @@ from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
+    Rows,
     Vector,
     as_float32,
     exp,
@@ -103,7 +104,7 @@ def _absorb(
 def _attend(
     thread: int, threads: int, out: Floats, query: Floats, cache: Floats, page_table: Ints,
     starts: Ints, seq_lens: Ints, positions: Ints, visible: Ints, sinks: Floats, requests: int,
-    tokens: int, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
+    tokens: Rows, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
     query_stride: int, query_head_stride: int, page_size: int, page_stride: int, head_stride: int,
     token_stride: int, table_stride: int, width: int, window: int, causal: int, scale: float,
     value_scale: float, softcap: float,
@@ -292,7 +293,7 @@ def tree_attention(
 
 @Kernel
 def _write(
-    thread: int, threads: int, cache: Floats, key: Floats, value: Floats, slots: Ints, tokens: int,
+    thread: int, threads: int, cache: Floats, key: Floats, value: Floats, slots: Ints, tokens: Rows,
     heads: int, key_size: int, value_size: int, key_stride: int, key_head_stride: int,
     value_stride: int, value_head_stride: int, page_size: int, page_stride: int, head_stride: int,
     token_stride: int,
@@ -322,5 +323,5 @@ def write_cache(
     _write(
         cache, key, value, slots, min(key.shape[0], slots.shape[0]), *key.shape[1:], value.shape[2],
         *key.stride()[:2], *value.stride()[:2], cache.shape[2], *cache.stride()[:3],
-        is_small=len(key) <= 64,
+        serial_rows=64,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from dflash_kernels.paged import PagedCaches
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
+    Rows,
     fma,
     heap_floats,
     helper,
@@ -76,7 +77,7 @@ def context_inputs(
 @Kernel
 def _store_context(
     thread: int, threads: int, kv: Floats, key_norms: Floats, cos_sin: Floats, positions: Ints,
-    slots: Ints, table: Ints, eps: float, value_scale: float, neox: int, tokens: int, layers: int,
+    slots: Ints, table: Ints, eps: float, value_scale: float, neox: int, tokens: Rows, layers: int,
     heads: int, size: int, rotary: int, slots_stride: int,
 ) -> None:  # fmt: skip
     values = heap_floats(size)
@@ -107,7 +108,7 @@ def store_context(
     tokens, layers, _, heads, size = kv.shape
     _store_context(
         kv, key_norms, cos_sin, positions, slots, caches and caches.table, eps, value_scale, neox,
-        tokens, layers, heads, size, cos_sin.shape[1], slots.stride(0), is_small=tokens <= 32,
+        tokens, layers, heads, size, cos_sin.shape[1], slots.stride(0), serial_rows=32,
     )  # fmt: skip
 
 

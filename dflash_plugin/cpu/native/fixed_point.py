@@ -28,6 +28,7 @@ from dflash_plugin.cpu.native.lang import (
     I64,
     Floats,
     Ints,
+    Rows,
     as_float32,
     heap_floats,
     helper,
@@ -174,7 +175,7 @@ def _encode_rows(
 @Kernel
 def _fixed_matmul(
     thread: int, threads: int, out: Floats, x: Floats, scales: Floats, weights: Ints, bias: Floats,
-    rows: int, width: int, depth: int, x_stride: int, blocks: int, pairs: int,
+    rows: Rows, width: int, depth: int, x_stride: int, blocks: int, pairs: int,
 ) -> None:  # fmt: skip
     length = blocks * (pairs + 1)
     chunk = min(rows, max(_INPUT_WORDS // length // TILE_ROWS, 1) * TILE_ROWS)

@@ -37,6 +37,7 @@ _FLOAT_STORAGE = {FP8: I8, BF16: I16, FP16: I16, FP32: F32}
 
 Ints = Annotated[Any, "ints"]
 Floats = Annotated[Any, "floats"]
+Rows = Annotated[int, "rows"]
 Vector = Any
 
 helper: Callable[..., Any] = numba.njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)

@@ -1,8 +1,9 @@
 """Compiles and launches native kernels.
 
-A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. If the first two are
-`thread` and `threads`, it runs on every thread of PyTorch's own OpenMP team, so that the two never
-compete for cores.
+A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. One may be `Rows`: an int
+that a tape may lower, to run the kernel on its first rows alone. If the first two are `thread` and
+`threads`, it runs on every thread of PyTorch's own OpenMP team, so that the two never compete for
+cores.
 """
 
 import contextlib
@@ -79,7 +80,11 @@ class Kernel:
         self._threaded = parameters[0].name == "thread"
         parameters = parameters[2:] if self._threaded else parameters
         self.names = [parameter.name for parameter in parameters]
-        self._kinds = [parameter.annotation for parameter in parameters]
+        kinds = [parameter.annotation for parameter in parameters]
+        self._kinds = [int if kind is lang.Rows else kind for kind in kinds]
+        self._rows_at = None  # Among the packed values, of which a pointer takes two.
+        if lang.Rows in kinds:
+            self._rows_at = sum(1 + (kind in _TAGS) for kind in kinds[: kinds.index(lang.Rows)])
         self._tags = [_TAGS.get(kind) for kind in self._kinds]
         self._pack = struct.Struct("".join(_FORMATS[kind] for kind in self._kinds) + "0q").pack
 
@@ -95,13 +100,24 @@ class Kernel:
         kinds = [_LLVM_TYPES.get(kind, lang.F32) for kind in self._kinds]
         return _link_entry(self._compiled.address, kinds, self._threaded)
 
-    def __call__(self, *args: Any, is_small: bool = False) -> None:
-        """For a small launch, more threads would cost more than they save."""
+    def __call__(self, *args: Any, serial_rows: int = 0) -> None:
+        """Up to `serial_rows`, more threads would cost more than they save."""
         flat: list[float] = []
         for tags, arg in zip(self._tags, args, strict=True):
             if tags is None:
                 flat.append(arg)
             else:
                 flat += _ABSENT if arg is None else (arg.data_ptr(), tags[arg.dtype])
-        threads = torch.get_num_threads() if self._threaded and not is_small else 1
-        tape.launch(partial(_openmp.GOMP_parallel, self.entry, self._pack(*flat), threads, 0), args)
+        resize = None if self._rows_at is None else partial(self._resized, flat, serial_rows)
+        tape.launch(self._bound(flat, serial_rows), args, resize)
+
+    def _bound(self, flat: list[float], serial_rows: int) -> tape.Step:
+        is_few = self._rows_at is not None and flat[self._rows_at] <= serial_rows
+        threads = torch.get_num_threads() if self._threaded and not is_few else 1
+        return partial(_openmp.GOMP_parallel, self.entry, self._pack(*flat), threads, 0)
+
+    def _resized(self, flat: list[float], serial_rows: int, recorded: int, rows: int) -> tape.Step:
+        at = self._rows_at
+        if at is None or flat[at] != recorded:
+            raise tape.Unrecordable(f"the rows of {self._function.__name__} are not the step's")
+        return self._bound([*flat[:at], rows, *flat[at + 1 :]], serial_rows)

@@ -8,6 +8,7 @@ import torch
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
+    Rows,
     as_float32,
     exp,
     heap_floats,
@@ -20,6 +21,10 @@ from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.rows import WIDE, copy, dot, share
 
 _PARALLEL = 4096  # Elements, below which a second thread costs more than it saves.
+
+
+def _serial(rows: torch.Tensor) -> int:
+    return _PARALLEL * len(rows) // max(rows.numel(), 1)
 
 
 @helper
@@ -50,7 +55,7 @@ def rotate_head(x: Floats, cos_sin: Floats, half: int, neox: int) -> None:
 @Kernel
 def _rms_norm(
     thread: int, threads: int, out: Floats, summed: Floats, x: Floats, residual: Floats,
-    weight: Floats, outer: int, inner: int, size: int, outer_stride: int, inner_stride: int,
+    weight: Floats, outer: Rows, inner: int, size: int, outer_stride: int, inner_stride: int,
     weight_stride: int, eps: float,
 ) -> None:  # fmt: skip
     values = heap_floats(size)
@@ -81,14 +86,14 @@ def rms_norm(
         _rms_norm(
             out, summed, rows, residual if residual is None else residual.contiguous(), weight,
             *rows.shape, *rows.stride()[:2], weight.stride(0) * (weight.dim() == 2), eps,
-            is_small=rows.numel() <= _PARALLEL,
+            serial_rows=_serial(rows),
         )  # fmt: skip
     return out if summed is None else (out, summed)
 
 
 @Kernel
 def _rotate(
-    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: int,
+    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: Rows,
     heads: int, token_stride: int, head_stride: int, width: int, neox: int,
 ) -> None:  # fmt: skip
     for token in share(tokens, thread, threads):
@@ -111,13 +116,13 @@ def rotate(
         if x is not None and x.numel():
             heads = x.view(positions.shape[0], -1, head_size)
             sizes = (*heads.shape[:2], *heads.stride()[:2], cos_sin.shape[1])
-            _rotate(heads, positions, cos_sin, *sizes, neox, is_small=heads.numel() <= _PARALLEL)
+            _rotate(heads, positions, cos_sin, *sizes, neox, serial_rows=_serial(heads))
 
 
 @Kernel
 def _rotate_halves(
     thread: int, threads: int, out: Floats, x: Floats, cos: Floats, sin: Floats, heads: int,
-    tokens: int, size: int, head_stride: int, token_stride: int,
+    tokens: Rows, size: int, head_stride: int, token_stride: int,
 ) -> None:  # fmt: skip
     angles, values = heap_floats(size), heap_floats(size)
     for token in share(tokens, thread, threads):
@@ -136,14 +141,14 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
     _rotate_halves(
-        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], is_small=out.numel() <= _PARALLEL
+        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], serial_rows=_serial(out[0])
     )
     return out.transpose(1, 2)
 
 
 @Kernel
 def _silu_and_mul(
-    thread: int, threads: int, out: Floats, x: Floats, rows: int, size: int, stride: int
+    thread: int, threads: int, out: Floats, x: Floats, rows: Rows, size: int, stride: int
 ) -> None:
     whole = size - size % WIDE
     for row in share(rows, thread, threads):
@@ -159,6 +164,6 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
     rows = as_rows(x)
     _silu_and_mul(
-        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), is_small=rows.numel() <= _PARALLEL
+        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), serial_rows=_serial(rows)
     )
     return out

@@ -20,7 +20,17 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from dflash_plugin.cpu.native import lang
-from dflash_plugin.cpu.native.lang import F32, I32, I64, Floats, heap_floats, helper, load, release
+from dflash_plugin.cpu.native.lang import (
+    F32,
+    I32,
+    I64,
+    Floats,
+    Rows,
+    heap_floats,
+    helper,
+    load,
+    release,
+)
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import copy, share
 
@@ -141,7 +151,7 @@ def _matmul(
     x: Floats,
     weights: Floats,
     bias: Floats,
-    rows: int,
+    rows: Rows,
     width: int,
     depth: int,
     x_stride: int,
