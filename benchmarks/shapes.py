@@ -1,13 +1,13 @@
 """The sizes of published targets and their drafts, as configs with no weights."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
-from dflash_plugin.checkpoint.spec import DraftSpec, Layer
+from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Deployment:
     requests: tuple[int, ...] = (1, 8, 32)
     contexts: tuple[int, ...] = (1024, 16384)
     depth: int = 15
+    draft_window: int | None = None
 
     def save(self, folder: Path) -> None:
         """As `folder/target` and `folder/draft`."""
@@ -39,7 +40,7 @@ class Deployment:
             vocab_size=target.vocab_size,
             draft_vocab_size=target.vocab_size,
             max_positions=target.max_position_embeddings,
-            layers=(Layer(window=None, causal=False),) * self.draft_layers,
+            layers=(Layer(self.draft_window, causal=False),) * self.draft_layers,
             block_size=self.depth + 1,
             mask_id=target.vocab_size - 1,
             rope={"rope_type": "default", "rope_theta": 1e6},
@@ -48,6 +49,24 @@ class Deployment:
         (folder / "draft").mkdir()
         (folder / "draft" / "config.json").write_text(json.dumps(draft.to_config()))
 
+
+_HYBRID = dict(
+    vocab_size=248320,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    mamba_ssm_dtype="float32",
+    max_position_embeddings=262144,
+    rope_parameters=dict(
+        rope_type="default",
+        rope_theta=1e7,
+        partial_rotary_factor=0.25,
+        mrope_section=[11, 11, 10],
+        mrope_interleaved=True,
+    ),
+)
+_FOUR_LAYERS = ["linear_attention"] * 3 + ["full_attention"]
 
 DEPLOYMENTS = {
     "qwen3-8b": Deployment(
@@ -74,35 +93,51 @@ DEPLOYMENTS = {
         architecture="Qwen3_5MoeForCausalLM",
         model_type="qwen3_5_moe_text",
         target=dict(
-            vocab_size=248320,
+            _HYBRID,
             hidden_size=2048,
             num_hidden_layers=40,
-            layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 10,
+            layer_types=_FOUR_LAYERS * 10,
             num_attention_heads=16,
             num_key_value_heads=2,
-            head_dim=256,
-            linear_num_key_heads=16,
             linear_num_value_heads=32,
-            linear_key_head_dim=128,
-            linear_value_head_dim=128,
-            mamba_ssm_dtype="float32",
             num_experts=256,
             num_experts_per_tok=8,
             moe_intermediate_size=512,
             shared_expert_intermediate_size=512,
-            max_position_embeddings=262144,
-            rope_parameters=dict(
-                rope_type="default",
-                rope_theta=1e7,
-                partial_rotary_factor=0.25,
-                mrope_section=[11, 11, 10],
-                mrope_interleaved=True,
-            ),
         ),
         draft=dict(
             intermediate_size=6144, heads=32, kv_heads=4, head_size=128, taps=(1, 10, 19, 28, 37)
         ),
         draft_layers=8,
+        engine=dict(max_num_seqs=32, max_num_batched_tokens=8192, max_model_len=32768),
+    ),
+    # The target's sizes are Qwen3.5-27B's.
+    "qwen3.8-27b": Deployment(
+        architecture="Qwen3_5ForCausalLM",
+        model_type="qwen3_5_text",
+        target=dict(
+            _HYBRID,
+            hidden_size=5120,
+            intermediate_size=17408,
+            num_hidden_layers=64,
+            layer_types=_FOUR_LAYERS * 16,
+            num_attention_heads=24,
+            num_key_value_heads=4,
+            linear_num_value_heads=48,
+        ),
+        draft=dict(
+            intermediate_size=17408,
+            heads=32,
+            kv_heads=8,
+            head_size=128,
+            taps=(5, 19, 33, 47, 61),
+            dflash2=DFlash2(
+                conv_kernel_size=2, conv_group_size=16, selector_rank=256, selector_top_k=16
+            ),
+        ),
+        draft_layers=5,
+        draft_window=2048,
+        depth=7,
         engine=dict(max_num_seqs=32, max_num_batched_tokens=8192, max_model_len=32768),
     ),
     "tiny": Deployment(
@@ -128,3 +163,14 @@ DEPLOYMENTS = {
         depth=7,
     ),
 }
+DEPLOYMENTS["tiny-hybrid"] = replace(
+    DEPLOYMENTS["tiny"],
+    architecture="Qwen3_5ForCausalLM",
+    model_type="qwen3_5_text",
+    target=_HYBRID
+    | DEPLOYMENTS["tiny"].target
+    | dict(
+        head_dim=256, layer_types=_FOUR_LAYERS, linear_num_key_heads=2, linear_num_value_heads=4
+    ),
+    engine=DEPLOYMENTS["tiny"].engine | dict(kv_cache_memory_bytes=64 << 20),
+)

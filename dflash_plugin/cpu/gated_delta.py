@@ -1,7 +1,7 @@
 """Gated DeltaNet layers (Qwen3.5 and later), in the state layout of vLLM's GPU kernels.
 
-A verified request keeps one recurrent state for each row and a widened convolution window. The
-next step starts from the last accepted row's, so nothing is replayed.
+This stands in for vLLM's own code: prompts, and chains without `one_state`. Such a chain keeps a
+recurrent state for each row and a widened window, and the next step starts from the accepted row's.
 """
 
 from collections.abc import Iterator
@@ -39,11 +39,18 @@ def _sequences(batch: Any) -> Iterator[_Sequence]:
             yield _Sequence(order[starts[i] : starts[i + 1]], slot, int(has_state), False)
 
 
-def gated_delta_core(
+def dispatch(
     mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, out: torch.Tensor, layer_name: Any
 ) -> None:
+    """As the GPU's operator does, so that the engine changes a layer in one way on both."""
+    layer = get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)]
+    layer._forward_core(mixed_qkv, b, a, out)
+
+
+def forward_core(
+    layer: Any, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, out: torch.Tensor
+) -> None:
     context = get_forward_context()
-    layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
     if (batch := (context.attn_metadata or {}).get(layer.prefix)) is None:
         return
     assert batch.checkpoint is None  # Only GPU backends are asked for mid-prompt states.

@@ -47,6 +47,9 @@ def supply_device_functions() -> None:
 def supply_gated_delta() -> None:
     """Call after loading: a model that needs this operator defines it as it is built."""
     if hasattr(torch.ops.vllm, "cpu_gdn_attention_core"):
-        from dflash_plugin.cpu.gated_delta import gated_delta_core
+        from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 
-        _vllm.impl("cpu_gdn_attention_core", gated_delta_core, "CPU", allow_override=True)
+        from dflash_plugin.cpu import gated_delta
+
+        qwen_gdn_linear_attn.QwenGatedDeltaNetAttention._forward_core = gated_delta.forward_core
+        _vllm.impl("cpu_gdn_attention_core", gated_delta.dispatch, "CPU", allow_override=True)

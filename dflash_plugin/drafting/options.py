@@ -37,6 +37,7 @@ class Options:
     draft_head: Annotated[
         Literal["full", "shortlist"], Field(description='"full" or "shortlist"')
     ] = "full"
+    one_state: Annotated[bool, Field(description="true or false")] = False
     # Not for users: keeps their `num_speculative_tokens` once that has become the node count.
     depth: Annotated[int, Field(ge=0, description="a whole number")] = 0
 
@@ -48,11 +49,17 @@ class Options:
         )
 
     def plain(self) -> "Options":
-        return Options(self.block_layout, draft_window=self.draft_window, depth=self.depth)
+        """With plain DFlash's proposals."""
+        return Options(
+            block_layout=self.block_layout,
+            draft_window=self.draft_window,
+            one_state=self.one_state,
+            depth=self.depth,
+        )
 
 
 PLAIN = Options()
-FULL = Options(tree_nodes=31, lookup=True, budget="auto", draft_head="shortlist")
+FULL = Options(tree_nodes=31, lookup=True, budget="auto", draft_head="shortlist", one_state=True)
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))

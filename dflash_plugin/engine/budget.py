@@ -20,6 +20,7 @@ from dflash_plugin.drafting.costs import Load
 from dflash_plugin.engine import upstream
 from dflash_plugin.engine.config import is_gpu_path
 from dflash_plugin.engine.draft.proposer import Proposer, StepPlan
+from dflash_plugin.engine.slots import count_recorded_rows
 
 
 class _Allowance(NamedTuple):
@@ -40,6 +41,9 @@ class Trimmer:
         self._max_nodes = proposer.trees.nodes
         if proposer.chooser.builder is None:
             self._max_nodes = min(proposer.options.depth, proposer.trees.nodes)
+        self._max_rows = None
+        if proposer.options.one_state:
+            self._max_rows = count_recorded_rows(proposer.vllm_config)
         # A new request has no proposal yet. On a GPU its rows keep the batch on its graph.
         self._limit_on_arrival = proposer.trees.nodes if is_gpu_path() else 0
 
@@ -80,6 +84,8 @@ class Trimmer:
         idx_mapping = [known.get(req_id, -1) for req_id in decoding]
         limits = list(map(self._limit, idx_mapping))
         widths = [min(len(drafts.get(r, ())), n) for r, n in zip(decoding, limits, strict=True)]
+        if self._max_rows is not None:
+            widths = _share(widths, self._max_rows - len(counts))
         wants_draft = True
         if self._budget:
             widths, wants_draft = self._choose(self._budget, step, idx_mapping, widths)
@@ -155,6 +161,14 @@ class Trimmer:
         own = torch.tensor([*widths, int(runs_draft)])
         *widths, choice = self._ranks.broadcast(own, src=0).tolist()
         return widths, bool(choice)
+
+
+def _share(widths: list[int], total: int) -> list[int]:
+    """Equal shares, if `total` is too few for all."""
+    if sum(widths) <= total:
+        return widths
+    share = total // np.count_nonzero(widths)
+    return [min(width, int(share)) for width in widths]
 
 
 def _cut(step: SchedulerOutput, widths: dict[str, int]) -> SchedulerOutput:

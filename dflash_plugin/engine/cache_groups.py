@@ -21,11 +21,11 @@ def has_plain_cache(layer: Attention) -> bool:
     )
 
 
-def groups_of(layers: Sequence[Attention], config: KVCacheConfig) -> list[int]:
+def groups_of(layer_names: Sequence[str], config: KVCacheConfig) -> list[int]:
     by_name = {
         name: i for i, group in enumerate(config.kv_cache_groups) for name in group.layer_names
     }
-    return [by_name[layer.layer_name] for layer in layers]
+    return [by_name[name] for name in layer_names]
 
 
 class Paging(NamedTuple):

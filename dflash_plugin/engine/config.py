@@ -30,6 +30,7 @@ from dflash_plugin.engine.draft_config import inspection_of
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.registration import built_in_name
+from dflash_plugin.engine.verify.settings import reason_for_stock_layers
 
 GPU_WORKER = "dflash_plugin.engine.worker.TreeWorker"
 
@@ -108,8 +109,13 @@ class PluginConfig(DFlashSpeculatorConfig):
         """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
         spec = self.spec_config
         options = options_of(spec)
+        if options.one_state and (reason := reason_for_stock_layers(config)):
+            logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
+            options = replace(options, one_state=False)
         spec.num_speculative_tokens = slots.count_slots(config, options)
-        if options.tree_nodes and not slots.is_recurrent(spec.target_model_config):
+        if options.tree_nodes and (
+            options.one_state or not slots.is_recurrent(config.model_config)
+        ):
             options = replace(options, tree_nodes=spec.num_speculative_tokens)
         spec.speculator_options = asdict(options)
 
@@ -165,6 +171,10 @@ def _apply_preset(spec: SpeculativeConfig, given: dict[str, Any]) -> Options:
         preset = presets.full_on_gpu(spec.target_model_config, overrides["depth"])
     else:
         preset = replace(PLAIN, draft_head=FULL.draft_head)
+    if overrides.get("tree_nodes"):
+        overrides.setdefault("one_state", True)  # A recurrent layer's trees need it.
+    if not slots.can_keep_one_state(spec.target_model_config, overrides["depth"]):
+        overrides["one_state"] = False
     return replace(preset, **overrides)
 
 
@@ -231,7 +241,7 @@ def _can_use_our_worker(parallel: ParallelConfig) -> bool:
 def _choose_worker(parallel: ParallelConfig, options: Options) -> None:
     if _can_use_our_worker(parallel):
         parallel.worker_cls = GPU_WORKER
-    elif options.builds_trees:
+    elif options.builds_trees or options.one_state:
         raise ValueError(
             f"These speculator_options need the plugin's worker, but worker_cls is "
             f"{parallel.worker_cls!r} and the executor {parallel.distributed_executor_backend!r}. "

@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -22,9 +22,10 @@ from dflash_plugin.engine.budget import Trimmer
 from dflash_plugin.engine.draft.proposer import Proposer
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.opt_out import opts_out
+from dflash_plugin.engine.verify import state_pages
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.layers import TargetLayers
-from dflash_plugin.engine.verify.proof import find_fault
+from dflash_plugin.engine.verify.proof import find_fault, prove_chains
 from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler, reason_for_chain
 
 TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
@@ -33,7 +34,7 @@ TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
     speculator: Proposer
     rejection_sampler: RejectionSampler
-    tree_layers: TargetLayers | None = None  # With None, every request verifies a chain.
+    tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
 
     # One step. `Proposer.propose` follows `sample`.
 
@@ -51,7 +52,7 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
     ) -> ModelRunnerOutput | IntermediateTensors | None:
         step, plan = self.trimmer.trim(scheduler_output)
         self.speculator.follow(plan)
-        return super().execute_model(
+        output = super().execute_model(
             step,
             intermediate_tensors=intermediate_tensors,
             dummy_run=dummy_run,
@@ -61,6 +62,9 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
             valid_dummy_state_slots=valid_dummy_state_slots,
             randomize_inputs=randomize_inputs,
         )
+        if self.tree_layers and self.execute_model_state:
+            self.tree_layers.tree.attn_metadata = self.execute_model_state.attn_metadata
+        return output
 
     @override
     def prepare_attn(self, input_batch: InputBatch) -> TablesAndSlots:
@@ -81,7 +85,7 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         output, num_sampled, num_rejected = super().sample(
             hidden_states, input_batch, grammar_output
         )
-        if self.tree_layers and input_batch.num_draft_tokens:
+        if self.tree_layers:
             self.tree_layers.commit(input_batch, self.block_tables.slot_mappings, num_sampled)
         return output, num_sampled, num_rejected
 
@@ -101,7 +105,7 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
             params = request.sampling_params
             speculates = params is not None and not opts_out(params)
             self.trimmer.add_request(req_idx, params if speculates else None)
-            if self.tree_layers and speculates:
+            if self.tree_layers and self.tree_layers.verifies_trees and speculates:
                 reason = reason_for_chain(self.sampler, req_idx, params)
                 if reason and not upstream.is_warm_up(request.req_id):
                     logger.info_once(f"dflash-plugin verifies chains for requests with {reason}.")
@@ -128,12 +132,10 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         self.trimmer = Trimmer(proposer, self.req_states)
         if not needs_stock_sampler(self.rejection_sampler, spec):
             self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees)
-        if proposer.options.tree_nodes:
-            self._attach_trees()
+        if proposer.options.tree_nodes or proposer.options.one_state:
+            self._attach_layers()
 
-    def _attach_trees(self) -> None:
-        if not isinstance(self.rejection_sampler, TreeSampler):
-            return self._serve_chains("vLLM's sampler verifies")
+    def _attach_layers(self) -> None:
         layers = {
             name: layer
             for name, layer in self.compilation_config.static_forward_context.items()
@@ -141,18 +143,28 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
             and name not in self.speculator.draft_attn_layer_names
         }
         tree = TreeBatch(self.speculator.trees, self.input_buffers, self.req_states)
-        tree_layers = TargetLayers(layers, tree)
-        if reason := tree_layers.unsupported(self.vllm_config):
-            return self._serve_chains(reason)
-        tree_layers.attach()
-        self.tree_layers = tree_layers
+        self.tree_layers = TargetLayers(layers, tree)
+        if not self.speculator.options.tree_nodes:
+            self.tree_layers = self.tree_layers.for_chains(self.vllm_config)
+        elif not isinstance(self.rejection_sampler, TreeSampler):
+            self._serve_chains("vLLM's sampler verifies")
+        elif reason := self.tree_layers.unsupported(self.vllm_config):
+            self._serve_chains(reason)
+        if self.tree_layers:
+            self.tree_layers.prepare(self)
+            self.tree_layers.attach()
 
     def _serve_chains(self, reason: str) -> None:
         logger.info_once(f"dflash-plugin verifies chains, not trees, because {reason}.")
+        self.speculator.trees.branching.fill_(False)
         if self.tree_layers:
-            self.tree_layers.detach()
-            self.tree_layers = None
-            self.speculator.trees.branching.fill_(False)
+            self.tree_layers = self.tree_layers.for_chains(self.vllm_config)
+
+    @override
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        if self.speculator.options.one_state:
+            state_pages.fit_a_tree(self.vllm_config, self.decode_query_len)
+        return super().get_kv_cache_layer_configs()
 
     @override
     def initialize_kv_cache(
@@ -171,14 +183,15 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
             adaptive.turn_off(self, error)
             super().initialize_kv_cache(*arguments)
         if self.tree_layers:
-            self.tree_layers.bind(self.kv_cache_config)
+            self.tree_layers.bind(self)
 
     def prove_trees(self) -> None:
         """The worker calls this before anything is captured."""
-        if self.tree_layers is None:
-            return
-        if fault := find_fault(self, self.tree_layers):
+        layers = self.tree_layers
+        if layers and layers.verifies_trees and (fault := find_fault(self, layers)):
             self._serve_chains(fault)
+        if self.tree_layers and not self.tree_layers.verifies_trees:
+            prove_chains(self, self.tree_layers)
 
     @override
     def capture_model(self, *, profile_only: bool = False) -> int:

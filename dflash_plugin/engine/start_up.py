@@ -21,6 +21,10 @@ def check_kernels(
         ops += checks.DFLASH2_OPS
     if options != options.plain():
         ops += checks.TREE_OPS
+    elif options.one_state:
+        ops += (checks.lay_out_tree,)
+    if options.one_state:
+        ops += checks.RECURRENT_OPS
     faults = checks.replace_faulty(ops, config.speculative_config.draft_model_config.dtype, device)
     for op, fault in faults.items():
         logger.warning(

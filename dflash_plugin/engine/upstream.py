@@ -6,8 +6,9 @@ of vLLM's worker code at the top. The hook classes are mixins for that reason.
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.v1.attention.backend import AttentionMetadataBuilder
     from vllm.v1.worker.gpu.dp_utils import DPSyncState
     from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -75,6 +77,66 @@ def replace_attention(layer: Attention, backend: type, forward: Callable[..., Te
     """
     layer.attn_backend = backend
     layer.impl.forward = forward
+
+
+def replace_recurrent_core(layer: MambaBase, core: Callable[..., None] | None) -> None:
+    """Changes a loaded Gated DeltaNet layer's convolution and recurrence. None restores them.
+
+    The fused CUDA kernel would bypass `core`. It is turned off inside the layer's opaque operator,
+    so that a compiled graph in vLLM's cache is right with `core` and without it. Remove this when
+    such a layer takes a mask for each request.
+    """
+    if core is None:
+        vars(layer).pop("_forward_core", None)
+        return
+    layer._forward_core = core
+    if layer.gdn_decode_kernel == "cuda":
+        layer.gdn_decode_kernel = "triton"
+
+
+def run_recurrent_core(
+    layer: MambaBase, mixed_qkv: Tensor, b: Tensor, a: Tensor, out: Tensor
+) -> None:
+    """The layer's own. Remove this when `replace_recurrent_core` goes."""
+    type(layer)._forward_core(layer, mixed_qkv, b, a, out)
+
+
+def narrow_windows(runner: GPUModelRunner, layers: Sequence[MambaBase]) -> None:
+    """vLLM widens the convolution's window by the draft tokens, and every page grows with it.
+
+    It sizes pages from the model's class, which other engines in the process may share. Remove
+    this when it sizes them from the loaded layers.
+    """
+    model_class = type(runner.get_model())
+    for layer in layers:
+        layer.num_spec = 0
+    stock = model_class.get_mamba_state_shape_from_config
+    if getattr(stock, "knows_one_state", False):
+        return
+
+    def state_shape(config: VllmConfig) -> tuple[tuple[int, ...], ...]:
+        options = getattr(config.speculative_config, "speculator_options", None) or {}
+        if options.get("one_state"):
+            config = copy.copy(config)
+            config.speculative_config = None
+        return stock(config)
+
+    state_shape.knows_one_state = True  # type: ignore[attr-defined]
+    model_class.get_mamba_state_shape_from_config = staticmethod(state_shape)
+
+
+def stop_shifting_states(runner: GPUModelRunner) -> None:
+    """After a step, vLLM notes which speculative state was accepted, and copies from it.
+
+    Our commit leaves nothing to note or copy. Remove this when vLLM does neither for a cache group
+    with no speculative blocks.
+    """
+    runner.model_state.postprocess_state = lambda *_: None
+
+
+def gather_one_state(builder: AttentionMetadataBuilder) -> None:
+    """Remove this when the builder takes the count from its cache group."""
+    builder.num_speculative_blocks = 0
 
 
 def stop_planning_ahead(builder: AttentionMetadataBuilder) -> None:

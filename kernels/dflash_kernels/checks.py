@@ -8,6 +8,7 @@ import torch
 from dflash_kernels.block_conv import block_conv
 from dflash_kernels.block_inputs import block_inputs
 from dflash_kernels.build_tree import build_tree
+from dflash_kernels.commit_states import commit_states
 from dflash_kernels.context_inputs import context_inputs
 from dflash_kernels.examples import Arguments, Examples, Shape
 from dflash_kernels.judge_guesses import judge_guesses
@@ -20,10 +21,14 @@ from dflash_kernels.op import Implementation, Op
 from dflash_kernels.paged import PagedCaches
 from dflash_kernels.place_bets import place_bets
 from dflash_kernels.rank_logits import rank_logits
+from dflash_kernels.recurrent import RecurrentCaches
+from dflash_kernels.recurrent_examples import RecurrentExamples
 from dflash_kernels.settle_bets import settle_bets
 from dflash_kernels.shortlist_logits import shortlist_logits
 from dflash_kernels.store_context import store_context
 from dflash_kernels.tree_attention import tree_attention
+from dflash_kernels.tree_conv import tree_conv
+from dflash_kernels.tree_delta import tree_delta
 from dflash_kernels.walk_lattice import walk_lattice
 from dflash_kernels.walk_tree import walk_tree
 
@@ -39,17 +44,24 @@ TREE_OPS = (
     tree_attention,
     move_path,
 )
-ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS)
+RECURRENT_OPS = (tree_conv, tree_delta, commit_states)
+ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS, *RECURRENT_OPS)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:
-    return getattr(Examples(shape, seed, device), op.name)()
+    examples = RecurrentExamples if op in RECURRENT_OPS else Examples
+    return getattr(examples(shape, seed, device), op.name)()
 
 
 def tensors_of(arguments: Arguments) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in arguments.items():
         if isinstance(value, PagedCaches):
             yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(value.tensors))
+        elif isinstance(value, RecurrentCaches):
+            caches = (*value.windows, *value.states)
+            yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(caches))
+        elif hasattr(value, "_asdict"):
+            yield from tensors_of(value._asdict())
         elif isinstance(value, Ledger):
             yield from tensors_of(vars(value))
         elif isinstance(value, torch.Tensor):

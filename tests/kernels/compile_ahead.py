@@ -1,6 +1,7 @@
 """Compiles every kernel for one GPU architecture, with no GPU: `compile_ahead.py 90`.
 
-For each kernel it prints one line of JSON: what its launches need at Qwen3-8B's shapes.
+For each kernel it prints one line of JSON: what its launches need at Qwen3-8B's shapes, or
+at Qwen3.6-35B-A3B's for a recurrent layer.
 """
 
 import json
@@ -16,8 +17,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from dflash_kernels import device
-from dflash_kernels.checks import ALL_OPS, example
+from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS, example
 from dflash_kernels.examples import Shape
+from dflash_kernels.recurrent_examples import QWEN3_6_35B
 
 MULTIPROCESSORS = {80: 108, 90: 132, 100: 148}
 # All but Hopper get the same tiles, which must fit the least of any GPU since sm_80.
@@ -60,6 +62,8 @@ if __name__ == "__main__":
         launches_of(op, Shape.small(architecture), architecture)
         shape = QWEN3_8B if op.name == "rank_logits" else replace(QWEN3_8B, vocabulary=4096)
         sizes = (15, 31) if op.name == "tree_attention" else (31,)
+        if op in RECURRENT_OPS:
+            shape, sizes = replace(QWEN3_6_35B, layers=2), (15, 31, 63)
         found = {
             nodes: launches_of(op, replace(shape, nodes=nodes), architecture) for nodes in sizes
         }

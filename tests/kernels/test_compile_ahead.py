@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import dflash_kernels
-from dflash_kernels.checks import ALL_OPS
+from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS
 
 
 @pytest.mark.parametrize("architecture", ["80", "90", "100"])
-def test_every_kernel_compiles_and_tree_attention_fits_its_registers(architecture):
+def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(architecture):
     script = Path(__file__).with_name("compile_ahead.py")
     package_root = str(Path(dflash_kernels.__file__).parents[1])
     env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": package_root}
@@ -26,3 +26,8 @@ def test_every_kernel_compiles_and_tree_attention_fits_its_registers(architectur
         assert row_tiles == 1 and programs > 8  # Each tile of rows would read the cache again.
         if architecture != "80":
             assert [launch["spilled_bytes"] for launch in launches.values()] == [0, 0]
+    for op in RECURRENT_OPS if architecture == "90" else ():
+        assert [needs[op.name][nodes]["_kernel"]["spilled_bytes"] for nodes in ("15", "31")] == [
+            0,
+            0,
+        ]

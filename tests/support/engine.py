@@ -11,7 +11,7 @@ import torch
 
 from tests.support.tiny_models import DEPTH, MAX_LENGTH
 
-PLAIN = {"tree_nodes": 0, "lookup": False, "budget": "fixed", "draft_head": "full"}
+PLAIN = {"preset": "plain", "tree_nodes": 0, "lookup": False, "budget": "fixed"}
 TREES = {"tree_nodes": 11, "lookup": True, "budget": "fixed"}
 TINY = dict(
     dtype="float32", max_model_len=MAX_LENGTH, max_num_seqs=4, block_size=16,

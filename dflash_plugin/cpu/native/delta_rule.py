@@ -17,7 +17,7 @@ from dflash_plugin.cpu.native.rows import LANES, copy, dot, fill, share
 
 
 @helper
-def _blend(x: Floats, keep: np.float32, y: Floats, add: np.float32, size: int) -> None:
+def blend(x: Floats, keep: np.float32, y: Floats, add: np.float32, size: int) -> None:
     """x = keep * x + add * y"""
     x, y = as_float32(x), as_float32(y)
     whole = size - size % LANES
@@ -52,7 +52,7 @@ def _recur(
             for i in range(value_size):
                 line = state + i * key_size
                 surprise = value[i] - decay * key_scale * dot(line, key, key_size)
-                _blend(line, decay, key, np.float32(surprise * rate * key_scale), key_size)
+                blend(line, decay, key, np.float32(surprise * rate * key_scale), key_size)
                 out[(row * heads + head) * value_size + i] = query_scale * dot(
                     line, query, key_size
                 )

@@ -54,7 +54,7 @@ class BlockLayout:
         self._sequences_per_req = self._rows if self._by_rows else 1
         layers = [attention.attn for attention in draft.attentions]
         names = [layer.layer_name for layer in layers]
-        self._group_of = dict(zip(names, groups_of(layers, cache_config), strict=True))
+        self._group_of = dict(zip(names, groups_of(names, cache_config), strict=True))
         self._make_builders(config, draft, kernel_block_sizes)
         self._make_buffers(draft.device)
         self._built_for: tuple[int, int] | None = None

@@ -39,7 +39,7 @@ class ContextWriter:
         self._draft = draft
         self._trees = trees
         self._layers = [attention.attn for attention in draft.attentions]
-        self._groups = groups_of(self._layers, cache_config)
+        self._groups = groups_of([layer.layer_name for layer in self._layers], cache_config)
         self._cos_sin = draft.attentions[0].rotary_emb.cos_sin_cache
         self.max_position = len(self._cos_sin) - 1
         with draft.device:

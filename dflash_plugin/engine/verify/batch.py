@@ -1,6 +1,7 @@
 """The trees of one step, as every kind of layer reads them."""
 
 import torch
+from vllm.v1.attention.backend import AttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.states import RequestState
 
@@ -25,6 +26,7 @@ class TreeBatch:
         # [requests]: for a stock kernel that serves the batch's long prompts. Trees have no context
         # here, so it wastes no time on rows that a tree kernel then writes again.
         self.stock_seq_lens = torch.zeros_like(inputs.seq_lens)
+        self.attn_metadata: dict[str, AttentionMetadata] = {}  # By layer, once the target has run.
         self.may_have_trees = True
         self.is_proved = False  # Until then, a layer that cannot serve trees only takes note.
 

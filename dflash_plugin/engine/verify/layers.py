@@ -1,22 +1,26 @@
 """The adapters that make the target's layers verify trees: one for each kind of layer."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.engine.slots import is_recurrent
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.paged import PagedLayers
+from dflash_plugin.engine.verify.recurrent import RecurrentLayers
+from dflash_plugin.engine.verify.settings import reason_for_stock_layers
 
 
 class TreeLayers(Protocol):
     """All the target's layers of one kind. What that kind changes is here and nowhere else."""
+
+    serves_chains: ClassVar[bool]  # Whether it stays when the target verifies no trees.
+    nbytes: int  # What `prepare` has allocated.
 
     def __init__(self, layers: Sequence[AttentionLayerBase], tree: TreeBatch) -> None: ...
 
@@ -27,20 +31,23 @@ class TreeLayers(Protocol):
     def unsupported(self, config: VllmConfig) -> str | None:
         """The reason for chains. It is asked again once the layers have run."""
 
+    def prepare(self, runner: GPUModelRunner) -> None:
+        """It is going to serve. Pages have not been sized yet, nor has memory been profiled."""
+
     def attach(self) -> None:
         """From now on the layers honour the tree's mask."""
 
     def detach(self) -> None:
         """From now on they run vLLM's own code."""
 
-    def bind(self, kv_cache_config: KVCacheConfig) -> None:
+    def bind(self, runner: GPUModelRunner) -> None:
         """Caches have been allocated. After profiling, that happens again."""
 
     def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
         """Leave the caches as if only each request's accepted path had been run."""
 
 
-ADAPTERS: tuple[type[TreeLayers], ...] = (PagedLayers,)
+ADAPTERS: tuple[type[TreeLayers], ...] = (PagedLayers, RecurrentLayers)
 
 
 class TargetLayers:
@@ -48,6 +55,7 @@ class TargetLayers:
 
     def __init__(self, layers: dict[str, AttentionLayerBase], tree: TreeBatch) -> None:
         self.tree = tree
+        self.verifies_trees = True
         self._adapters: list[TreeLayers] = []
         self._unserved = dict(layers)
         for adapter in ADAPTERS:
@@ -56,13 +64,33 @@ class TargetLayers:
                 self._adapters.append(adapter([self._unserved.pop(name) for name in names], tree))
 
     def unsupported(self, config: VllmConfig) -> str | None:
-        if reason := _reason_in_settings(config):
+        if reason := reason_for_stock_layers(config):
             return reason
         if not self._unserved:
             return next(filter(None, (each.unsupported(config) for each in self._adapters)), None)
+        if is_recurrent(config.model_config):
+            return "the target has recurrent layers of a kind that has no tree kernel"
         if config.model_config.use_mla:
             return "the target has latent attention (MLA)"
         return f"{next(iter(self._unserved))} is a kind of layer that has no tree kernel"
+
+    def for_chains(self, config: VllmConfig) -> "TargetLayers | None":
+        """Lets go of every adapter that chains have no use for. None if that is all of them."""
+        self.verifies_trees = False
+        kept = [x for x in self._adapters if x.serves_chains and not x.unsupported(config)]
+        for adapter in self._adapters:
+            if adapter not in kept:
+                adapter.detach()
+        self._adapters = kept
+        return self if kept else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(adapter.nbytes for adapter in self._adapters)
+
+    def prepare(self, runner: GPUModelRunner) -> None:
+        for adapter in self._adapters:
+            adapter.prepare(runner)
 
     def attach(self) -> None:
         for adapter in self._adapters:
@@ -72,28 +100,10 @@ class TargetLayers:
         for adapter in self._adapters:
             adapter.detach()
 
-    def bind(self, kv_cache_config: KVCacheConfig) -> None:
+    def bind(self, runner: GPUModelRunner) -> None:
         for adapter in self._adapters:
-            adapter.bind(kv_cache_config)
+            adapter.bind(runner)
 
     def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
         for adapter in self._adapters:
             adapter.commit(batch, slots, num_emitted)
-
-
-def _reason_in_settings(config: VllmConfig) -> str | None:
-    model, parallel = config.model_config, config.parallel_config
-    is_two_sided = model.is_mm_prefix_lm or model.rswa_window is not None
-    has_connector = config.kv_transfer_config is not None
-    reasons = {
-        "the target has recurrent layers": is_recurrent(model),
-        "the target has two-sided attention": is_two_sided,
-        "a KV connector would save rows before they are moved": has_connector,
-        "VLLM_BATCH_INVARIANT is set, and a tree's rounding varies": envs.VLLM_BATCH_INVARIANT,
-        "elastic EP warms up on a live cache, where no proof can run": parallel.enable_elastic_ep,
-        "micro-batching is on": parallel.use_ubatching,
-        "batch-sharded sampling is on": parallel.enable_batch_sharded_sampling,
-        "per-token outputs are exported": config.aux_output_config.enabled,
-        "KV sharing's fast prefill is on": config.cache_config.kv_sharing_fast_prefill,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)

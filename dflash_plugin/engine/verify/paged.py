@@ -16,8 +16,8 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     subclass_attention_backend,
 )
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.move_path import move_path
 from dflash_kernels.paged import PagedCaches
@@ -108,6 +108,9 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
 
 
 class PagedLayers:
+    serves_chains = False
+    nbytes = 0
+
     def __init__(self, layers: Sequence[Attention], tree: TreeBatch) -> None:
         self._layers = layers
         self._tree = tree
@@ -134,6 +137,9 @@ class PagedLayers:
                 return f"{layer.layer_name} is given {names}, which the tree kernel does not know"
         return None
 
+    def prepare(self, runner: GPUModelRunner) -> None:
+        """These layers need no memory of their own."""
+
     def attach(self) -> None:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
             upstream.replace_attention(layer, _tree_backend(forward.stock_backend), forward)
@@ -142,12 +148,15 @@ class PagedLayers:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
             upstream.replace_attention(layer, forward.stock_backend, forward.stock)
 
-    def bind(self, kv_cache_config: KVCacheConfig) -> None:
+    def bind(self, runner: GPUModelRunner) -> None:
         owners = [layer for layer in self._layers if layer.kv_sharing_target_layer_name is None]
         tensors = [layer.kv_cache for layer in owners]
-        self._caches = PagedCaches(tensors, groups_of(owners, kv_cache_config))
+        groups = groups_of([layer.layer_name for layer in owners], runner.kv_cache_config)
+        self._caches = PagedCaches(tensors, groups)
 
     def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+        if not batch.num_draft_tokens:
+            return
         move_path(
             caches=self._caches,
             slots=slots,

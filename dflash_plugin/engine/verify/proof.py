@@ -45,6 +45,12 @@ def _make_tree(max_nodes: int) -> _Tree:
     return _Tree([node // 2 * 2 for node in range(nodes)], list(range(0, nodes + 1, 2)))
 
 
+def _make_chain(max_nodes: int) -> _Tree:
+    """Its second half is rejected, and must leave no trace."""
+    nodes = min(max_nodes, 2 * _DEPTH)
+    return _Tree(list(range(nodes)), list(range(max(nodes // 2, 1) + 1)))
+
+
 class _Request:
     """Runs on the runner with no scheduler, sampler or draft. Its tokens are given."""
 
@@ -112,7 +118,8 @@ class TreeProof:
     def __init__(self, runner: GPUModelRunner, layers: TargetLayers) -> None:
         self._runner = runner
         self._layers = layers
-        self._tree = _make_tree(layers.tree.width - 1)
+        make = _make_tree if layers.verifies_trees else _make_chain
+        self._tree = make(layers.tree.width - 1)
         self._rows = len(self._tree.parents) + 1
         self._length = _PROMPT_LENGTH + _ROUNDS * self._rows
         if self._length > runner.max_model_len:
@@ -175,11 +182,15 @@ class TreeProof:
         return float(torch.stack(medians).max())
 
 
+def _measure_error(runner: GPUModelRunner, layers: TargetLayers) -> float:
+    with runner.eplb.suppress(), upstream.verifying_every_draft(runner):
+        return TreeProof(runner, layers).measure_error()
+
+
 def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     """Why this engine must not verify trees. Tensor-parallel ranks all find one, or none does."""
     try:
-        with runner.eplb.suppress(), upstream.verifying_every_draft(runner):
-            error = TreeProof(runner, layers).measure_error()
+        error = _measure_error(runner, layers)
     except TooSmall as need:
         return f"their proof at start-up has no room: {need}"
     if reason := layers.unsupported(runner.vllm_config):  # Some reasons show only in a run.
@@ -198,3 +209,23 @@ def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
         return difference
     layers.tree.is_proved = True
     return None
+
+
+def prove_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
+    """With one recurrent state, the cache has no room for vLLM's own kernels to fall back on."""
+    try:
+        error = _measure_error(runner, layers)
+    except TooSmall as need:
+        logger.info("dflash-plugin has no room to prove chains on one state: %s.", need)
+        return
+    tolerance = TOLERANCES[runner.dtype]
+    difference = f"a chain differs from its prompt by {error:.2%}, where {tolerance:.1%} is allowed"
+    if not on_any_rank(not error <= tolerance):
+        logger.info("dflash-plugin has proved chains on one state: %s.", difference)
+    elif proof_mode() == "warn":
+        logger.warning("dflash-plugin keeps one state as asked, though %s.", difference)
+    else:
+        raise RuntimeError(
+            f"dflash-plugin: one recurrent state failed its proof on this device: {difference}. "
+            'Set "one_state": false in speculator_options, and please report this.'
+        )

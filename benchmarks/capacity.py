@@ -1,0 +1,113 @@
+"""How many requests fit in a hybrid target's cache: `python -m benchmarks.capacity`.
+
+It needs no GPU. The real engine loads each pair with its published layers and heads, but too narrow
+to need any memory. vLLM's own planner then shares out the cache, less our records.
+"""
+
+import os
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.shapes import DEPLOYMENTS, Deployment
+from tests.support.engine import Engine, dflash, engine
+
+MEMORY, TOKENS = 20 << 30, 4096
+PAIRS = ("qwen3.6-35b-a3b", "qwen3.8-27b")
+SYSTEMS = ("no draft", "built-in", "full")
+_WIDTHS = (
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "vocab_size",
+)
+_ENGINE = dict(
+    load_format="dummy",
+    skip_tokenizer_init=True,
+    enforce_eager=True,
+    block_size=16,  # A GPU's least; vLLM raises it to fit a state.
+    max_model_len=TOKENS,
+    max_num_seqs=256,
+    max_num_batched_tokens=8192,
+    num_gpu_blocks_override=80,
+)
+
+
+def slim(deployment: Deployment) -> Deployment:
+    """With the same cache."""
+    target = deployment.target | {key: 64 for key in _WIDTHS if key in deployment.target}
+    if "num_experts" in target:
+        target["num_experts"] = target["num_experts_per_tok"]
+    return replace(deployment, target=target, draft=deployment.draft | {"intermediate_size": 64})
+
+
+@contextmanager
+def started(deployment: Deployment, system: str, **arguments: Any) -> Iterator[Engine]:
+    with tempfile.TemporaryDirectory() as name:
+        slim(deployment).save(folder := Path(name))
+        speculative = None
+        if system != "no draft":
+            options = {"preset": "full"} if system == "full" else None
+            speculative = dflash(folder / "draft", options, deployment.depth)
+        if system == "built-in":
+            config = json.loads((folder / "draft" / "config.json").read_text())
+            config["architectures"][0] += "BuiltIn"
+            (folder / "draft" / "config.json").write_text(json.dumps(config))
+        with (
+            _as_on_a_gpu(),
+            engine(folder / "target", speculative, _ENGINE, **arguments) as running,
+        ):
+            yield running
+
+
+def _as_on_a_gpu() -> Any:
+    """There, a prompt's pass can leave a state for the prefix cache, in a page of its own."""
+    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
+        FLA_CHUNK_SIZE,
+        QwenGatedDeltaNetAttention,
+    )
+
+    method = "get_cache_checkpoint_alignment"
+    return mock.patch.object(QwenGatedDeltaNetAttention, method, return_value=FLA_CHUNK_SIZE)
+
+
+def count_requests(deployment: Deployment, system: str, prefix_caching: bool) -> float:
+    from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    with started(deployment, system, enable_prefix_caching=prefix_caching) as running:
+        config, runner = running.core.vllm_config, running.runner
+        records = runner.tree_layers.nbytes if system == "full" else 0
+        config.cache_config.num_gpu_blocks_override = None
+        layers = [runner.get_kv_cache_layer_configs()]
+        groups = get_global_kv_cache_groups(config, layers)
+        (cache,) = get_kv_cache_configs(config, layers, [MEMORY - records], groups)
+        return get_max_concurrency_for_kv_cache_config(config, cache)
+
+
+def main() -> None:
+    print(f"Requests of {TOKENS:,} tokens in {MEMORY >> 30} GiB.\n")
+    print(f"| Target | Draft tokens | Prefix caching | {' | '.join(SYSTEMS)} | Over the built-in |")
+    print("|---|--:|---|--:|--:|--:|--:|")
+    for name in PAIRS:
+        for prefix_caching in (True, False):
+            deployment = DEPLOYMENTS[name]
+            counts = {each: count_requests(deployment, each, prefix_caching) for each in SYSTEMS}
+            cells = [name, str(deployment.depth), "on" if prefix_caching else "off"]
+            cells += [f"{count:.1f}" for count in counts.values()]
+            cells.append(f"{counts['full'] / counts['built-in']:.2f}x")
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
