@@ -4,12 +4,8 @@ It needs no GPU. The real engine loads each pair with its published layers and h
 to need any memory. vLLM's own planner then shares out the cache, less our records.
 """
 
-import os
-
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,10 +59,7 @@ def started(deployment: Deployment, system: str, **arguments: Any) -> Iterator[E
             config = json.loads((folder / "draft" / "config.json").read_text())
             config["architectures"][0] += "BuiltIn"
             (folder / "draft" / "config.json").write_text(json.dumps(config))
-        with (
-            _as_on_a_gpu(),
-            engine(folder / "target", speculative, _ENGINE, **arguments) as running,
-        ):
+        with engine(folder / "target", speculative, _ENGINE, **arguments) as running:
             yield running
 
 
@@ -85,7 +78,10 @@ def count_requests(deployment: Deployment, system: str, prefix_caching: bool) ->
     from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-    with started(deployment, system, enable_prefix_caching=prefix_caching) as running:
+    with (
+        _as_on_a_gpu(),
+        started(deployment, system, enable_prefix_caching=prefix_caching) as running,
+    ):
         config, runner = running.core.vllm_config, running.runner
         records = runner.tree_layers.nbytes if system == "full" else 0
         config.cache_config.num_gpu_blocks_override = None
@@ -96,6 +92,8 @@ def count_requests(deployment: Deployment, system: str, prefix_caching: bool) ->
 
 
 def main() -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print(f"Requests of {TOKENS:,} tokens in {MEMORY >> 30} GiB.\n")
     print(f"| Target | Draft tokens | Prefix caching | {' | '.join(SYSTEMS)} | Over the built-in |")
     print("|---|--:|---|--:|--:|--:|--:|")

@@ -39,11 +39,13 @@ class Part(NamedTuple):
 
 
 def list_parts(gibibytes: float) -> list[Part]:
-    tests = ["tests/kernels/test_references.py", "tests/kernels/test_tree_attention.py"]
+    names = ("references", "tree_attention", "recurrent")
+    tests = [f"tests/kernels/test_{name}.py" for name in names]
     parts = [
         Part("tests", "Kernel tests", ["pytest", "-q", "--tb=short", "-n", "logical", *tests]),
         Part("kernels", "Kernel times", ["benchmarks.kernels"]),
         Part("attention", "Tree attention", ["benchmarks.attention"]),
+        Part("recurrent", "Recurrent layers", ["benchmarks.recurrent"]),
     ]
     for family in FAMILIES:
         arguments = ["benchmarks.text", "--families", family]

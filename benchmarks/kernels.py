@@ -1,5 +1,6 @@
-"""Checks and times each kernel at Qwen3-8B's shapes: `python -m benchmarks.kernels`.
+"""Checks and times each kernel: `python -m benchmarks.kernels`.
 
+The shapes are Qwen3-8B's, and Qwen3.6-35B-A3B's for a recurrent layer.
 Without a GPU it runs tiny shapes on Triton's interpreter, and the times mean nothing.
 """
 
@@ -15,8 +16,10 @@ from functools import partial
 from dflash_kernels import checks
 from dflash_kernels.examples import Shape
 from dflash_kernels.op import Op
+from dflash_kernels.recurrent_examples import QWEN3_6_35B
 
 SHAPE = Shape() if HAS_GPU else replace(Shape.small(1), nodes=7, odd=False)
+RECURRENT_SHAPE = QWEN3_6_35B if HAS_GPU else SHAPE
 BATCHES = (1, 32) if HAS_GPU else (1, 2)
 
 
@@ -32,7 +35,8 @@ def main() -> None:
     print(f"| Kernel | {BATCHES[0]} request | {BATCHES[1]} requests |")
     print("|---|--:|--:|")
     for op in checks.ALL_OPS:
-        few, many = (microseconds(op, replace(SHAPE, requests=size)) for size in BATCHES)
+        shape = RECURRENT_SHAPE if op in checks.RECURRENT_OPS else SHAPE
+        few, many = (microseconds(op, replace(shape, requests=size)) for size in BATCHES)
         print(f"| {op} | {few:.1f} | {many:.1f} |", flush=True)
 
 

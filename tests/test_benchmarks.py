@@ -1,14 +1,20 @@
 """The benchmarks run, at tiny sizes. Their times are not judged."""
 
+import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from benchmarks import engine, gpu_check, text
+from benchmarks import capacity, engine, gpu_check, text
 from benchmarks.gpu_check import Part
+from benchmarks.shapes import DEPLOYMENTS
 from dflash_kernels.checks import ALL_OPS
+from dflash_plugin.checkpoint.parse import read_draft
+from tests.support.engine import greedy
+from tests.support.pairs import SHARED
 
 MACHINE = {"GPU": "none"}
 
@@ -75,6 +81,62 @@ def test_break_even_is_the_step_time_over_plain_decodings():
         "full": {"kv_tokens": 8000, "1 x 1": [3.0, 2.9, 3.1]},
     }
     assert rows_of(engine.report(results))["1 x 1"] == ["2.00 ± 0.10", "3.00 ± 0.10 (1.50)"]
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+@pytest.mark.parametrize(
+    ("name", "target", "draft"),
+    [
+        ("qwen3.6-35b-a3b", "nvidia--Qwen3.6-35B-A3B-NVFP4", "z-lab--Qwen3.6-35B-A3B-DFlash"),
+        ("qwen3.8-27b", "Qwen--Qwen3.5-27B", "z-lab--Qwen3.8-27B-DFlash2"),
+    ],
+)
+def test_the_hybrids_sizes_are_the_published_ones(name, target, draft, tmp_path):
+    deployment, configs = DEPLOYMENTS[name], SHARED / "configs"
+    published = json.loads((configs / "targets" / f"{target}.json").read_text())["text_config"]
+    for key in deployment.target.keys() - {"rope_parameters"}:
+        assert deployment.target[key] == published[key], key
+    deployment.save(tmp_path)
+    ours, theirs = map(read_draft, (str(tmp_path / "draft"), f"{configs}/drafts/{draft}.json"))
+    for key in ("layers", "kv_heads", "head_size", "block_size", "dflash2"):
+        assert getattr(ours, key) == getattr(theirs, key), key
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix_caching", "least"), [("qwen3.6-35b-a3b", True, 4), ("qwen3.8-27b", False, 2.5)]
+)
+def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_caching, least):
+    ours, theirs = (
+        capacity.count_requests(DEPLOYMENTS[name], system, prefix_caching)
+        for system in ("full", "built-in")
+    )
+    assert ours >= least * theirs
+
+
+@pytest.mark.parametrize("kv_heads", [2, 8], ids=["a smaller draft", "a larger draft"])
+def test_a_prompt_sent_twice_hits_at_real_page_sizes(kv_heads):
+    """Its last whole state page ends halfway through a page of the draft or the target."""
+    full = DEPLOYMENTS["qwen3.6-35b-a3b"]
+    layers = {"num_hidden_layers": 2, "layer_types": full.target["layer_types"][2:4]}
+    deployment = replace(
+        full,
+        target=full.target | layers | {"num_attention_heads": 2},
+        draft=full.draft | {"heads": 8, "kv_heads": kv_heads, "taps": (0,)},
+        draft_layers=1,
+    )
+    with capacity.started(deployment, "full", max_num_seqs=2) as e:
+        page = e.core.vllm_config.cache_config.mamba_block_size
+        assert page > 500 and e.core.scheduler.block_size == 2 * page
+        prompt, params = [7] * (3 * page + 9), greedy(1, detokenize=False)
+        hits = [e.generate([prompt], params)[0].num_cached_tokens for _ in range(2)]
+    assert hits == [0, 2 * page]
+
+
+def test_steps_are_timed_on_a_hybrid():
+    command = [sys.executable, "-m", "benchmarks.engine", "tiny-hybrid", "--systems", "full"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0 and "keeps one recurrent state" in run.stderr, run.stderr[-3000:]
+    assert "±" in rows_of(run.stdout)["4 x 32"][0]
 
 
 def test_the_text_comparison_passes_right_engines():

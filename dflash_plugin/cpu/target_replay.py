@@ -52,7 +52,7 @@ class ReplayedTarget:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         context = get_forward_context()
-        layers = None if context.skip_compiled else context.attn_metadata
+        layers = {} if context.skip_compiled else context.attn_metadata
         batch = next(iter(layers.values())) if layers else None
         if batch is None or not self._is_on or batch.num_actual_tokens > self.rows:
             return self._fallback(*args, **kwargs)

@@ -25,7 +25,7 @@ from dflash_plugin.drafting.options import (
     check_options,
     is_settled,
 )
-from dflash_plugin.engine import presets, slots
+from dflash_plugin.engine import hybrid_cache, presets, slots, upstream
 from dflash_plugin.engine.draft_config import inspection_of
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
@@ -118,6 +118,9 @@ class PluginConfig(DFlashSpeculatorConfig):
         ):
             options = replace(options, tree_nodes=spec.num_speculative_tokens)
         spec.speculator_options = asdict(options)
+        if config.model_config.is_hybrid:  # The scheduler's process comes here too, as it starts.
+            upstream.patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
+            upstream.patch_cache_groups(hybrid_cache.split_groups)
 
     def extend_decode_graphs(self, config: VllmConfig) -> None:
         """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""

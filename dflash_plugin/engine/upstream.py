@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.v1.attention.backend import AttentionMetadataBuilder
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
     from vllm.v1.worker.gpu.dp_utils import DPSyncState
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -70,6 +72,52 @@ def patch_engine_configuration() -> None:
     call_before("_set_cudagraph_sizes", "extend_decode_graphs")
 
 
+def our_options(config: VllmConfig) -> dict[str, Any]:
+    """Empty for an engine that we do not serve, which a patch must leave as it is.
+
+    Remove this when the patches that ask have gone.
+    """
+    spec = config.speculative_config
+    is_ours = hasattr(getattr(spec, "speculator_config", None), "reserve_slots")
+    return spec.speculator_options if is_ours else {}
+
+
+@cache
+def patch_prompt_chunks(choose_end: Callable[[Scheduler, Request, int, int], int]) -> None:
+    """Lets us end a hybrid's chunk earlier.
+
+    Remove this when the scheduler stops on its own `block_size`, which all groups' pages divide.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    stock = Scheduler._mamba_block_aligned_split
+
+    def split(scheduler: Scheduler, request: Request, num_new_tokens: int, *num_hit: int) -> int:
+        count = stock(scheduler, request, num_new_tokens, *num_hit)
+        if not our_options(scheduler.vllm_config):
+            return count
+        start = request.num_computed_tokens + sum(num_hit)
+        return choose_end(scheduler, request, start, start + count) - start
+
+    Scheduler._mamba_block_aligned_split = split
+
+
+@cache
+def patch_cache_groups(regroup: Callable[[dict, list], list]) -> None:
+    """Remove this when vLLM counts a sliding draft's layers as it chooses the size of a group."""
+    from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
+
+    stock = DefaultKVCacheConfigBuilder.get_kv_cache_groups
+
+    def get_groups(builder: object, vllm_config: VllmConfig, layer_configs: dict) -> list:
+        groups = stock(builder, vllm_config, layer_configs)
+        if not our_options(vllm_config).get("one_state"):
+            return groups
+        return regroup(layer_configs, groups)
+
+    DefaultKVCacheConfigBuilder.get_kv_cache_groups = get_groups
+
+
 def replace_attention(layer: Attention, backend: type, forward: Callable[..., Tensor]) -> None:
     """Changes a loaded layer, whichever backend its model chose or hard-wired.
 
@@ -115,8 +163,7 @@ def narrow_windows(runner: GPUModelRunner, layers: Sequence[MambaBase]) -> None:
         return
 
     def state_shape(config: VllmConfig) -> tuple[tuple[int, ...], ...]:
-        options = getattr(config.speculative_config, "speculator_options", None) or {}
-        if options.get("one_state"):
+        if our_options(config).get("one_state"):
             config = copy.copy(config)
             config.speculative_config = None
         return stock(config)

@@ -149,7 +149,7 @@ def launch(
     heads, value_size = states.shape[1:3]
     past, channels = windows.shape[1:]
     is_interpreted = device.limits(states.device).architecture == 0  # It pays for each program.
-    block_values = 2 * _BLOCK_VALUES if is_interpreted else _BLOCK_VALUES
+    block_values = 4 * _BLOCK_VALUES if is_interpreted else _BLOCK_VALUES
     parts = heads * triton.cdiv(value_size, block_values)
     _kernel[parts, layers, len(accepted.requests)](
         table=caches.table,

@@ -8,8 +8,8 @@ from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, prompts
 
 PROMPTS = prompts(3, 17, 32, 45)
-CHAINS_ONLY = {"hybrid": "recurrent", "hybrid_moe": "recurrent", "mla": "MLA", "kimi": "MLA"}
-FAMILIES = ["dense", "window", "moe", *CHAINS_ONLY]
+CHAINS_ONLY = {"mla": "MLA", "kimi": "MLA"}
+FAMILIES = ["dense", "window", "moe", "hybrid", "hybrid_moe", *CHAINS_ONLY]
 
 
 def arguments(family):
@@ -61,8 +61,6 @@ def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
             )
         assert e.tokens_per_step(outputs) >= 2
         assert not e.said("which is slower")  # No tape was given up.
-        assert max(e.widths(outputs[0])) == (
-            DEPTH if family.startswith("hybrid") else TREES["tree_nodes"]
-        )
+        assert max(e.widths(outputs[0])) == TREES["tree_nodes"]
         assert len(e.said("verifies chains, not trees")) == (family in CHAINS_ONLY)
         assert all(CHAINS_ONLY[family] in line for line in e.said("verifies chains, not trees"))

@@ -103,6 +103,7 @@ def seeded_answers():
             },
         ),
         "hybrid": (hybrid.target, dflash(hybrid.draft)),
+        "hybrid trees": (hybrid.target, dflash(hybrid.draft, CASES["trees"])),
     }
     answers = {}
     for name, system in systems.items():

@@ -56,7 +56,8 @@ def test_presets_on_the_cpu(options, wanted):
         ("dense", FULL | {"budget": "auto"}, [31, True, "auto", "shortlist"], None),
         ("moe", FULL, [DEPTH, True, "fixed", "shortlist"], None),
         ("mla", FULL, [DEPTH, True, "fixed", "shortlist"], None),
-        ("hybrid", FULL, [31, True, "fixed", "shortlist"], None),
+        ("hybrid", FULL, [31, True, "fixed", "shortlist"], CROWDS),
+        ("hybrid_moe", FULL, [DEPTH, True, "fixed", "shortlist"], None),
     ],
 )
 def test_presets_on_a_gpu(gpu, family, options, wanted, schedule):

@@ -11,7 +11,7 @@ import pytest
 
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.server import StepCounter
-from tests.support.engine import PLAIN, dflash, engine, greedy
+from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.oracles import AuthorsOracle, assert_greedy
 from tests.support.pairs import tiny_pair
 from tests.support.serving import complete, serve, together
@@ -147,6 +147,39 @@ def test_two_data_ranks(flags, options, tmp_path):
     )
     if options == PLAIN:
         assert_authors_proposals(pair, first + second)
+
+
+def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
+    pair, texts = tiny_pair("hybrid_moe"), [*PROMPTS, *prompts(230)]
+    sampled = [{}, *({"temperature": 1.0, "seed": seed} for seed in range(3))]
+    lengths = [80, 80, 80, 10]
+    with engine(pair.target) as e:
+        params = [greedy(n, **more) for n, more in zip(lengths, sampled, strict=True)]
+        expected = [output.outputs[0] for output in e.generate(texts, params)]
+    with engine(pair.target, dflash(pair.draft, TREES)) as e:
+        outputs = e.generate(texts, params)
+        assert any(tree.follows_a_branch for x in outputs for tree in e.trees(x).values())
+
+    flags = ("-dp", "2", "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
+    with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
+        assert "keeps one recurrent state" in server.log and "verifies chains" not in server.log
+        counter = StepCounter(server)
+        run_uneven_loads(server, pair)
+        calls = [
+            partial(complete, server, text, length, logprobs=0, **more)
+            for text, length, more in zip(texts, lengths, sampled, strict=True)
+        ]
+        for output, wanted in zip(together(*calls), expected, strict=True):
+            assert output.outputs[0].token_ids == list(wanted.token_ids)
+            total = pytest.approx(wanted.cumulative_logprob, abs=2e-3)
+            assert output.outputs[0].cumulative_logprob == total
+        assert counter.tokens_per_step() > 2
+
+        # The schedulers have processes of their own, which must have our patch too.
+        (before,) = server.metrics("prefix_cache_hits_total")
+        for _ in range(2):
+            on_rank(server, 0, prompts(230, seed=2)[0], 1)
+        assert server.metrics("prefix_cache_hits_total")[0] - before >= 192
 
 
 def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):

@@ -84,7 +84,7 @@ def test_every_option_gives_plain_decodings_result(family):
                     )
                     > 1
                 )
-            if settings == TREES and family == "dense":
+            if settings == TREES:
                 assert len(e.said("chains for requests with")) == 3
 
 
@@ -262,18 +262,21 @@ def test_images_with_m_rope():
         "prompt": "ab<|vision_start|><|image_pad|><|vision_end|>cdefg",
         "multi_modal_data": {"image": picture},
     }
-    for speculative in (None, dflash(pair.draft, PLAIN)):
+    params = [greedy(30), greedy(80, temperature=1.0, seed=3), greedy(30)]
+    for options in (None, PLAIN, TREES):
+        speculative = None if options is None else dflash(pair.draft, options)
         with engine(pair.target, speculative, limit_mm_per_prompt={"image": 1, "video": 0}) as e:
             assert e.core.vllm_config.model_config.uses_mrope
-            with_image, without = e.generate([prompt, PROMPTS[1]], greedy(30))
+            with_image, seeded, without = e.generate([prompt, prompt, PROMPTS[1]], params)
             assert_greedy(pair.text_model, without)
-            results.append(summary(with_image))
-            assert not speculative or (
-                e.said("dflash-plugin active") and e.tokens_per_step([with_image]) >= 1.5
-            )
-    assert results[1][0] == results[0][0] and results[1][1] == pytest.approx(
-        results[0][1], abs=3e-4
-    )
+            results.append([summary(with_image), summary(seeded)])
+            if options is not None:
+                assert e.said("dflash-plugin active") and e.tokens_per_step([with_image]) >= 1.5
+            if options == TREES:
+                assert any(tree.follows_a_branch for tree in e.trees(seeded).values())
+    for drafted in results[1:]:
+        for found, wanted in zip(drafted, results[0], strict=True):
+            assert found[0] == wanted[0] and found[1] == pytest.approx(wanted[1], abs=3e-4)
 
 
 def test_metrics_count_what_was_verified():

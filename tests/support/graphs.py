@@ -34,14 +34,21 @@ def use_graph_stand_in(monkeypatch):
     from vllm.config import CUDAGraphMode
     from vllm.v1.worker.gpu import cudagraph_utils
 
+    from dflash_plugin.cpu.experts import PackedExperts
+    from dflash_plugin.cpu.gated_delta import dispatch
     from dflash_plugin.cpu.platform import PortableCpuPlatform
     from dflash_plugin.cpu.worker import CpuWorker
 
     launch, update_config = InterpretedFunction.run, PortableCpuPlatform.check_and_update_config
+    run_experts = PackedExperts.__call__
     warm_up = CpuWorker.compile_or_warm_up_model
 
     def recorded_launch(kernel, *args, **kwargs):
         tape.launch(partial(launch, kernel, *args, **kwargs), args)
+
+    def recorded_experts(experts, **arguments):
+        """A GPU's routing reads nothing on the host."""
+        tape.launch(partial(run_experts, experts, **arguments), list(arguments.values()))
 
     def with_graphs(config):
         update_config(config)
@@ -53,6 +60,9 @@ def use_graph_stand_in(monkeypatch):
         worker.model_runner.capture_model()
         return times
 
+    # A graph sees the kernels inside an operator, and a tape does not.
+    monkeypatch.setattr(torch.ops.vllm, "cpu_gdn_attention_core", dispatch, raising=False)
+    monkeypatch.setattr(PackedExperts, "__call__", recorded_experts)
     monkeypatch.setattr(InterpretedFunction, "run", recorded_launch)
     monkeypatch.setattr(PortableCpuPlatform, "check_and_update_config", staticmethod(with_graphs))
     monkeypatch.setattr(

@@ -51,6 +51,15 @@ def tiny_pair(family):
     return Pair(target, draft, target)
 
 
+def weak_draft(family):
+    """A DFlash2 draft whose training has stopped early."""
+
+    def build(folder):
+        tiny_models.train_draft(tiny_pair(family).target, folder, steps=30, kind="dflash2")
+
+    return _built(f"{family}-weak-draft", build)
+
+
 def for_the_built_in(draft):
     """A copy that names vLLM's own class, with its taps ascending as that class needs."""
 

@@ -32,6 +32,8 @@ def complete(server, prompt, tokens=30, **settings):
     }
     (choice,) = server.post("/v1/completions", body | settings)["choices"]
     answer = SimpleNamespace(token_ids=choice["token_ids"], logprobs=None)
+    if choice["logprobs"]:
+        answer.cumulative_logprob = sum(choice["logprobs"]["token_logprobs"])
     return SimpleNamespace(prompt_token_ids=prompt, outputs=[answer])
 
 

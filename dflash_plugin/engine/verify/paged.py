@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from typing_extensions import override
@@ -108,7 +108,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
 
 
 class PagedLayers:
-    serves_chains = False
+    serves_chains: ClassVar[bool] = False
     nbytes = 0
 
     def __init__(self, layers: Sequence[Attention], tree: TreeBatch) -> None:

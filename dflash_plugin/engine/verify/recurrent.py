@@ -5,6 +5,7 @@ vLLM's metadata says which requests are verified. The others are prompts, which 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from vllm.config import VllmConfig
@@ -103,14 +104,14 @@ class _TreeCore:
             spec_sequence_masks=None,
         )
         result = out.new_empty(len(rows), *out.shape[1:])
-        inputs = (x.index_select(0, rows) for x in (mixed_qkv, b, a))
-        upstream.run_recurrent_core(self._layer, *inputs, result)
+        mixed_qkv, b, a = (x.index_select(0, rows) for x in (mixed_qkv, b, a))
+        upstream.run_recurrent_core(self._layer, mixed_qkv, b, a, result)
         metadata[self._layer.prefix] = batch
         out.index_copy_(0, rows, result)
 
 
 class RecurrentLayers:
-    serves_chains = True
+    serves_chains: ClassVar[bool] = True
     nbytes = 0
 
     def __init__(self, layers: Sequence[QwenGatedDeltaNetAttention], tree: TreeBatch) -> None:

@@ -1,0 +1,51 @@
+"""Keeps a draft's cache from costing a hybrid target its prefix hits, or needless pages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request
+
+_MAX_SPLIT = 3  # Each group costs the host some work in every step.
+
+
+def stop_where_a_hit_can_land(scheduler: Scheduler, request: Request, start: int, end: int) -> int:
+    """The end of a prompt's chunk.
+
+    A hit must end on a page of every layer, and needs the state at that token. Where the draft
+    and the target store different amounts for a token, one's pages hold more tokens than a state's.
+    vLLM keeps the state at the prompt's last state page, where no hit may be able to land.
+    """
+    if scheduler.mamba_partial_cache_hit:  # Hits then land inside pages.
+        return end
+    prompt_end = max(request.num_prompt_tokens, request.num_tokens - 1)
+    if scheduler.mamba_has_prefill_checkpoint_blocks and end >= prompt_end:
+        return end  # The last chunk's kernel leaves that state as it passes.
+    landing = (request.num_prompt_tokens - 1) // scheduler.block_size * scheduler.block_size
+    return landing if start < landing < end else end
+
+
+def split_groups(
+    layers: dict[str, KVCacheLayerConfig], groups: list[KVCacheGroup]
+) -> list[KVCacheGroup]:
+    """Every group takes as many pages as the largest has layers, and a sliding draft has few.
+
+    So the target's groups are cut down towards the draft's. The draft's own stays whole.
+    """
+    drafts = [g for g in groups if any(layers[name].is_draft for name in g.layer_names)]
+    least = max(len(group.layer_names) for group in drafts)
+    size = max(len(group.layer_names) for group in groups)
+    size //= max(n for n in range(1, _MAX_SPLIT + 1) if size % n == 0 and size // n >= least)
+    return [part for group in groups for part in _cut(group, size)]
+
+
+def _cut(group: KVCacheGroup, size: int) -> Iterator[KVCacheGroup]:
+    specs = list(group.kv_cache_specs.items())
+    for first in range(0, len(specs), size):
+        yield replace(group, kv_cache_specs=dict(specs[first : first + size]))
