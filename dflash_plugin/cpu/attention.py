@@ -12,7 +12,15 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from dflash_kernels.fp8 import FP8
 from dflash_plugin.cpu.native.attention import paged_attention, write_cache
+from dflash_plugin.engine.upstream import scales_of
+
+
+def quantize(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """[tokens, heads, size], with one scale or one for each head."""
+    limit = torch.finfo(FP8).max
+    return (rows.float() / scale.view(-1, 1)).clamp(-limit, limit).to(FP8)
 
 
 class PagedBuilder(AttentionMetadataBuilder):
@@ -66,11 +74,7 @@ class PagedImpl(AttentionImpl):
         slots: torch.Tensor,
     ) -> None:
         if self._is_fp8:
-            scaled = (key.float() / layer._k_scale_float, value.float() / layer._v_scale_float)
-            key, value = (
-                x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8) for x in scaled
-            )
-            kv_cache = kv_cache.view(torch.uint8)
+            key, value = quantize(key, layer._k_scale), quantize(value, layer._v_scale)
         write_cache(kv_cache, key, value, slots)
 
     def forward(
@@ -86,15 +90,20 @@ class PagedImpl(AttentionImpl):
     ) -> torch.Tensor:
         if (batch := attn_metadata) is None:
             return output.zero_()
-        key_scale, value_scale = 1.0, 1.0
-        if self._is_fp8:
-            kv_cache = kv_cache.view(torch.float8_e4m3fn)
-            key_scale, value_scale = layer._k_scale_float, layer._v_scale_float
         paged_attention(
-            output, query, kv_cache, batch.block_table_tensor, batch.query_start_loc,
-            batch.seq_lens, sinks=self.sinks, scale=self.scale * key_scale, window=self._window,
-            softcap=self.logits_soft_cap or 0.0, causal=batch.causal, value_scale=value_scale,
-        )  # fmt: skip
+            out=output,
+            query=query,
+            cache=kv_cache.view(FP8) if self._is_fp8 else kv_cache,
+            page_table=batch.block_table_tensor,
+            starts=batch.query_start_loc,
+            seq_lens=batch.seq_lens,
+            sinks=self.sinks,
+            scale=self.scale,
+            window=self._window,
+            softcap=self.logits_soft_cap or 0.0,
+            causal=batch.causal,
+            scales=scales_of(layer) if self._is_fp8 else None,
+        )
         return output
 
 

@@ -1,15 +1,20 @@
 """Latent attention (DeepSeek, Kimi). Every row, a prompt's too, attends to the latent cache."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 
-from dflash_plugin.cpu.attention import PagedBackend, PagedBuilder
+from dflash_kernels.fp8 import FP8
+from dflash_plugin.cpu.attention import PagedBackend, PagedBuilder, quantize
 from dflash_plugin.cpu.native.attention import paged_attention, write_cache
+from dflash_plugin.engine.upstream import scales_of
 
 
-class LatentMetadata(NamedTuple):
+@dataclass
+class LatentMetadata:
     """vLLM's layer sends what these call decodes to `forward_mqa`."""
 
     decode: CommonAttentionMetadata
@@ -20,6 +25,8 @@ class LatentMetadata(NamedTuple):
 
 
 class LatentBuilder(PagedBuilder):
+    query_len_support = QueryLenSupport.VARLEN
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Any:
@@ -30,6 +37,8 @@ class LatentBuilder(PagedBuilder):
 
 
 class LatentImpl(MLAAttentionImpl):
+    can_return_lse_for_decode = True
+
     def __init__(
         self, *, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, **_: Any
     ) -> None:
@@ -42,21 +51,40 @@ class LatentImpl(MLAAttentionImpl):
         rotary: torch.Tensor,
         cache: torch.Tensor,
         slots: torch.Tensor,
+        cache_dtype: str,
+        scale: torch.Tensor,
         *_: Any,
     ) -> None:
-        if cache.numel():
-            write_cache(cache[:, None], latent[:, None], rotary.view(len(latent), 1, -1), slots)
+        if not cache.numel():
+            return
+        latent, rotary = latent[:, None], rotary.view(len(latent), 1, -1)
+        if cache_dtype.startswith("fp8"):
+            latent, rotary = quantize(latent, scale), quantize(rotary, scale)
+        write_cache(cache[:, None], latent, rotary, slots)
 
     def forward_mqa(
-        self, q: tuple[torch.Tensor, ...], cache: torch.Tensor, metadata: LatentMetadata, layer: Any
-    ) -> tuple[torch.Tensor, None]:
-        query, batch = torch.cat(q, -1), metadata.decode
-        out = query.new_empty(*query.shape[:2], self._rank)
+        self, q: Any, cache: torch.Tensor, metadata: LatentMetadata, layer: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        query, batch = torch.cat(q, -1) if isinstance(q, tuple) else q, metadata.decode
+        out = layer.W_UV.new_empty(*query.shape[:2], self._rank)
+        lse = torch.empty(query.shape[:2], dtype=torch.float32)
+        scales = None
+        if cache.dtype == FP8:
+            scales = scales_of(layer)
+            scales = scales._replace(value=scales.key)  # A latent is its own value.
         paged_attention(
-            out, query, cache[:, None], batch.block_table_tensor, batch.query_start_loc,
-            batch.seq_lens, scale=self.scale, value_offset=0,
-        )  # fmt: skip
-        return out, None
+            out=out,
+            query=query,
+            cache=cache[:, None],
+            page_table=batch.block_table_tensor,
+            starts=batch.query_start_loc,
+            seq_lens=batch.seq_lens,
+            scale=self.scale,
+            scales=scales,
+            value_offset=0,
+            lse=lse,
+        )
+        return out, lse
 
 
 class LatentBackend(PagedBackend):

@@ -58,7 +58,7 @@ KERNELS = {
     _RUNNER + "sample.logit_bias._bias_kernel": request_options.bias_logits,
     _RUNNER + "sample.bad_words._bad_words_kernel": phrases.forbid_bad_words,
     _THINKING + "_update_committed_marker_cache_kernel": phrases.note_thinking_markers,
-    _THINKING + "_thinking_budget_kernel": phrases.end_thinking,
+    _THINKING + "_thinking_budget_kernel": phrases.end_chains_thinking,
     _RUNNER + "mm.rope._prepare_rope_positions_kernel": batch.rope_positions,
     _RUNNER + "model_states.prompt_embeds._apply_prompt_embeds_kernel": batch.overlay_prompt_embeds,
     _RUNNER + "structured_outputs._apply_grammar_bitmask_kernel": request_options.apply_grammar,

@@ -29,7 +29,7 @@ class PortableCpuPlatform(CpuPlatform):
             raise ValueError(
                 f"The CPU platform has no {kind} attention. Serve this model on a GPU."
             )
-        kinds = ("auto", "bfloat16", "float16") + ("fp8", "fp8_e4m3") * (not wanted.use_mla)
+        kinds = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
         if (wanted.kv_cache_dtype or "auto") not in kinds:
             raise ValueError(
                 f"--kv-cache-dtype is {wanted.kv_cache_dtype}; on the CPU use {' or '.join(kinds)}."

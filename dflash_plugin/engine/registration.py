@@ -2,7 +2,7 @@
 
 from vllm import ModelRegistry
 
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine import grammars, upstream
 from dflash_plugin.engine.draft_config import configure_draft
 
 BUILT_IN = {
@@ -24,3 +24,4 @@ def register_with_vllm() -> None:
         ModelRegistry.register_model(architecture, "dflash_plugin.engine.draft.model:DFlashDraft")
     upstream.patch_draft_configuration(configure_draft)
     upstream.patch_engine_configuration()
+    upstream.patch_grammar_masks(grammars.has_branches, grammars.mask_nodes)

@@ -22,11 +22,13 @@ from dflash_plugin.engine.budget import Trimmer
 from dflash_plugin.engine.draft.proposer import Proposer
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.opt_out import opts_out
-from dflash_plugin.engine.verify import state_pages
+from dflash_plugin.engine.verify import even_rows, state_pages
 from dflash_plugin.engine.verify.batch import TreeBatch
+from dflash_plugin.engine.verify.drafts_handler import TreeDraftsHandler
 from dflash_plugin.engine.verify.layers import TargetLayers
+from dflash_plugin.engine.verify.processors import needs_a_chain
 from dflash_plugin.engine.verify.proof import find_fault, prove_chains
-from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler, reason_for_chain
+from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler
 
 TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 
@@ -106,11 +108,13 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
             speculates = params is not None and not opts_out(params)
             self.trimmer.add_request(req_idx, params if speculates else None)
             if self.tree_layers and self.tree_layers.verifies_trees and speculates:
-                reason = reason_for_chain(self.sampler, req_idx, params)
-                if reason and not upstream.is_warm_up(request.req_id):
-                    logger.info_once(f"dflash-plugin verifies chains for requests with {reason}.")
+                is_chain = needs_a_chain(self.sampler, req_idx)
+                if is_chain and not upstream.is_warm_up(request.req_id):
+                    logger.info_once(
+                        "dflash-plugin verifies chains for requests with custom logits processors."
+                    )
                 # An assignment would make the host wait for a GPU.
-                self.speculator.trees.branching[req_idx].fill_(reason is None)
+                self.speculator.trees.branching[req_idx].fill_(not is_chain)
 
     # Start-up, in vLLM's order.
 
@@ -130,18 +134,23 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         super().load_model(load_dummy_weights, *args, model=model, **kwargs)
         proposer, spec = self.speculator, self.speculative_config
         self.trimmer = Trimmer(proposer, self.req_states)
+        may_branch = proposer.options.tree_nodes > 0
         if not needs_stock_sampler(self.rejection_sampler, spec):
-            self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees)
-        if proposer.options.tree_nodes or proposer.options.one_state:
-            self._attach_layers()
+            self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
+        if may_branch:
+            self.draft_tokens_handler = TreeDraftsHandler(proposer.trees)
 
-    def _attach_layers(self) -> None:
         layers = {
             name: layer
             for name, layer in self.compilation_config.static_forward_context.items()
-            if isinstance(layer, AttentionLayerBase)
-            and name not in self.speculator.draft_attn_layer_names
+            if isinstance(layer, AttentionLayerBase) and name not in proposer.draft_attn_layer_names
         }
+        for layer in filter(even_rows.takes_one_width, layers.values()):
+            even_rows.pad_rows(layer)
+        if may_branch or proposer.options.one_state:
+            self._attach_layers(layers)
+
+    def _attach_layers(self, layers: dict[str, AttentionLayerBase]) -> None:
         tree = TreeBatch(self.speculator.trees, self.input_buffers, self.req_states)
         self.tree_layers = TargetLayers(layers, tree)
         if not self.speculator.options.tree_nodes:

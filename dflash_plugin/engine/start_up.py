@@ -9,6 +9,7 @@ from dflash_kernels import checks
 from dflash_kernels.op import Op
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.drafting.options import Options
+from dflash_plugin.engine.cache_groups import FP8_CACHES
 from dflash_plugin.engine.draft.model import DFlashDraft
 from dflash_plugin.engine.log import logger
 
@@ -25,7 +26,13 @@ def check_kernels(
         ops += (checks.lay_out_tree,)
     if options.one_state:
         ops += checks.RECURRENT_OPS
-    faults = checks.replace_faulty(ops, config.speculative_config.draft_model_config.dtype, device)
+    if options.tree_nodes:
+        ops += checks.PATH_OPS
+    if options.tree_nodes and config.model_config.use_mla:
+        ops += (checks.merge_latent,)
+    dtype = config.speculative_config.draft_model_config.dtype
+    is_fp8 = config.cache_config.cache_dtype in FP8_CACHES
+    faults = checks.replace_faulty(ops, dtype, device, is_fp8)
     for op, fault in faults.items():
         logger.warning(
             "dflash-plugin: kernel %s failed its check on this device (%s). Its PyTorch reference "

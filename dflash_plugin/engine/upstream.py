@@ -19,15 +19,18 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculato
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
-    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.v1.attention.backend import AttentionMetadataBuilder
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
+    from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.worker.gpu.dp_utils import DPSyncState
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+    from dflash_kernels.fp8 import Scales
 
 
 @cache
@@ -116,6 +119,96 @@ def patch_cache_groups(regroup: Callable[[dict, list], list]) -> None:
         return regroup(layer_configs, groups)
 
     DefaultKVCacheConfigBuilder.get_kv_cache_groups = get_groups
+
+
+@cache
+def patch_grammar_masks(is_tree: Callable[[list[int]], bool], mask_nodes: Callable) -> None:
+    """vLLM takes a request's draft tokens to be a chain, as it cuts them and as it masks them.
+
+    Only our worker sends a tree. Remove this when a speculator can send each token's parent.
+    """
+    from vllm.v1.structured_output import StructuredOutputManager as Manager
+
+    stock_trim, stock_bitmask = Manager.trim_spec_tokens, Manager.grammar_bitmask
+
+    def trim(manager: Manager, request: Request, spec_tokens: list[int]) -> list[int]:
+        return spec_tokens if is_tree(spec_tokens) else stock_trim(manager, request, spec_tokens)
+
+    def bitmask(
+        manager: Manager,
+        requests: dict[str, Request],
+        structured_output_request_ids: list[str],
+        scheduled_spec_decode_tokens: dict[str, list[int]],
+    ) -> np.ndarray | None:
+        req_ids, drafts = structured_output_request_ids, scheduled_spec_decode_tokens
+        chains = {r: drafts[r] for r in req_ids if r in drafts and not is_tree(drafts[r])}
+        masks = stock_bitmask(manager, requests, req_ids, chains)
+        for index, req_id in enumerate(req_ids):
+            if req_id in drafts and req_id not in chains:
+                root = index * len(masks) // len(req_ids)
+                mask_nodes(manager, requests[req_id], drafts[req_id], masks, root)
+        return masks
+
+    Manager.trim_spec_tokens = trim
+    Manager.grammar_bitmask = bitmask
+
+
+def after_reasoning(
+    manager: StructuredOutputManager, request: Request, drafts: list[int]
+) -> list[int] | None:
+    """The drafts that the grammar must accept, or None if the model is reasoning after them all.
+
+    Remove this when `patch_grammar_masks` goes.
+    """
+    bounds = manager._get_constraint_bounds(request, drafts)
+    return drafts[bounds.grammar_start :] if bounds.constraint_start <= len(drafts) else None
+
+
+def fill_mask(
+    manager: StructuredOutputManager, request: Request, row: int, is_reasoning: bool
+) -> None:
+    """For the grammar as it stands. Remove this when `patch_grammar_masks` goes."""
+    forbidden = manager._masked_reasoning_ends(request) if is_reasoning else ()
+    grammar = request.structured_output_request.grammar
+    manager._fill_bitmasks([(grammar, row, not is_reasoning, forbidden)])
+
+
+def scales_of(layer: Attention | MLAAttention) -> Scales:
+    """Of an fp8 cache. Remove this when they are public."""
+    from dflash_kernels.fp8 import Scales
+
+    scales = (layer._q_scale, layer._k_scale, layer._v_scale)
+    return Scales(*(scale.view(-1).expand(layer.num_kv_heads) for scale in scales))
+
+
+def replace_latent_attention(layer: MLAAttention, backend: type, decode: Callable) -> None:
+    """Remove this when MLA backends take a mask, and any width, for each request."""
+    layer.attn_backend = backend
+    layer.impl.forward_mqa = decode
+
+
+def make_flashinfer_return_lse(layer: MLAAttention) -> None:
+    """For a batch of one width, which is all that the layer may then be given.
+
+    vLLM sends several causal rows down FlashInfer's ragged path, which returns no log-sum-exp. A
+    batch that seems to have one row for each request takes the uniform path, at its true width.
+    There the logarithm's base depends on the kernel that was tuned, unless we name it. Remove this
+    when vLLM's own call returns it.
+    """
+    from vllm.v1.attention.backends.mla import flashinfer_mla
+
+    kernel = flashinfer_mla.trtllm_batch_decode_with_kv_cache_mla
+    flashinfer_mla.trtllm_batch_decode_with_kv_cache_mla = partial(kernel, return_lse_base="basee")
+    stock = layer.impl.forward_mqa
+
+    def decode(query: Any, kv_cache: Tensor, metadata: Any, own_layer: MLAAttention) -> Any:
+        uniform = copy.copy(metadata)
+        uniform.num_decode_tokens = metadata.num_decodes
+        uniform.decode = copy.copy(metadata.decode)
+        uniform.decode.max_query_len = 1
+        return stock(query, kv_cache, uniform, own_layer)
+
+    layer.impl.forward_mqa = decode
 
 
 def replace_attention(layer: Attention, backend: type, forward: Callable[..., Tensor]) -> None:

@@ -10,15 +10,20 @@ from dflash_kernels.block_inputs import block_inputs
 from dflash_kernels.build_tree import build_tree
 from dflash_kernels.commit_states import commit_states
 from dflash_kernels.context_inputs import context_inputs
+from dflash_kernels.end_thinking import end_thinking
 from dflash_kernels.examples import Arguments, Examples, Shape
+from dflash_kernels.forbid_words import forbid_words
 from dflash_kernels.judge_guesses import judge_guesses
 from dflash_kernels.lattice import lattice
 from dflash_kernels.lay_out_tree import lay_out_tree
 from dflash_kernels.ledger import Ledger
 from dflash_kernels.lookup import lookup
+from dflash_kernels.merge_latent import merge_latent
 from dflash_kernels.move_path import move_path
 from dflash_kernels.op import Implementation, Op
 from dflash_kernels.paged import PagedCaches
+from dflash_kernels.path_examples import PathExamples
+from dflash_kernels.penalise_paths import penalise_paths
 from dflash_kernels.place_bets import place_bets
 from dflash_kernels.rank_logits import rank_logits
 from dflash_kernels.recurrent import RecurrentCaches
@@ -26,6 +31,7 @@ from dflash_kernels.recurrent_examples import RecurrentExamples
 from dflash_kernels.settle_bets import settle_bets
 from dflash_kernels.shortlist_logits import shortlist_logits
 from dflash_kernels.store_context import store_context
+from dflash_kernels.trace_paths import trace_paths
 from dflash_kernels.tree_attention import tree_attention
 from dflash_kernels.tree_conv import tree_conv
 from dflash_kernels.tree_delta import tree_delta
@@ -45,11 +51,16 @@ TREE_OPS = (
     move_path,
 )
 RECURRENT_OPS = (tree_conv, tree_delta, commit_states)
-ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS, *RECURRENT_OPS)
+PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
+ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS, *RECURRENT_OPS, *PATH_OPS, merge_latent)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:
-    examples = RecurrentExamples if op in RECURRENT_OPS else Examples
+    examples = Examples
+    if op in RECURRENT_OPS:
+        examples = RecurrentExamples
+    elif op in PATH_OPS:
+        examples = PathExamples
     return getattr(examples(shape, seed, device), op.name)()
 
 
@@ -89,21 +100,23 @@ def compare(
         )
 
 
-def start_up_shapes(dtype: torch.dtype) -> tuple[Shape, Shape]:
+def start_up_shapes(dtype: torch.dtype, fp8: bool) -> tuple[Shape, Shape]:
     """One with odd sizes and edge cases, and one with a real tree's nodes, candidates and heads."""
-    odd = replace(Shape.small(1, dtype), candidates=3)
+    odd = replace(Shape.small(1, dtype), candidates=3, fp8=fp8)
     usual = replace(
         odd, requests=2, context=300, nodes=31, candidates=16, group=4, head_size=128, odd=False
     )
-    return odd, usual
+    return odd, replace(usual, latent_heads=16, latent_rank=512)
 
 
-def replace_faulty(ops: tuple[Op, ...], dtype: torch.dtype, device: torch.device) -> dict[Op, str]:
+def replace_faulty(
+    ops: tuple[Op, ...], dtype: torch.dtype, device: torch.device, fp8: bool = False
+) -> dict[Op, str]:
     """Switch each kernel that fails on this device to its reference, and say how it failed."""
     faults = {}
     for op in ops:
         try:
-            for shape in start_up_shapes(dtype):
+            for shape in start_up_shapes(dtype, fp8):
                 compare(op, op.implementation, shape, 0, device)
         except Exception as error:  # A compiler's errors have no common base class.
             op.implementation = op.reference

@@ -1,11 +1,13 @@
 """Valid random arguments for every kernel, for checks and benchmarks."""
 
+import math
 import random
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from dflash_kernels.fp8 import FP8, Scales
 from dflash_kernels.ledger import MEMORY, NEVER, UNIT, Ledger
 from dflash_kernels.paged import PagedCaches
 
@@ -31,6 +33,9 @@ class Shape:
     rank: int = 256
     page_size: int = 16
     dtype: torch.dtype = torch.bfloat16
+    latent_heads: int = 16  # These two are DeepSeek-V3's, on each of eight ranks.
+    latent_rank: int = 512
+    fp8: bool = False  # The target's cache, and often its query.
     odd: bool = False  # Also vary lengths and options, and include the edge cases.
 
     @classmethod
@@ -40,7 +45,7 @@ class Shape:
             pick([1, 2, 3]), pick([3, 40, 150]), pick([1, 2, 7, 19]), pick([1, 3, 6]),
             pick([1, 3, 8]), pick([1, 3]), pick([1, 2]), pick([1, 3]), pick([1, 3]),
             pick([16, 24, 64]), pick([48, 112]), pick([24, 100]), pick([8, 72]), pick([4, 16]),
-            dtype, odd=True,
+            dtype, pick([1, 3, 16]), pick([24, 64]), pick([False, True]), odd=True,
         )  # fmt: skip
 
 
@@ -336,15 +341,55 @@ class Examples:
             parents=self.parents,
         )
 
-    def tree_attention(self) -> Arguments:
+    def _layout(self) -> Arguments:
         from dflash_kernels.lay_out_tree import reference as lay_out
 
-        s, layout = self.shape, self.lay_out_tree()
+        layout = self.lay_out_tree()
         lay_out(**layout)
+        return layout
+
+    def _quantized(
+        self, query: torch.Tensor, cache: torch.Tensor, kv_heads: int
+    ) -> tuple[torch.Tensor, torch.Tensor, Scales | None]:
+        if not self.shape.fp8:
+            return query, cache, None
+        scales = 0.4 + self._below(8, 3, self._vary(kv_heads, 1)) / 8
+        scales = Scales(*scales.expand(3, kv_heads))
+        return self._vary(query.to(FP8), query), cache.to(FP8), scales
+
+    def merge_latent(self) -> Arguments:
+        s, layout = self.shape, self._layout()
+        heads, rank, rotary = s.latent_heads, s.latent_rank, self._vary(64, 8, 0)
+        query, cache, scales = self._quantized(
+            self._normal(self.tokens, heads, rank + rotary),
+            self._normal(s.requests * self.pages + 1, s.page_size, rank + rotary),
+            kv_heads=1,
+        )
+        lse = 2 + self._normal(heads, self.tokens, dtype=torch.float32).T
+        return dict(
+            out=self._normal(self.tokens, heads, rank),
+            lse=self._vary(lse, lse.contiguous()),
+            query_latent=query[..., :rank],
+            query_rotary=query[..., rank:],
+            cache=cache,
+            page_table=self.page_table,
+            query_start_loc=self.query_start_loc,
+            seq_lens=self.seq_lens,
+            visible=layout["visible"],
+            scales=scales,
+            scale=(rank + rotary) ** -0.5,
+            lse_base=self._vary(math.e, 2.0),
+            max_query_len=max(self.counts),
+        )
+
+    def tree_attention(self) -> Arguments:
+        s, layout = self.shape, self._layout()
         heads = s.kv_heads * s.group
+        query = self._normal(self.tokens, heads + 2, s.head_size)
+        query, cache, scales = self._quantized(query, self._cache(), s.kv_heads)
         return dict(
             out=self._normal(self.tokens, heads, s.head_size),
-            query=self._normal(self.tokens, heads + 2, s.head_size)[:, :heads], cache=self._cache(),
+            query=query[:, :heads], cache=cache, scales=scales,
             page_table=self.page_table, query_start_loc=self.query_start_loc,
             seq_lens=self.seq_lens, positions=layout["positions"], visible=layout["visible"],
             sinks=self._vary(None, self._normal(heads)), scale=s.head_size**-0.5,

@@ -13,7 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels import device
+from dflash_kernels import device, fp8
+from dflash_kernels.fp8 import Scales, widen
 from dflash_kernels.op import Op
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -29,6 +30,7 @@ def reference(
     positions: torch.Tensor,  # [tokens]: windows are measured with these, not by slot
     visible: torch.Tensor,  # [tokens, rows of a tree]
     sinks: torch.Tensor | None,  # [heads]
+    scales: Scales | None,  # For a cache in fp8
     scale: float,
     window: int,  # 0 for none
     softcap: float,  # 0 for none
@@ -36,14 +38,18 @@ def reference(
 ) -> None:
     """A request with more rows than a tree has is left alone."""
     group = query.shape[1] // cache.shape[1]
+    query_scale, key_scale, value_scale = scales or (None, None, None)
     for request, length in enumerate(seq_lens.tolist()):
         start, end = query_start_loc[request : request + 2].tolist()
         if not 0 < end - start <= min(visible.shape[1], length):
             continue
         index = torch.arange(length, device=out.device)
         entries = cache[page_table[request, index // cache.shape[2]], :, index % cache.shape[2]]
-        keys, values = entries.float().repeat_interleave(group, 1).chunk(2, -1)
-        scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) * scale
+        keys, values = entries.chunk(2, -1)
+        keys = fp8.dequantize(keys, key_scale).repeat_interleave(group, 1)
+        values = fp8.dequantize(values, value_scale).repeat_interleave(group, 1)
+        queries = fp8.dequantize(query[start:end], query_scale)
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         seen = torch.ones_like(scores[0], dtype=torch.bool)
@@ -77,14 +83,25 @@ def _load_block(
     page = tl.load(pages + index // PAGE, exists, 0).to(tl.int64)
     entries = cache + (page * page_stride + index % PAGE * token_stride)[:, None] + channel
     loaded = exists[:, None] & (channel < SIZE)
-    return tl.load(entries, loaded, 0.0), tl.load(entries + SIZE, loaded, 0.0)
+    return tl.load(entries, loaded, 0), tl.load(entries + SIZE, loaded, 0)
 
 
 @triton.jit
 def _accumulate(
-    top, total, mixed, q, keys, values, seen, scale, SOFTCAP: tl.constexpr, WIDEN: tl.constexpr
+    top,
+    total,
+    mixed,
+    q,
+    keys,
+    values,
+    seen,
+    scale,
+    SOFTCAP: tl.constexpr,
+    WIDEN: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ):
     """One step of the running softmax, in base 2."""
+    keys, values = widen(keys, q.dtype, HAS_FP8), widen(values, q.dtype, HAS_FP8)
     if WIDEN:
         q, keys, values = q.to(tl.float32), keys.to(tl.float32), values.to(tl.float32)
     scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
@@ -104,7 +121,8 @@ def _accumulate(
 def _attend(
     out, partials, totals, spans, query, query_stride, cache, page_stride, head_stride,
     token_stride, page_table, table_stride, query_start_loc, seq_lens, positions, visible, sinks,
-    scale, requests,
+    scale, requests, query_scales, query_scales_stride, key_scales, key_scales_stride,
+    value_scales, value_scales_stride, HAS_FP8: tl.constexpr,
     GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDEN: tl.constexpr, LEAST_BLOCKS: tl.constexpr,
     BLOCK_REQUESTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
@@ -112,6 +130,10 @@ def _attend(
 ):  # fmt: skip
     tile, kv_head, program = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     cache += kv_head.to(tl.int64) * head_stride
+    if key_scales is not None:
+        scale *= tl.load(key_scales + kv_head * key_scales_stride)
+    if query.dtype.element_ty == tl.uint8:
+        scale *= tl.load(query_scales + kv_head * query_scales_stride)
 
     # The stretch [begin, end) of the line, and the requests that it meets.
     everyone = tl.arange(0, BLOCK_REQUESTS)
@@ -141,7 +163,8 @@ def _attend(
             inside = real[:, None] & (channel < SIZE)
             root = start.to(tl.int64)
             place = (row * query_stride + head * SIZE)[:, None] + channel
-            q = tl.load(query + root * query_stride + place, inside, 0.0)
+            q = tl.load(query + root * query_stride + place, inside, 0)
+            q = widen(q, out.dtype.element_ty, HAS_FP8)
             pages = page_table + request * table_stride
             context, oldest = length - count, 0
             if WINDOW:
@@ -167,7 +190,7 @@ def _attend(
                 if WINDOW:
                     seen = seen & (index[None, :] > horizon)
                 top, total, mixed = _accumulate(
-                    top, total, mixed, q, keys, values, seen, scale, SOFTCAP, WIDEN
+                    top, total, mixed, q, keys, values, seen, scale, SOFTCAP, WIDEN, HAS_FP8
                 )
 
             for first in tl.range(0, tl.where(has_end, count, 0), BLOCK_NEW, num_stages=1):
@@ -181,11 +204,14 @@ def _attend(
                 if WINDOW:
                     is_visible &= tl.load(positions + root + new, new < count, 0)[None, :] > horizon
                 top, total, mixed = _accumulate(
-                    top, total, mixed, q, keys, values, is_visible, scale, SOFTCAP, WIDEN
+                    top, total, mixed, q, keys, values, is_visible, scale, SOFTCAP, WIDEN, HAS_FP8
                 )
 
             total = tl.maximum(total, 1e-30)
-            result = (mixed * (1 / total)[:, None]).to(out.dtype.element_ty)
+            factor = 1 / total
+            if value_scales is not None:
+                factor *= tl.load(value_scales + kv_head * value_scales_stride)
+            result = (mixed * factor[:, None]).to(out.dtype.element_ty)
             if has_start & has_end:
                 heads = tl.num_programs(1) * GROUP
                 place = ((row * heads + head) * SIZE)[:, None] + channel
@@ -276,6 +302,7 @@ def launch(
     positions: torch.Tensor,
     visible: torch.Tensor,
     sinks: torch.Tensor | None,
+    scales: Scales | None,
     scale: float,
     window: int,
     softcap: float,
@@ -287,7 +314,7 @@ def launch(
     lines = min(max_query_len, width) * group
     block_size = max(16, triton.next_power_of_2(size))
     limits = device.limits(out.device)
-    tiling = choose_tiling(lines, block_size * cache.itemsize, limits.architecture)
+    tiling = choose_tiling(lines, block_size * out.itemsize, limits.architecture)
     tiles = triton.cdiv(lines, tiling.rows)
     resident = limits.multiprocessors * tiling.programs_per_multiprocessor
     programs = max(resident // (tiles * kv_heads), 2)
@@ -296,11 +323,14 @@ def launch(
     totals = out.new_empty(partials.shape[:3], dtype=torch.float32)
     spans = seq_lens.new_empty((requests, 2))  # Each one's first program, and how many it has.
     sizes = {"GROUP": group, "SIZE": size, "WIDTH": width, "BLOCK_SIZE": block_size}
+    query, cache = fp8.as_bytes(query), fp8.as_bytes(cache)
     _attend[tiles, kv_heads, programs](
         out, partials, totals, spans, query, query.stride(0), cache, *cache.stride()[:3],
         page_table, page_table.stride(0), query_start_loc, seq_lens, positions, visible, sinks,
         scale, requests,
+        **fp8.scale_arguments(scales),
         **sizes,
+        HAS_FP8=limits.architecture >= fp8.FIRST_ARCHITECTURE,
         PAGE=page_size,
         WINDOW=window,
         SOFTCAP=softcap,

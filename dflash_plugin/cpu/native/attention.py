@@ -1,7 +1,9 @@
 """Paged attention that reads the cache where it lies, a tile of keys at a time."""
 
+import numpy as np
 import torch
 
+from dflash_kernels.fp8 import FP8, Scales
 from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native.lang import (
     Floats,
@@ -100,6 +102,11 @@ def _absorb(
             mixed[line * size + first] = total
 
 
+@helper
+def _scale_of(scales: Floats, index: int) -> np.float32:
+    return scales[index] if scales else np.float32(1)
+
+
 @Kernel
 def _attend(
     thread: int, threads: int, out: Floats, query: Floats, cache: Floats, page_table: Ints,
@@ -107,7 +114,8 @@ def _attend(
     tokens: Rows, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
     query_stride: int, query_head_stride: int, page_size: int, page_stride: int, head_stride: int,
     token_stride: int, table_stride: int, width: int, window: int, causal: int, scale: float,
-    value_scale: float, softcap: float,
+    softcap: float, lse: Floats, query_scales: Floats, key_scales: Floats, value_scales: Floats,
+    query_scales_stride: int, key_scales_stride: int, value_scales_stride: int,
 ) -> None:  # fmt: skip
     key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
     most = min(group, MAX_LINES // CHUNK)  # Heads at a time.
@@ -154,7 +162,11 @@ def _attend(
                     softmax[line] = max(sinks[head + line % together], -1e30) if sinks else -1e30
                     softmax[MAX_LINES + line] = 1.0 if sinks else 0.0
 
-                cached = cache + head // group * head_stride
+                kv_head = head // group
+                score_scale = scale * _scale_of(key_scales, kv_head * key_scales_stride)
+                score_scale *= _scale_of(query_scales, kv_head * query_scales_stride)
+                value_scale = _scale_of(value_scales, kv_head * value_scales_stride)
+                cached = cache + kv_head * head_stride
                 pages = page_table + request * table_stride
                 for first in range(oldest - oldest % TILE, end, TILE):
                     present = min(TILE, end - first)
@@ -202,7 +214,8 @@ def _attend(
                             for key in range(0, TILE, LANES):
                                 found = splat(0.0, LANES)
                                 if key < reach:
-                                    found = _eight_scores(q, keys + key * key_pad, key_pad) * scale
+                                    found = _eight_scores(q, keys + key * key_pad, key_pad)
+                                    found = found * score_scale
                                 if softcap:
                                     doubled = exp(found * (2 / softcap))
                                     found = (doubled - 1.0) / (doubled + 1.0) * softcap
@@ -219,6 +232,8 @@ def _attend(
                         result[i] = load(result, i, LANES) * factor
                     row = (start + first_row + line // together) * heads + head + line % together
                     copy(out + row * value_size, result, value_size)
+                    if lse:
+                        lse[row] = softmax[line] + np.log(softmax[MAX_LINES + line])
                 head += together
     release(keys)
     release(values)
@@ -241,8 +256,9 @@ def paged_attention(
     window: int = 0,
     softcap: float = 0.0,
     causal: bool = True,
-    value_scale: float = 1.0,
+    scales: Scales | None = None,
     value_offset: int | None = None,
+    lse: torch.Tensor | None = None,  # out [tokens, heads]
 ) -> None:
     """As `dflash_kernels.tree_attention`, with the mask optional. Values follow keys by default."""
     requests = seq_lens.shape[0]
@@ -251,12 +267,16 @@ def paged_attention(
         requests = (
             starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
         )
+    factors: list[torch.Tensor | None] = list(scales or (None, None, None))
+    if query.dtype != FP8:
+        factors[0] = None
+    strides = [0 if factor is None else factor.stride(0) for factor in factors]
     _attend(
         out, query, cache, page_table, starts, seq_lens, positions, visible, sinks, requests,
         *query.shape, out.shape[2], query.shape[2] if value_offset is None else value_offset,
         query.shape[1] // cache.shape[1], *query.stride()[:2], cache.shape[2], *cache.stride()[:3],
         page_table.stride(0), 0 if visible is None else visible.shape[1], window, causal, scale,
-        value_scale, softcap,
+        softcap, lse, *factors, *strides,
     )  # fmt: skip
 
 
@@ -270,6 +290,7 @@ def tree_attention(
     positions: torch.Tensor,
     visible: torch.Tensor,
     sinks: torch.Tensor | None,
+    scales: Scales | None,
     scale: float,
     window: int,
     softcap: float,
@@ -288,6 +309,7 @@ def tree_attention(
         scale,
         window,
         softcap,
+        scales=scales,
     )
 
 
@@ -318,7 +340,7 @@ def write_cache(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor
 ) -> None:
     """A slot of -1 writes nothing."""
-    if cache.dtype == torch.uint8:  # Bytes are copied four at a time.
+    if cache.itemsize == 1:  # Bytes are copied four at a time.
         cache, key, value = (x.view(torch.float32) for x in (cache, key, value))
     _write(
         cache, key, value, slots, min(key.shape[0], slots.shape[0]), *key.shape[1:], value.shape[2],

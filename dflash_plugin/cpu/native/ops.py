@@ -7,6 +7,8 @@ from dflash_plugin.cpu.native import (
     attention,
     calibration,
     draft,
+    latent,
+    paths,
     recurrent_trees,
     trees,
     truncation,
@@ -16,7 +18,7 @@ NATIVE_OPS = [op for op in ALL_OPS if op is not shortlist_logits]  # PackedShort
 
 
 def native_of(op: Op) -> Implementation:
-    modules = (attention, calibration, draft, recurrent_trees, trees, truncation)
+    modules = (attention, calibration, draft, latent, paths, recurrent_trees, trees, truncation)
     return next(getattr(module, op.name) for module in modules if hasattr(module, op.name))
 
 

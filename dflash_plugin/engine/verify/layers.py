@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.engine.slots import is_recurrent
 from dflash_plugin.engine.verify.batch import TreeBatch
+from dflash_plugin.engine.verify.latent import LatentLayers
 from dflash_plugin.engine.verify.paged import PagedLayers
 from dflash_plugin.engine.verify.recurrent import RecurrentLayers
 from dflash_plugin.engine.verify.settings import reason_for_stock_layers
@@ -47,7 +48,7 @@ class TreeLayers(Protocol):
         """Leave the caches as if only each request's accepted path had been run."""
 
 
-ADAPTERS: tuple[type[TreeLayers], ...] = (PagedLayers, RecurrentLayers)
+ADAPTERS: tuple[type[TreeLayers], ...] = (PagedLayers, LatentLayers, RecurrentLayers)
 
 
 class TargetLayers:
@@ -66,12 +67,15 @@ class TargetLayers:
     def unsupported(self, config: VllmConfig) -> str | None:
         if reason := reason_for_stock_layers(config):
             return reason
+        for adapter in self._adapters:
+            if reason := adapter.unsupported(config):
+                return reason
         if not self._unserved:
-            return next(filter(None, (each.unsupported(config) for each in self._adapters)), None)
+            return None
         if is_recurrent(config.model_config):
             return "the target has recurrent layers of a kind that has no tree kernel"
         if config.model_config.use_mla:
-            return "the target has latent attention (MLA)"
+            return "the target has sparse MLA, or another kind that has no tree kernel"
         return f"{next(iter(self._unserved))} is a kind of layer that has no tree kernel"
 
     def for_chains(self, config: VllmConfig) -> "TargetLayers | None":

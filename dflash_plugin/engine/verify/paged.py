@@ -19,12 +19,12 @@ from vllm.v1.attention.backend import (
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from dflash_kernels.move_path import move_path
-from dflash_kernels.paged import PagedCaches
+from dflash_kernels.fp8 import FP8
 from dflash_kernels.tree_attention import tree_attention
 from dflash_plugin.engine import upstream
-from dflash_plugin.engine.cache_groups import groups_of, has_plain_cache
+from dflash_plugin.engine.cache_groups import has_fp8_cache, has_known_layout, has_plain_cache
 from dflash_plugin.engine.verify.batch import TreeBatch
+from dflash_plugin.engine.verify.moves import PathMover
 
 
 class _MaskedForward:
@@ -38,6 +38,7 @@ class _MaskedForward:
         self.stock = layer.impl.forward
         self.stock_backend = layer.attn_backend
         self.tree = tree
+        self.is_fp8 = has_fp8_cache(layer)
         self.unknown_arguments: set[str] = set()
 
     def __call__(
@@ -66,13 +67,14 @@ class _MaskedForward:
             tree_attention(
                 out=output,
                 query=query,
-                cache=kv_cache,
+                cache=kv_cache.view(FP8) if self.is_fp8 else kv_cache,
                 page_table=self.batch.block_table_tensor,
                 query_start_loc=self.batch.query_start_loc,
                 seq_lens=self.seq_lens,
                 positions=self.tree.positions,
                 visible=self.tree.visible,
                 sinks=getattr(layer.impl, "sinks", None),
+                scales=upstream.scales_of(layer) if self.is_fp8 else None,
                 scale=layer.impl.scale,
                 window=layer.sliding_window or 0,
                 softcap=layer.impl.logits_soft_cap or 0.0,
@@ -124,7 +126,7 @@ class PagedLayers:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
             is_plain = (
                 layer.attn_type == AttentionType.DECODER
-                and has_plain_cache(layer)
+                and has_known_layout(layer)
                 and not layer.attn_backend.forward_includes_kv_cache_update
                 and layer.dtype == config.model_config.dtype
                 and getattr(layer.impl, "alibi_slopes", None) is None
@@ -132,6 +134,8 @@ class PagedLayers:
             )
             if not is_plain:
                 return f"the tree kernel cannot serve {layer.layer_name}'s attention or cache"
+            if not (has_plain_cache(layer) or has_fp8_cache(layer)):
+                return f"the tree kernel cannot read a KV cache in {layer.kv_cache_dtype}"
             if forward.unknown_arguments:
                 names = " and ".join(sorted(forward.unknown_arguments))
                 return f"{layer.layer_name} is given {names}, which the tree kernel does not know"
@@ -149,19 +153,7 @@ class PagedLayers:
             upstream.replace_attention(layer, forward.stock_backend, forward.stock)
 
     def bind(self, runner: GPUModelRunner) -> None:
-        owners = [layer for layer in self._layers if layer.kv_sharing_target_layer_name is None]
-        tensors = [layer.kv_cache for layer in owners]
-        groups = groups_of([layer.layer_name for layer in owners], runner.kv_cache_config)
-        self._caches = PagedCaches(tensors, groups)
+        self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)
 
     def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
-        if not batch.num_draft_tokens:
-            return
-        move_path(
-            caches=self._caches,
-            slots=slots,
-            query_start_loc=batch.query_start_loc,
-            idx_mapping=batch.idx_mapping,
-            num_emitted=num_emitted,
-            paths=self._tree.paths,
-        )
+        self._mover.move(batch, slots, num_emitted)

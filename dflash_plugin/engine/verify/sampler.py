@@ -6,7 +6,6 @@ plain decoding emits for the same seed, and no draft probability is needed.
 
 import numpy as np
 import torch
-from vllm import SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -15,8 +14,8 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from dflash_kernels.walk_tree import walk_tree
 from dflash_plugin.drafting.trees import Trees
 from dflash_plugin.engine import upstream
+from dflash_plugin.engine.verify.processors import on_paths
 
-_STOCK_PROCESSORS = 3  # Logit bias, penalties and bad words.
 _GATHERED_ROWS = 64
 
 
@@ -31,22 +30,6 @@ def needs_stock_sampler(stock: RejectionSampler, spec: SpeculativeConfig) -> boo
     )
 
 
-def reason_for_chain(sampler: Sampler, req_idx: int, params: SamplingParams) -> str | None:
-    """vLLM's processors take all earlier rows to be the text so far, which needs a chain."""
-    has_penalties = (
-        params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    )
-    has_custom = len(sampler.logits_processors) > _STOCK_PROCESSORS
-    reasons = {
-        "penalties": has_penalties,
-        "bad words": params.bad_words or params.bad_words_token_ids,
-        "a grammar": params.structured_outputs is not None,
-        "a thinking budget": params.thinking_token_budget is not None,
-        "custom logits processors": has_custom and sampler.may_mask_logits[req_idx],
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
 def gather_in_place(logits: torch.Tensor, rows: torch.Tensor) -> None:
     """Row i becomes row `rows[i]`, which is never an earlier one.
 
@@ -58,9 +41,12 @@ def gather_in_place(logits: torch.Tensor, rows: torch.Tensor) -> None:
 
 
 class TreeSampler(upstream.SamplerHooks, RejectionSampler):
-    def __init__(self, sampler: Sampler, spec: SpeculativeConfig, trees: Trees) -> None:
+    def __init__(
+        self, sampler: Sampler, spec: SpeculativeConfig, trees: Trees, may_branch: bool
+    ) -> None:
         super().__init__(sampler, spec, trees.paths.device)
         self._trees = trees
+        self._processing = on_paths(sampler, trees.parents) if may_branch else sampler
 
     def verify(
         self,
@@ -75,7 +61,7 @@ class TreeSampler(upstream.SamplerHooks, RejectionSampler):
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         sampler, trees = self.sampler, self._trees
-        processed = sampler.apply_sampling_params(
+        processed = self._processing.apply_sampling_params(
             logits,
             expanded_idx_mapping,
             idx_mapping,

@@ -1,0 +1,98 @@
+"""The merge of a tree into latent attention. `dflash_kernels` has its specification."""
+
+import math
+
+import numpy as np
+import torch
+
+from dflash_kernels.fp8 import FP8, Scales
+from dflash_plugin.cpu.native.lang import Floats, Ints, fma, heap_floats, helper, load, release
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, dot, fill, round_up
+
+
+@helper
+def _blend(mixed: Floats, kept: np.float32, added: Floats, weight: np.float32, size: int) -> None:
+    for i in range(0, size, LANES):
+        mixed[i] = fma(load(added, i, LANES), weight, load(mixed, i, LANES) * kept)
+
+
+@Kernel
+def _merge(
+    thread: int, threads: int, out: Floats, lse: Floats, query_latent: Floats,
+    query_rotary: Floats, cache: Floats, page_table: Ints, query_start_loc: Ints, seq_lens: Ints,
+    visible: Ints, query_scale: Floats, key_scale: Floats, scale: float, log_of_base: float,
+    requests: int, width: int, heads: int, rank: int, rotary: int, page_size: int,
+    table_stride: int, out_stride: int, out_head_stride: int, lse_stride: int,
+    lse_head_stride: int, latent_stride: int, latent_head_stride: int, rotary_stride: int,
+    rotary_head_stride: int, page_stride: int, token_stride: int,
+) -> None:  # fmt: skip
+    value_scale = key_scale[0] if key_scale else np.float32(1)
+    scale *= value_scale * (query_scale[0] if query_scale else np.float32(1))
+    size = rank + rotary
+    padded = round_up(size, LANES)
+    query = heap_floats(padded)
+    key = heap_floats(padded)
+    mixed = heap_floats(padded)
+    fill(key, 0, padded, 0.0)
+    for request in range(requests):
+        start = query_start_loc[request]
+        count = query_start_loc[request + 1] - start
+        context = seq_lens[request] - count
+        if count < 2 or count > width or context < 0:
+            continue
+        pages = page_table + request * table_stride
+        for line in range(thread, count * heads, threads):
+            row, head = divmod(line, heads)
+            token = start + row
+            copy(query, query_latent + (token * latent_stride + head * latent_head_stride), rank)
+            own_rotary = query_rotary + (token * rotary_stride + head * rotary_head_stride)
+            copy(query + rank, own_rotary, rotary)
+            result = out + (token * out_stride + head * out_head_stride)
+
+            num_read = 0
+            log_total = NEG_INF
+            fill(mixed, 0, padded, 0.0)
+            if context + 1 >= count:
+                num_read = context + 2 - count + row
+                log_total = lse[token * lse_stride + head * lse_head_stride] * log_of_base
+                copy(mixed, result, rank)
+            for index in range(num_read, context + row + 1):
+                if index >= context and not visible[token * width + index - context]:
+                    continue
+                place = pages[index // page_size] * page_stride + index % page_size * token_stride
+                copy(key, cache + place, size)
+                score = dot(query, key, size) * scale
+                new_total = np.logaddexp(log_total, score)
+                weight = np.exp(score - new_total) * value_scale
+                _blend(mixed, np.exp(log_total - new_total), key, weight, rank)
+                log_total = new_total
+            copy(result, mixed, rank)
+    release(query)
+    release(key)
+    release(mixed)
+
+
+def merge_latent(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    query_latent: torch.Tensor,
+    query_rotary: torch.Tensor,
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    visible: torch.Tensor,
+    scales: Scales | None,
+    scale: float,
+    lse_base: float,
+    max_query_len: int,  # It only sizes a GPU's grid.
+) -> None:
+    query_scale = scales.query if scales and query_latent.dtype == FP8 else None
+    key_scale = scales.key if scales else None
+    tensors = (out, lse, query_latent, query_rotary, cache)
+    indices = (page_table, query_start_loc, seq_lens, visible)
+    factors = (query_scale, key_scale, scale, math.log(lse_base))
+    sizes = (len(seq_lens), visible.shape[1], *out.shape[1:], query_rotary.shape[2], cache.shape[1])
+    strides = [stride for tensor in tensors for stride in tensor.stride()[:2]]
+    _merge(*tensors, *indices, *factors, *sizes, page_table.stride(0), *strides)

@@ -1,0 +1,159 @@
+"""Trees on latent attention (MLA): the backend's own kernel reads the context, and ours the tree.
+
+All heads share one wide key, so a tree's rows make this attention compute-bound, where a tuned
+kernel is hard to match. `merge_latent` has the method.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import ClassVar
+
+import torch
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLAAttention,
+    MLACommonMetadata,
+    QueryLenSupport,
+)
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    CommonAttentionMetadata,
+    subclass_attention_backend,
+)
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from dflash_kernels.merge_latent import merge_latent, shorten_lengths
+from dflash_plugin.engine import upstream
+from dflash_plugin.engine.cache_groups import has_fp8_cache
+from dflash_plugin.engine.verify import even_rows
+from dflash_plugin.engine.verify.batch import TreeBatch
+from dflash_plugin.engine.verify.even_rows import Decoded, Query
+from dflash_plugin.engine.verify.moves import PathMover
+
+
+class _MergedDecode:
+    """Takes the place of one layer's `impl.forward_mqa`."""
+
+    def __init__(self, layer: MLAAttention, tree: TreeBatch) -> None:
+        self.stock = layer.impl.forward_mqa
+        self.stock_backend = layer.attn_backend
+        self.tree = tree
+
+    def __call__(
+        self, query: Query, cache: torch.Tensor, metadata: MLACommonMetadata, layer: MLAAttention
+    ) -> Decoded:
+        batch: CommonAttentionMetadata = metadata.true_batch
+        if batch.max_query_len == 1 or not self.tree.may_have_trees:
+            return self.stock(query, cache, metadata, layer)
+
+        impl = layer.impl
+        impl.need_to_return_lse_for_decode = True
+        out, lse = self.stock(query, cache, metadata, layer)
+        impl.need_to_return_lse_for_decode = False
+        if not isinstance(query, tuple):
+            query = (query[..., : layer.kv_lora_rank], query[..., layer.kv_lora_rank :])
+        merge_latent(
+            out=out,
+            lse=lse,
+            query_latent=query[0],
+            query_rotary=query[1],
+            cache=cache,
+            page_table=batch.block_table_tensor,
+            query_start_loc=batch.query_start_loc,
+            seq_lens=batch.seq_lens[: metadata.num_decodes],
+            visible=self.tree.visible,
+            scales=upstream.scales_of(layer) if has_fp8_cache(layer) else None,
+            scale=impl.scale,
+            lse_base=math.e if impl.lse_base_on_e else 2.0,
+            max_query_len=batch.max_query_len,
+        )
+        return out, None
+
+
+@cache
+def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
+    """`backend`, with a builder that hides each tree's nodes from its kernel."""
+
+    class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        @cached_property
+        def _lengths(self) -> torch.Tensor:
+            """A graph keeps its address."""
+            size = self.vllm_config.scheduler_config.max_num_seqs
+            return torch.zeros(size, dtype=torch.int32, device=self.device)
+
+        @override
+        def build(
+            self,
+            common_prefix_len: int,
+            common_attn_metadata: CommonAttentionMetadata,
+            fast_build: bool = False,
+        ) -> MLACommonMetadata:
+            batch = common_attn_metadata
+            layers = self.vllm_config.compilation_config.static_forward_context
+            decode = layers[self.layer_names[0]].impl.forward_mqa
+            if not isinstance(decode, _MergedDecode):
+                return super().build(common_prefix_len, batch, fast_build)
+            lengths = self._lengths[: batch.num_reqs]
+            shorten_lengths(lengths, batch.seq_lens, decode.tree.stock_seq_lens[: batch.num_reqs])
+            metadata = super().build(common_prefix_len, batch.replace(seq_lens=lengths), fast_build)
+            metadata.true_batch = batch
+            return metadata
+
+    return subclass_attention_backend("Tree", backend, Builder)
+
+
+def _reason_for_chains(layer: MLAAttention) -> str | None:
+    backend, impl = layer.attn_backend.get_name(), layer.impl
+    if impl.is_sparse:
+        return "the target has sparse MLA"
+    if type(layer) is not MLAAttention or layer.sliding_window is not None or layer.use_shardq:
+        return f"{layer.layer_name} has a kind of latent attention (MLA) that has no tree kernel"
+    if not impl.can_return_lse_for_decode:
+        return f"the MLA backend {backend} cannot return its log-sum-exp"
+    if even_rows.widths_taken_by(layer) == QueryLenSupport.SINGLE_ONLY:
+        return f"the MLA backend {backend} decodes only one row for each request"
+    if layer.kv_cache_dtype not in ("auto", "bfloat16", "float16") and not has_fp8_cache(layer):
+        return f"the tree kernel cannot read a KV cache in {layer.kv_cache_dtype}"
+    return None
+
+
+class LatentLayers:
+    serves_chains: ClassVar[bool] = False
+    nbytes = 0
+
+    def __init__(self, layers: Sequence[MLAAttention], tree: TreeBatch) -> None:
+        self._layers = layers
+        self._tree = tree
+        self._decodes: dict[MLAAttention, _MergedDecode] = {}
+
+    @staticmethod
+    def serves(layer: AttentionLayerBase) -> bool:
+        return isinstance(layer, MLAAttention)
+
+    def unsupported(self, config: VllmConfig) -> str | None:
+        return next(filter(None, map(_reason_for_chains, self._layers)), None)
+
+    def prepare(self, runner: GPUModelRunner) -> None:
+        for layer in self._layers:
+            if layer.attn_backend.get_name() == "FLASHINFER_MLA":
+                upstream.make_flashinfer_return_lse(layer)
+                even_rows.pad_rows(layer)
+            self._decodes[layer] = _MergedDecode(layer, self._tree)
+
+    def attach(self) -> None:
+        for layer, decode in self._decodes.items():
+            upstream.replace_latent_attention(layer, _tree_backend(decode.stock_backend), decode)
+
+    def detach(self) -> None:
+        for layer, decode in self._decodes.items():
+            upstream.replace_latent_attention(layer, decode.stock_backend, decode.stock)
+
+    def bind(self, runner: GPUModelRunner) -> None:
+        self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)
+
+    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+        self._mover.move(batch, slots, num_emitted)
