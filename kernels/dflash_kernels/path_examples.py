@@ -21,7 +21,7 @@ class PathExamples(Examples):
 
     def _texts_and_logits(self, letters: int) -> Arguments:
         traced = self.trace_paths()
-        traced["input_ids"] %= letters
+        traced["tokens"] %= letters
         trace(**traced)
         context, vocabulary = self.shape.context, self.shape.vocabulary
         texts = RowTexts(
@@ -41,9 +41,9 @@ class PathExamples(Examples):
         return dict(
             paths=self._below(9, rows, nodes).int(),
             depths=self._below(9, rows).int(),
-            input_ids=self._below(self.shape.vocabulary, rows).int(),
             expanded_idx_mapping=self.idx_mapping.repeat_interleave(self._ints(counts)),
             expanded_local_pos=self._ints([row for count in counts for row in range(count)]),
+            tokens=self._below(self.shape.vocabulary + 1, self.max_num_reqs, nodes) - 1,
             parents=self.parents,
         )
 

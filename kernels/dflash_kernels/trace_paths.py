@@ -10,62 +10,61 @@ from dflash_kernels.op import Op
 def reference(
     paths: torch.Tensor,  # out [rows, nodes]: the first `depths` of each row
     depths: torch.Tensor,  # out [rows]
-    input_ids: torch.Tensor,  # [rows]
     expanded_idx_mapping: torch.Tensor,  # [rows]
     expanded_local_pos: torch.Tensor,  # [rows]: the row within its tree
+    tokens: torch.Tensor,  # [max_num_reqs, nodes]: -1 past the last node, which the target reads as 0
     parents: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
     for row, node in enumerate(expanded_local_pos.tolist()):
-        root, tokens = row - node, []
+        req_idx, upwards = expanded_idx_mapping[row], []
         while node:
-            tokens.append(int(input_ids[root + node]))
-            node = int(parents[expanded_idx_mapping[row], node - 1])
-        depths[row] = len(tokens)
-        paths[row, : len(tokens)] = torch.tensor(tokens[::-1])
+            upwards.append(max(int(tokens[req_idx, node - 1]), 0))
+            node = int(parents[req_idx, node - 1])
+        depths[row] = len(upwards)
+        paths[row, : len(upwards)] = torch.tensor(upwards[::-1])
 
 
 @triton.jit
 def _kernel(
     paths,
     depths,
-    input_ids,
     expanded_idx_mapping,
     expanded_local_pos,
+    tokens,
     parents,
     NODES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
     node = tl.load(expanded_local_pos + row).to(tl.int32)
-    root = row - node
     nodes = 1 + tl.arange(0, BLOCK)
-    links = tl.load(
-        parents + tl.load(expanded_idx_mapping + row) * NODES + nodes - 1, nodes <= node, 0
-    )
+    places = tl.load(expanded_idx_mapping + row) * NODES + nodes - 1
+    links = tl.load(parents + places, nodes <= node, 0)
     on_path = nodes < 0
     while node > 0:
         on_path |= nodes == node
         node = tl.sum(tl.where(nodes == node, links, 0), 0)
     depth = tl.cumsum(on_path.to(tl.int32), 0)
-    tl.store(paths + row * NODES + depth - 1, tl.load(input_ids + root + nodes, on_path), on_path)
+    token = tl.maximum(tl.load(tokens + places, on_path, 0), 0)
+    tl.store(paths + row * NODES + depth - 1, token, on_path)
     tl.store(depths + row, tl.max(depth, 0))
 
 
 def launch(
     paths: torch.Tensor,
     depths: torch.Tensor,
-    input_ids: torch.Tensor,
     expanded_idx_mapping: torch.Tensor,
     expanded_local_pos: torch.Tensor,
+    tokens: torch.Tensor,
     parents: torch.Tensor,
 ) -> None:
     rows, nodes = paths.shape
     _kernel[(rows,)](
         paths=paths,
         depths=depths,
-        input_ids=input_ids,
         expanded_idx_mapping=expanded_idx_mapping,
         expanded_local_pos=expanded_local_pos,
+        tokens=tokens,
         parents=parents,
         NODES=nodes,
         BLOCK=triton.next_power_of_2(nodes),

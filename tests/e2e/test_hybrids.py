@@ -15,6 +15,7 @@ from dflash_kernels.move_path import move_path
 from dflash_kernels.tree_attention import tree_attention
 from dflash_kernels.tree_conv import tree_conv
 from dflash_kernels.tree_delta import tree_delta
+from tests.support.answers import assert_same, count_branches
 from tests.support.engine import PLAIN, TREES, configure, dflash, engine, greedy, vllm_log
 from tests.support.graphs import use_graph_stand_in
 from tests.support.oracles import assert_greedy
@@ -37,24 +38,6 @@ def settings(tokens=70, **more):
 def plain_decoding(target):
     with engine(target, enable_prefix_caching=False) as e:
         return e.generate(PROMPTS, settings())
-
-
-def logprobs(output):
-    answer = output.outputs[0]
-    return [
-        step[token].logprob for step, token in zip(answer.logprobs, answer.token_ids, strict=True)
-    ]
-
-
-def assert_same(output, wanted, skipped=0):
-    tokens = list(output.outputs[0].token_ids)
-    span = slice(skipped, skipped + len(tokens))
-    assert tokens and tokens == list(wanted.outputs[0].token_ids[span])
-    assert logprobs(output) == pytest.approx(logprobs(wanted)[span], abs=3e-4)
-
-
-def count_branches(e, outputs):
-    return sum(tree.follows_a_branch for output in outputs for tree in e.trees(output).values())
 
 
 def serve(family, options=TREES, draft=None, check=lambda e: None, params=None, **arguments):

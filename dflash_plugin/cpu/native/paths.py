@@ -15,30 +15,31 @@ from dflash_plugin.cpu.native.rows import share
 
 @Kernel
 def _trace_paths(
-    paths: Ints, depths: Ints, input_ids: Ints, expanded_idx_mapping: Ints,
-    expanded_local_pos: Ints, parents: Ints, rows: int, nodes: int,
+    paths: Ints, depths: Ints, expanded_idx_mapping: Ints, expanded_local_pos: Ints,
+    tokens: Ints, parents: Ints, rows: int, nodes: int,
 ) -> None:  # fmt: skip
     for row in range(rows):
         node = expanded_local_pos[row]
         depths[row] = 0
         if node > 0:
-            parent = row - node + parents[expanded_idx_mapping[row] * nodes + node - 1]
+            place = expanded_idx_mapping[row] * nodes + node - 1
+            parent = row - node + parents[place]
             for depth in range(depths[parent]):
                 paths[row * nodes + depth] = paths[parent * nodes + depth]
-            paths[row * nodes + depths[parent]] = input_ids[row]
+            paths[row * nodes + depths[parent]] = max(tokens[place], 0)
             depths[row] = depths[parent] + 1
 
 
 def trace_paths(
     paths: Tensor,
     depths: Tensor,
-    input_ids: Tensor,
     expanded_idx_mapping: Tensor,
     expanded_local_pos: Tensor,
+    tokens: Tensor,
     parents: Tensor,
 ) -> None:
-    rows = (input_ids, expanded_idx_mapping, expanded_local_pos)
-    _trace_paths(paths, depths, *rows, parents, *paths.shape)
+    rows = (expanded_idx_mapping, expanded_local_pos)
+    _trace_paths(paths, depths, *rows, tokens, parents, *paths.shape)
 
 
 @helper

@@ -22,13 +22,17 @@ from dflash_kernels.trace_paths import trace_paths
 
 class _OnPaths:
     def __init__(
-        self, state: PenaltiesState | BadWordsState | ThinkingBudgetState, parents: torch.Tensor
+        self,
+        state: PenaltiesState | BadWordsState | ThinkingBudgetState,
+        tokens: torch.Tensor,
+        parents: torch.Tensor,
     ) -> None:
         self._state = state
+        self._tokens = tokens  # vLLM's `input_ids` lose nodes that it mistakes for the prompt's.
         self._parents = parents
 
     def _trace(self, ctx: LogitsContext) -> RowTexts:
-        rows = len(ctx.input_ids)
+        rows = len(ctx.expanded_idx_mapping)
         texts = RowTexts(
             expanded_idx_mapping=ctx.expanded_idx_mapping,
             committed=self._state.req_states.all_token_ids.gpu,
@@ -39,9 +43,9 @@ class _OnPaths:
         trace_paths(
             paths=texts.paths,
             depths=texts.depths,
-            input_ids=ctx.input_ids,
             expanded_idx_mapping=ctx.expanded_idx_mapping,
             expanded_local_pos=ctx.expanded_local_pos,
+            tokens=self._tokens,
             parents=self._parents,
         )
         return texts
@@ -98,12 +102,13 @@ _ON_PATHS = {PenaltiesState: _PathPenalties, BadWordsState: _PathBadWords}
 
 def on_paths(sampler: Sampler, parents: torch.Tensor) -> Sampler:
     """A second sampler over the same state, for `apply_sampling_params` on trees."""
+    nodes = (sampler.req_states.draft_tokens, parents)
     twin = copy.copy(sampler)
     twin.logits_processors = [
-        _ON_PATHS[type(each)](each, parents) if type(each) in _ON_PATHS else each
+        _ON_PATHS[type(each)](each, *nodes) if type(each) in _ON_PATHS else each
         for each in sampler.logits_processors
     ]
-    twin.thinking_budget_state = _PathThinking(sampler.thinking_budget_state, parents)
+    twin.thinking_budget_state = _PathThinking(sampler.thinking_budget_state, *nodes)
     return twin
 
 
