@@ -20,9 +20,15 @@ OWN_SIGNATURES = {"__init__", "forward", "__call__"}
 def our_subclasses():
     import dflash_plugin.cpu.worker  # Its stand-ins for streams must come first.
     from dflash_plugin.cpu.attention import PagedBackend
-    from dflash_plugin.engine.verify import paged
+    from dflash_plugin.cpu.mla import LatentBackend
+    from dflash_plugin.engine.verify import even_rows, latent, paged
 
-    found = [paged._tree_backend(PagedBackend).get_builder_cls()]
+    backends = [
+        paged._tree_backend(PagedBackend),
+        latent._tree_backend(LatentBackend),
+        even_rows._even_backend(LatentBackend),
+    ]
+    found = [backend.get_builder_cls() for backend in backends]
     for module in pkgutil.walk_packages([str(ENGINE)], "dflash_plugin.engine."):
         members = inspect.getmembers(importlib.import_module(module.name), inspect.isclass)
         found += [cls for _, cls in members if cls.__module__ == module.name]

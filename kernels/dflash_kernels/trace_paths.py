@@ -12,7 +12,7 @@ def reference(
     depths: torch.Tensor,  # out [rows]
     expanded_idx_mapping: torch.Tensor,  # [rows]
     expanded_local_pos: torch.Tensor,  # [rows]: the row within its tree
-    tokens: torch.Tensor,  # [max_num_reqs, nodes]: -1 past the last node, which the target reads as 0
+    tokens: torch.Tensor,  # [max_num_reqs, nodes]: the target reads -1, an unused node, as 0
     parents: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
     for row, node in enumerate(expanded_local_pos.tolist()):

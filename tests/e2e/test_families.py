@@ -8,8 +8,7 @@ from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, prompts
 
 PROMPTS = prompts(3, 17, 32, 45)
-CHAINS_ONLY = {"mla": "MLA", "kimi": "MLA"}
-FAMILIES = ["dense", "window", "moe", "hybrid", "hybrid_moe", *CHAINS_ONLY]
+FAMILIES = ["dense", "window", "moe", "hybrid", "hybrid_moe", "mla", "kimi"]
 
 
 def arguments(family):
@@ -31,15 +30,17 @@ def test_text_and_proposals_equal_the_oracles(family):
         assert DEPTH + 1 in lengths and min(lengths) <= DEPTH
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in CHAINS_ONLY])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_tree_is_the_authors_best_even_after_a_branch_was_accepted(family, monkeypatch):
     keep_the_drafts_probabilities(monkeypatch)
     pair = tiny_pair(family)
-    with engine(pair.target, dflash(pair.draft, PLAIN | {"tree_nodes": 7})) as e:
+    with engine(
+        pair.target, dflash(pair.draft, PLAIN | {"tree_nodes": 7}), **arguments(family)
+    ) as e:
         outputs = e.generate(
             PROMPTS, [greedy(temperature=0.9, seed=i) for i in range(len(PROMPTS))]
         )
-        assert_trees(AuthorsOracle(pair.target, pair.draft), outputs, e, nodes=7)
+        assert_trees(AuthorsOracle(pair.text_model, pair.draft), outputs, e, nodes=7)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -62,5 +63,4 @@ def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
         assert e.tokens_per_step(outputs) >= 2
         assert not e.said("which is slower")  # No tape was given up.
         assert max(e.widths(outputs[0])) == TREES["tree_nodes"]
-        assert len(e.said("verifies chains, not trees")) == (family in CHAINS_ONLY)
-        assert all(CHAINS_ONLY[family] in line for line in e.said("verifies chains, not trees"))
+        assert not e.said("verifies chains, not trees")

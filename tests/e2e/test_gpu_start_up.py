@@ -155,7 +155,7 @@ def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_pat
         )
         assert_greedy(pair.target, outputs[0])
         assert len(e.said("acceptance is near zero")) == 1
-        assert len(e.said("chains for requests with penalties")) == 1
+        assert not e.said("chains for requests")
 
 
 def test_a_kernel_that_fails_only_on_branches_gives_way_to_its_reference(monkeypatch):

@@ -80,7 +80,7 @@ def test_an_opted_out_request_beside_chains_needs_the_padding_too(serve, monkeyp
     use_mla_of_one_width(monkeypatch)
     serve(PLAIN)
     monkeypatch.setattr("dflash_plugin.engine.verify.even_rows.pad_rows", lambda _: None)
-    with pytest.raises(AssertionError, match="At index|approx"):
+    with pytest.raises(AssertionError, match=r"At index|approx"):
         serve(PLAIN)
 
 

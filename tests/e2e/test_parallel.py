@@ -11,6 +11,7 @@ import pytest
 
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.server import StepCounter
+from tests.support.answers import count_branches
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.oracles import AuthorsOracle, assert_greedy
 from tests.support.pairs import tiny_pair
@@ -33,6 +34,13 @@ def assert_authors_proposals(pair, steps):
     assert proposals
     for text, drafted in proposals:
         assert drafted == oracle.propose(tuple(text), len(text) - 1, DEPTH)
+
+
+def assert_same_totals(outputs, expected):
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert output.outputs[0].token_ids == list(wanted.token_ids)
+        total = pytest.approx(wanted.cumulative_logprob, abs=2e-3)
+        assert output.outputs[0].cumulative_logprob == total
 
 
 def on_rank(server, rank, prompt, tokens):
@@ -158,7 +166,7 @@ def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
         expected = [output.outputs[0] for output in e.generate(texts, params)]
     with engine(pair.target, dflash(pair.draft, TREES)) as e:
         outputs = e.generate(texts, params)
-        assert any(tree.follows_a_branch for x in outputs for tree in e.trees(x).values())
+        assert count_branches(e, outputs)
 
     flags = ("-dp", "2", "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
     with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
@@ -169,10 +177,7 @@ def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
             partial(complete, server, text, length, logprobs=0, **more)
             for text, length, more in zip(texts, lengths, sampled, strict=True)
         ]
-        for output, wanted in zip(together(*calls), expected, strict=True):
-            assert output.outputs[0].token_ids == list(wanted.token_ids)
-            total = pytest.approx(wanted.cumulative_logprob, abs=2e-3)
-            assert output.outputs[0].cumulative_logprob == total
+        assert_same_totals(together(*calls), expected)
         assert counter.tokens_per_step() > 2
 
         # The schedulers have processes of their own, which must have our patch too.
@@ -180,6 +185,36 @@ def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
         for _ in range(2):
             on_rank(server, 0, prompts(230, seed=2)[0], 1)
         assert server.metrics("prefix_cache_hits_total")[0] - before >= 192
+
+
+def test_trees_on_mla_with_data_and_tensor_ranks_and_experts_beside_penalties_and_grammars():
+    from vllm.sampling_params import StructuredOutputsParams
+
+    pair, texts, regex = tiny_pair("mla"), [*PROMPTS, PROMPTS[0]], "([a-w][a-zA-N]{3}){30}"
+    kinds = [{}, {}, {"presence_penalty": 1.5}, {"structured_outputs": {"regex": regex}}]
+    bodies = [kind | {"temperature": min(i, 1.0), "seed": i} for i, kind in enumerate(kinds)]
+    params = [greedy(80, **body) for body in bodies[:3]]
+    grammar = {"structured_outputs": StructuredOutputsParams(regex=regex)}
+    params.append(greedy(80, **bodies[3] | grammar))
+    with engine(pair.target) as e:
+        expected = [output.outputs[0] for output in e.generate(texts, params)]
+    with engine(pair.target, dflash(pair.draft, TREES)) as e:
+        outputs = e.generate(texts, params)
+        assert all(count_branches(e, [output]) for output in outputs[1:])
+        alone = e.tokens_per_step(outputs)
+
+    flags = ("-dp", "2", "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
+    with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
+        assert "has proved trees" in server.log and "verifies chains" not in server.log
+        counter = StepCounter(server)
+        calls = [
+            partial(complete, server, text, 80, logprobs=0, **body)
+            for text, body in zip(texts, bodies, strict=True)
+        ]
+        assert_same_totals(together(*calls), expected)
+        assert counter.tokens_per_step() == pytest.approx(alone, rel=0.15)
+        run_uneven_loads(server, pair)
+        assert "ERROR" not in server.log
 
 
 def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):

@@ -84,8 +84,7 @@ def test_every_option_gives_plain_decodings_result(family):
                     )
                     > 1
                 )
-            if settings == TREES:
-                assert len(e.said("chains for requests with")) == 3
+            assert not e.said("chains for requests with")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +125,7 @@ def test_a_custom_processor_gets_chains_only_where_it_applies():
         assert [
             bool(e.runner.speculator.trees.branching[i]) for _, i in sorted(states.items())
         ] == [False, True]
+        assert len(e.said("chains for requests with")) == 1
 
 
 SAMPLERS = {
@@ -212,14 +212,21 @@ def test_the_budget_verifies_nothing_beyond_a_texts_end():
             assert not any(e.widths(output)[len(e.step_lengths(output)) :])
 
 
-def test_fp8_cache():
+@pytest.mark.parametrize(("cache_dtype", "has_trees"), [("fp8", True), ("fp8_e5m2", False)])
+def test_fp8_cache(cache_dtype, has_trees, monkeypatch):
+    from dflash_plugin.cpu.attention import PagedBackend
+
+    # The CPU has no e5m2, and stores e4m3 under that name. The adapter sees only the name.
+    monkeypatch.setattr(PagedBackend, "supported_kv_cache_dtypes", [cache_dtype])
     pair = tiny_pair("dense")
-    with engine(pair.target, kv_cache_dtype="fp8") as e:
+    with engine(pair.target, kv_cache_dtype=cache_dtype) as e:
         expected = [output.outputs[0].token_ids for output in e.generate(PROMPTS)]
     with engine(
-        pair.target, dflash(pair.draft, TREES | {"lookup": False}), kv_cache_dtype="fp8"
+        pair.target, dflash(pair.draft, TREES | {"lookup": False}), kv_cache_dtype=cache_dtype
     ) as e:
-        assert e.said("dflash-plugin active") and e.said("verifies chains")
+        assert e.said(
+            "has proved trees" if has_trees else f"cannot read a KV cache in {cache_dtype}"
+        )
         outputs = e.generate(PROMPTS)
         assert [output.outputs[0].token_ids for output in outputs] == expected
         assert e.tokens_per_step(outputs) >= 2

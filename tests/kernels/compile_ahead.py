@@ -1,7 +1,7 @@
 """Compiles every kernel for one GPU architecture, with no GPU: `compile_ahead.py 90`.
 
 For each kernel it prints one line of JSON: what its launches need at Qwen3-8B's shapes, or
-at Qwen3.6-35B-A3B's for a recurrent layer.
+at Qwen3.6-35B-A3B's for a recurrent layer and DeepSeek-V3's for a latent one.
 """
 
 import json
@@ -25,6 +25,7 @@ MULTIPROCESSORS = {80: 108, 90: 132, 100: 148}
 # All but Hopper get the same tiles, which must fit the least of any GPU since sm_80.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 99 * 1024}
 QWEN3_8B = replace(Shape(), layers=2)
+READS_FP8 = ("tree_attention", "move_path", "merge_latent")
 
 
 def resources(compiled):
@@ -67,4 +68,6 @@ if __name__ == "__main__":
         found = {
             nodes: launches_of(op, replace(shape, nodes=nodes), architecture) for nodes in sizes
         }
+        if op.name in READS_FP8:
+            found["fp8"] = launches_of(op, replace(shape, fp8=True), architecture)
         print(json.dumps({op.name: found}))

@@ -26,6 +26,8 @@ def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(archi
         assert row_tiles == 1 and programs > 8  # Each tile of rows would read the cache again.
         if architecture != "80":
             assert [launch["spilled_bytes"] for launch in launches.values()] == [0, 0]
+    for launches in needs["merge_latent"].values():
+        assert launches["_kernel"]["spilled_bytes"] == 0 or architecture == "80"
     for op in RECURRENT_OPS if architecture == "90" else ():
         assert [needs[op.name][nodes]["_kernel"]["spilled_bytes"] for nodes in ("15", "31")] == [
             0,
