@@ -1,6 +1,6 @@
 """Checks and times each kernel: `python -m benchmarks.kernels`.
 
-The shapes are Qwen3-8B's, and Qwen3.6-35B-A3B's for a recurrent layer.
+The shapes are Qwen3-8B's; Qwen3.6-35B-A3B's for a recurrent layer; DeepSeek-V3's for a latent one.
 Without a GPU it runs tiny shapes on Triton's interpreter, and the times mean nothing.
 """
 
