@@ -10,6 +10,10 @@ if not torch.cuda.is_available():
     os.environ.update(OMP_NUM_THREADS="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
     torch.set_num_threads(1)
 
+    from dflash_plugin.cpu import interpreter  # Triton reads its variable on import.
+
+    interpreter.speed_up()
+
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "seeded",

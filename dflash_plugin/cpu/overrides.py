@@ -13,6 +13,7 @@ from typing import Any
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from dflash_plugin.cpu import interpreter
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native import (
     baselines,
@@ -144,6 +145,7 @@ def _in_place_of_launcher(
 
 @cache
 def install() -> None:
+    interpreter.speed_up()
     overrides = _native_overrides() if uses_native_kernels() else {_TOP_K_TOP_P: _sort_and_cut}
     with warnings.catch_warnings(action="ignore"):  # It touches every deprecated name there is.
         register_kernels(overrides)

@@ -42,10 +42,13 @@ for count in range(100):
 """
 
 
+def write_prompts(path, count):
+    path.write_text("".join(json.dumps({"messages": m}) + "\n" for _, m in conversations(count)))
+
+
 @pytest.fixture
 def data(tmp_path):
-    path = tmp_path / "prompts.jsonl"
-    path.write_text("".join(json.dumps({"messages": m}) + "\n" for _, m in conversations(30)))
+    write_prompts(path := tmp_path / "prompts.jsonl", 30)
     return path
 
 
@@ -74,7 +77,8 @@ def test_a_run_killed_at_any_write_resumes_to_the_same_draft(command, tmp_path):
         torch.testing.assert_close(load_file(folder / "draft" / "model.safetensors"), expected)
 
 
-def test_two_processes_train_what_one_does_with_twice_the_batch(command, tmp_path):
+def test_two_processes_train_what_one_does_with_twice_the_batch(command, data, tmp_path):
+    write_prompts(data, 400)  # On one held-out answer, a single step moves the figure by a quarter.
     command += ["--steps", "40", "--kind", "dflash", "--save-every", "60"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     local = [

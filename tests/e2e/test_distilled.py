@@ -56,8 +56,9 @@ def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
     train_draft(pair.target, kept := tmp_path / "kept", steps=2, **start)
 
     def served(target, draft):
-        with engine(target, dflash(draft)) as e:
-            return e.tokens_per_step(e.generate(prompts(*range(6, 22), seed=5), greedy(32)))
+        texts = prompts(*list(range(6, 22)) * 8, seed=5)  # On 16, two drafts differ by chance.
+        with engine(target, dflash(draft), max_num_seqs=32) as e:
+            return e.tokens_per_step(e.generate(texts, greedy(32)))
 
     before = served(pair.target, pair.draft)
     assert served(tuned, pair.draft) < 0.4 * before

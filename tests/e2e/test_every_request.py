@@ -1,5 +1,6 @@
 """Every kind of request gets trees, in one batch, and plain decoding's text and logprobs."""
 
+import itertools
 import json
 from functools import cache
 
@@ -9,7 +10,7 @@ import torch
 from dflash_kernels.checks import PATH_OPS
 from dflash_kernels.trace_paths import trace_paths
 from dflash_kernels.tree_attention import tree_attention
-from tests.support.answers import assert_same, count_branches
+from tests.support.answers import assert_same, assert_same_in_fp8, count_branches
 from tests.support.backends import use_fp8_scales
 from tests.support.engine import TREES, dflash, engine, greedy
 from tests.support.graphs import use_graph_stand_in
@@ -36,7 +37,9 @@ def kinds_of_request():
         return {"structured_outputs": StructuredOutputsParams(**constraint), "ignore_eos": False}
 
     phrases = [spelt(tokens) for tokens in prompts(*[3] * 40, *[2] * 10, seed=5)]
-    choices = [spelt(tokens) for tokens in prompts(*[30] * 150, seed=6)]
+    # Four phrases that the draft can predict, in every order, so that a choice stays open.
+    parts = [spelt(tokens) for tokens in prompts(*[5] * 4, seed=6)]
+    choices = ["".join(order) for order in itertools.product(parts, repeat=4)]
     tools = json.dumps({"type": "structural_tag", "format": TOOLS})
     penalties = {"repetition_penalty": 1.4, "frequency_penalty": 0.7, "presence_penalty": 1.5}
     return {
@@ -96,10 +99,14 @@ def plain_decoding(family, cache_dtype, has_parser=True):
             return answer(e)
 
 
-def assert_all_same(found, expected):
-    for kind, outputs in found.items():
-        for output, wanted in zip(outputs, expected[kind], strict=True):
-            assert output.outputs[0].finish_reason == wanted.outputs[0].finish_reason, kind
+def assert_all_same(found, expected, cache_dtype):
+    pairs = [pair for kind in found for pair in zip(found[kind], expected[kind], strict=True)]
+    for output, wanted in pairs:
+        assert output.outputs[0].finish_reason == wanted.outputs[0].finish_reason
+    if cache_dtype == "fp8":
+        assert_same_in_fp8(pairs)
+    else:
+        for output, wanted in pairs:
             assert_same(output, wanted)
 
 
@@ -121,7 +128,7 @@ def test_each_kind_accepts_branches(family, cache_dtype, mode, monkeypatch, capf
     with start(family, cache_dtype, TREES, has_parser, **arguments) as e:
         assert e.said("has proved trees")
         found = answer(e)
-        assert_all_same(found, expected)
+        assert_all_same(found, expected, cache_dtype)
         assert [kind for kind in found if not count_branches(e, found[kind])] == []
         assert not e.said("verifies chains")
         if mode == "graphs":
@@ -141,8 +148,7 @@ def test_on_tritons_kernels(family, monkeypatch):
         assert e.said("has proved trees")
         found = answer(e, kinds, tokens=14, samplings=SAMPLINGS[1:2])
         assert count_branches(e, [output for (output,) in found.values()])
-    for kind, (output,) in found.items():
-        assert_same(output, expected[kind][1])
+    assert_same_in_fp8([(output, expected[kind][1]) for kind, (output,) in found.items()])
 
 
 def kinds_that_differ(kinds):

@@ -70,17 +70,17 @@ def test_a_prompt_costs_no_tree_launch_and_a_tree_beside_it_is_attended_once(mon
 
     calls = []
 
-    def noting(name, attend, lengths_of):
-        def noted(*args, **kwargs):
-            calls.append((name, lengths_of(args, kwargs).tolist()))
-            attend(*args, **kwargs)
+    def noting(name, attend):
+        def noted(**arguments):
+            calls.append((name, arguments["seq_lens"].tolist()))
+            attend(**arguments)
 
         return noted
 
     pair, width = tiny_pair("dense"), TREES["tree_nodes"] + 1
     with engine(pair.target, dflash(pair.draft, TREES), enforce_eager=True) as e:
-        stock = noting("stock", attention.paged_attention, lambda args, _: args[5])
-        tree = noting("tree", paged.tree_attention, lambda _, kwargs: kwargs["seq_lens"])
+        stock = noting("stock", attention.paged_attention)
+        tree = noting("tree", paged.tree_attention)
         monkeypatch.setattr(attention, "paged_attention", stock)
         monkeypatch.setattr(paged, "tree_attention", tree)
         llm, (first, second) = e.llm.llm_engine, prompts(100, 60)

@@ -143,6 +143,8 @@ def test_running_into_max_model_len_beside_another_request(case):
 
 def test_preemption_and_resumption(case):
     pages = {"dense": 14, "window": 30, "hybrid": 44}[case.pair.target.name]
+    if case.pair.target.name == "hybrid" and case.options != PLAIN:
+        pages = 24  # It keeps one state for each request.
     with case.engine(num_gpu_blocks_override=pages, max_model_len=128) as e:
         case.assert_right(e.generate(prompts(20, 21, 22, 23), greedy(90)))
         assert e.metric("num_preemptions") > 0
@@ -161,7 +163,8 @@ def test_aborts_slot_reuse_and_staggered_arrivals(case, is_async):
         while waiting or llm.has_unfinished_requests():
             if waiting and step % 3 == 0:
                 number, prompt = waiting.pop(0)
-                llm.add_request(str(number), {"prompt_token_ids": prompt}, greedy(30))
+                tokens = 200 if number in (1, 4) else 30  # These must last until their abort.
+                llm.add_request(str(number), {"prompt_token_ids": prompt}, greedy(tokens))
             if step in (5, 14):
                 llm.abort_request(["1" if step == 5 else "4"])
             finished += [output for output in llm.step() if output.finished]

@@ -147,8 +147,12 @@ def _delta(
                 update[i] = rate * (update[i] - decay * dot(line, key, key_size))
                 result[i] += decay * dot(line, query, key_size) + overlap * update[i]
             copy(out + (token * heads + head) * value_size, result, value_size)
-    for space in (state, query, unit_keys, updates, decays, result):
-        release(space)
+    release(state)
+    release(query)
+    release(unit_keys)
+    release(updates)
+    release(decays)
+    release(result)
 
 
 def tree_delta(
