@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter three kinds of work that change no result. They take half its time."""
+"""Spares Triton's interpreter work that changes no result, and takes half of its time."""
 
 from collections.abc import Callable
 from dataclasses import replace
