@@ -51,8 +51,9 @@ def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
     pair, tuned = tiny_pair("dense"), tmp_path / "tuned"
     fine_tune_target(pair.target, tuned)
     start = {"init": str(pair.draft), "kind": None, "draft_config": {}}
-    train_draft(tuned, mended := tmp_path / "mended", **start)
-    train_draft(tuned, fresh := tmp_path / "fresh")  # The new language has a ceiling of its own.
+    # The new language has a ceiling of its own. Tuning is gentler, and needs this long to reach it.
+    train_draft(tuned, mended := tmp_path / "mended", steps=500, **start)
+    train_draft(tuned, fresh := tmp_path / "fresh", steps=500)
     train_draft(pair.target, kept := tmp_path / "kept", steps=2, **start)
 
     def served(target, draft):

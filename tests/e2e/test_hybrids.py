@@ -16,6 +16,7 @@ from dflash_kernels.tree_attention import tree_attention
 from dflash_kernels.tree_conv import tree_conv
 from dflash_kernels.tree_delta import tree_delta
 from tests.support.answers import assert_same, count_branches
+from tests.support.backends import allow_an_e5m2_cache
 from tests.support.engine import PLAIN, TREES, configure, dflash, engine, greedy, vllm_log
 from tests.support.graphs import use_graph_stand_in
 from tests.support.oracles import assert_greedy
@@ -239,11 +240,12 @@ def test_vllms_sampler_verifies_sampled_drafts_on_one_state():
         assert_greedy(pair.target, output)
 
 
-def test_where_attention_needs_chains_the_state_stays_one():
+def test_where_attention_needs_chains_the_state_stays_one(monkeypatch):
+    allow_an_e5m2_cache(monkeypatch)
     pair = tiny_pair("hybrid")
-    with engine(pair.target, kv_cache_dtype="fp8") as e:
+    with engine(pair.target, kv_cache_dtype="fp8_e5m2") as e:
         expected = e.generate(PROMPTS, settings(30))
-    with engine(pair.target, dflash(pair.draft, TREES), kv_cache_dtype="fp8") as e:
+    with engine(pair.target, dflash(pair.draft, TREES), kv_cache_dtype="fp8_e5m2") as e:
         assert_one_state(e)
         assert e.said("verifies chains, not trees") and e.said("has proved chains on one state")
         outputs = e.generate(PROMPTS, settings(30))

@@ -26,6 +26,7 @@ def settings(tokens):
     seeded = [greedy(tokens - i, temperature=1.0, seed=i) for i in range(1, len(PROMPTS))]
     params = [greedy(tokens), *seeded]
     params[OPTED_OUT].extra_args = {"dflash": 0}
+    params[OPTED_OUT].max_tokens = tokens // 4  # Once it has left, a batch fits a graph.
     return params
 
 
@@ -60,7 +61,7 @@ def serve():
 def test_cut_trees_beside_chunks_and_preemption(has_one_width, serve, monkeypatch):
     if has_one_width:
         use_mla_of_one_width(monkeypatch)
-    limits = {"long_prefill_token_threshold": 16, "num_gpu_blocks_override": 30}
+    limits = {"long_prefill_token_threshold": 16, "num_gpu_blocks_override": 14}
     served = serve(
         {"budget": "fixed", "tree_nodes": 11, "p_min": 0.02}, max_model_len=128, **limits
     )

@@ -2,12 +2,13 @@
 
 from collections import Counter
 
+import pytest
 import torch
 from PIL import Image
 from triton.runtime.interpreter import InterpretedFunction
 
 from dflash_plugin.cpu import overrides
-from tests.support.engine import TREES, dflash, engine, greedy
+from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import FIRST_WORD, prompts
 
@@ -51,13 +52,18 @@ def shadow_with_vllms_kernels(monkeypatch):
     return changes
 
 
-def test_options_run_natively_and_as_vllms_own_kernels_do(monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "idle"),
+    [(PLAIN, set()), (TREES, {"_thinking_budget_kernel"})],  # Ours end a tree's thinking.
+    ids=["chains", "trees"],
+)
+def test_options_run_natively_and_as_vllms_own_kernels_do(options, idle, monkeypatch):
     from vllm.sampling_params import StructuredOutputsParams
 
     pair, (prompt,) = tiny_pair("vision"), prompts(6)
     with engine(
         pair.target,
-        dflash(pair.draft, TREES),
+        dflash(pair.draft, options),
         reasoning_config={"reasoning_start_str": "ab", "reasoning_end_str": "XYZ"},
         limit_mm_per_prompt={"image": 1, "video": 0},
         enable_prompt_embeds=True,
@@ -103,4 +109,4 @@ def test_options_run_natively_and_as_vllms_own_kernels_do(monkeypatch):
 
         changes = shadow_with_vllms_kernels(monkeypatch)
         e.generate(inputs, settings)
-        assert set(+changes) == SHADOWED
+        assert set(+changes) == SHADOWED - idle

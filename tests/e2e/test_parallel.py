@@ -20,6 +20,7 @@ from tests.support.tiny_models import DEPTH, VOCAB, prompts
 
 pytestmark = pytest.mark.timeout(420)
 PROMPTS = prompts(5, 18, 40)
+DP = ("-dp", "2", "--api-server-count", "1")  # Each further one would import vLLM again.
 PROBE = ("--worker-cls", "tests.support.probe_worker.ProbeWorker")
 
 
@@ -139,7 +140,7 @@ def run_uneven_loads(server, pair):
     ids=["plain", "ep_trees"],
 )
 def test_two_data_ranks(flags, options, tmp_path):
-    pair, flags = tiny_pair("moe"), ("-dp", "2", "--max-num-batched-tokens", "48", *flags, *PROBE)
+    pair, flags = tiny_pair("moe"), (*DP, "--max-num-batched-tokens", "48", *flags, *PROBE)
     with serve(
         pair.target, dflash(pair.draft, options), *flags, PROBE_FOLDER=str(tmp_path)
     ) as server:
@@ -168,7 +169,7 @@ def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
         outputs = e.generate(texts, params)
         assert count_branches(e, outputs)
 
-    flags = ("-dp", "2", "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
+    flags = (*DP, "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
     with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
         assert "keeps one recurrent state" in server.log and "verifies chains" not in server.log
         counter = StepCounter(server)
@@ -203,7 +204,7 @@ def test_trees_on_mla_with_data_and_tensor_ranks_and_experts_beside_penalties_an
         assert all(count_branches(e, [output]) for output in outputs[1:])
         alone = e.tokens_per_step(outputs)
 
-    flags = ("-dp", "2", "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
+    flags = (*DP, "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
     with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
         assert "has proved trees" in server.log and "verifies chains" not in server.log
         counter = StepCounter(server)
@@ -220,7 +221,7 @@ def test_trees_on_mla_with_data_and_tensor_ranks_and_experts_beside_penalties_an
 def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
     pair, flags = (
         tiny_pair("moe"),
-        ("-dp", "2", "-tp", "2", "--max-num-batched-tokens", "48", *PROBE),
+        (*DP, "-tp", "2", "--max-num-batched-tokens", "48", *PROBE),
     )
     with serve(pair.target, dflash(pair.draft), *flags, PROBE_FOLDER=str(tmp_path)) as server:
         run_uneven_loads(server, pair)

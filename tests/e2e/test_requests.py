@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from scipy import stats
 
 from tests.support import tiny_models
+from tests.support.backends import allow_an_e5m2_cache
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, vllm_log
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
@@ -214,10 +215,7 @@ def test_the_budget_verifies_nothing_beyond_a_texts_end():
 
 @pytest.mark.parametrize(("cache_dtype", "has_trees"), [("fp8", True), ("fp8_e5m2", False)])
 def test_fp8_cache(cache_dtype, has_trees, monkeypatch):
-    from dflash_plugin.cpu.attention import PagedBackend
-
-    # The CPU has no e5m2, and stores e4m3 under that name. The adapter sees only the name.
-    monkeypatch.setattr(PagedBackend, "supported_kv_cache_dtypes", [cache_dtype])
+    allow_an_e5m2_cache(monkeypatch)
     pair = tiny_pair("dense")
     with engine(pair.target, kv_cache_dtype=cache_dtype) as e:
         expected = [output.outputs[0].token_ids for output in e.generate(PROMPTS)]

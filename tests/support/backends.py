@@ -28,6 +28,14 @@ def use_fp8_scales(monkeypatch):
         monkeypatch.setattr(impl, "supports_quant_query_input", True)
 
 
+def allow_an_e5m2_cache(monkeypatch):
+    """The CPU stores e4m3 under that name. The adapters see only the name."""
+    from dflash_plugin.cpu.attention import PagedBackend
+
+    allowed = [*PagedBackend.supported_kv_cache_dtypes, "fp8_e5m2"]
+    monkeypatch.setattr(PagedBackend, "supported_kv_cache_dtypes", allowed)
+
+
 def _triton_mla(impl, query, cache, metadata, layer):
     from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
 

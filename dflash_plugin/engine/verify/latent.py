@@ -6,8 +6,8 @@ kernel is hard to match. `merge_latent` has the method.
 
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property
-from typing import ClassVar
+from functools import cache
+from typing import Any, ClassVar
 
 import torch
 from typing_extensions import override
@@ -23,6 +23,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     subclass_attention_backend,
 )
+from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -79,11 +80,18 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     """`backend`, with a builder that hides each tree's nodes from its kernel."""
 
     class Builder(backend.get_builder_cls()):  # type: ignore[misc]
-        @cached_property
-        def _lengths(self) -> torch.Tensor:
-            """A graph keeps its address."""
-            size = self.vllm_config.scheduler_config.max_num_seqs
-            return torch.zeros(size, dtype=torch.int32, device=self.device)
+        def __init__(
+            self,
+            kv_cache_spec: KVCacheSpec,
+            layer_names: list[str],
+            vllm_config: VllmConfig,
+            device: torch.device,
+            **options: Any,
+        ) -> None:
+            super().__init__(kv_cache_spec, layer_names, vllm_config, device, **options)
+            self._layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+            size = vllm_config.scheduler_config.max_num_seqs
+            self._lengths = torch.zeros(size, dtype=torch.int32, device=device)  # Graphs read it.
 
         @override
         def build(
@@ -93,8 +101,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             fast_build: bool = False,
         ) -> MLACommonMetadata:
             batch = common_attn_metadata
-            layers = self.vllm_config.compilation_config.static_forward_context
-            decode = layers[self.layer_names[0]].impl.forward_mqa
+            decode = self._layer.impl.forward_mqa
             if not isinstance(decode, _MergedDecode):
                 return super().build(common_prefix_len, batch, fast_build)
             lengths = self._lengths[: batch.num_reqs]
