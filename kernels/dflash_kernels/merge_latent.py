@@ -218,7 +218,7 @@ def launch(
         BLOCK_KEYS=block_keys,
         BLOCK_RANK=max(16, triton.next_power_of_2(rank)),
         BLOCK_ROTARY=max(16, triton.next_power_of_2(rotary)),
-        num_warps=4,
+        num_warps=8,
     )
 
 

@@ -62,17 +62,18 @@ def test_a_planted_fault_leads_to_chains(fault, monkeypatch):
         assert_serves_chains(e, pair.target, "a tree differs from its chain by")
 
 
-def test_on_a_real_model_in_bfloat16_each_fault_stands_out_from_rounding(monkeypatch):
-    from dflash_plugin.engine.verify.proof import TOLERANCES, TreeProof
+@pytest.mark.parametrize(("dtype", "cache"), [("bfloat16", "auto"), ("float16", "fp8")])
+def test_on_a_real_model_each_fault_stands_out_from_rounding(dtype, cache, monkeypatch):
+    from dflash_plugin.engine.verify.proof import TreeProof, tolerance_of
 
     base = {"max_model_len": 256, "kv_cache_memory_bytes": 64 << 20, "enforce_eager": True}
-    with engine(SMOL, dflash(BUNDLED, TREES, 7), base) as e:
+    with engine(SMOL, dflash(BUNDLED, TREES, 7), base, dtype=dtype, kv_cache_dtype=cache) as e:
         assert e.said("has proved trees")
         for fault in FAULTS:
             with monkeypatch.context() as patch:
                 plant(fault, patch)
                 error = TreeProof(e.runner, e.runner.tree_layers).measure_error()
-            assert not error <= 1.5 * TOLERANCES[torch.bfloat16], fault
+            assert not error <= 1.5 * tolerance_of(e.runner), fault
 
 
 def test_the_verdict_can_be_turned_into_a_warning(monkeypatch):

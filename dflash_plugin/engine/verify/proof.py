@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_committable_kv_blocks
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -22,6 +23,7 @@ from dflash_plugin.engine.verify.layers import TargetLayers
 
 # Relative errors of the last hidden state. docs/deployments.md has what real faults give.
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
+QUANTIZED_TOLERANCE = 0.11  # There the least difference may round a key to the next of few values.
 _PROMPT_LENGTH = 3  # Short, so that a wrong key weighs much.
 _DEPTH = 4
 _ROUNDS = 2  # The second reads what the first committed.
@@ -182,6 +184,12 @@ class TreeProof:
         return float(torch.stack(medians).max())
 
 
+def tolerance_of(runner: GPUModelRunner) -> float:
+    if is_quantized_kv_cache(runner.cache_config.cache_dtype):
+        return QUANTIZED_TOLERANCE
+    return TOLERANCES[runner.dtype]
+
+
 def _measure_error(runner: GPUModelRunner, layers: TargetLayers) -> float:
     with runner.eplb.suppress(), upstream.verifying_every_draft(runner):
         return TreeProof(runner, layers).measure_error()
@@ -196,7 +204,7 @@ def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     if reason := layers.unsupported(runner.vllm_config):  # Some reasons show only in a run.
         return reason
 
-    tolerance = TOLERANCES[runner.dtype]
+    tolerance = tolerance_of(runner)
     difference = f"a tree differs from its chain by {error:.2%}, where {tolerance:.1%} is allowed"
     if not on_any_rank(not error <= tolerance):  # NaN fails too.
         logger.info("dflash-plugin has proved trees on this device: %s.", difference)
@@ -218,7 +226,7 @@ def prove_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
     except TooSmall as need:
         logger.info("dflash-plugin has no room to prove chains on one state: %s.", need)
         return
-    tolerance = TOLERANCES[runner.dtype]
+    tolerance = tolerance_of(runner)
     difference = f"a chain differs from its prompt by {error:.2%}, where {tolerance:.1%} is allowed"
     if not on_any_rank(not error <= tolerance):
         logger.info("dflash-plugin has proved chains on one state: %s.", difference)
