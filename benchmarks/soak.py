@@ -24,6 +24,7 @@ SETTINGS = [
     {"temperature": 1.2, "top_k": 6},
     {"temperature": 0.8, "top_p": 0.85},
     {"repetition_penalty": 1.3},
+    {"temperature": 1.0, "structured_outputs": {"regex": "([a-w][a-zA-N]{3}){99}"}},
     {"vllm_xargs": {"dflash": 0}},
     {"logprobs": 2},
 ]

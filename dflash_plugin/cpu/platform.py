@@ -23,13 +23,15 @@ class PortableCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None
     ) -> str:
+        from dflash_plugin.cpu.attention import PagedBackend
+
         wanted = attn_selector_config
         if wanted.use_sparse or wanted.attn_type != "decoder":
             kind = "sparse" if wanted.use_sparse else wanted.attn_type
             raise ValueError(
                 f"The CPU platform has no {kind} attention. Serve this model on a GPU."
             )
-        kinds = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
+        kinds = PagedBackend.supported_kv_cache_dtypes
         if (wanted.kv_cache_dtype or "auto") not in kinds:
             raise ValueError(
                 f"--kv-cache-dtype is {wanted.kv_cache_dtype}; on the CPU use {' or '.join(kinds)}."

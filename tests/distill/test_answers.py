@@ -13,7 +13,7 @@ from dflash_plugin.distill.answering import Answerer, Prompt
 from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.corpus import Corpus, save_texts
 from dflash_plugin.distill.teacher import Teacher
-from tests.support.pairs import SMOL, tiny_pair
+from tests.support.pairs import SMOL, tiny_pair, tiny_target
 from tests.support.tiny_models import FAMILIES, FIRST_WORD, load_target, prompts
 
 TAPS = (2, -1, 0)
@@ -46,7 +46,7 @@ def test_rows_of_any_length_get_what_they_would_alone(family):
         )
         model = transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
     else:
-        model = load_target(tiny_pair(family).target)
+        model = load_target(tiny_target(family))
     (shared,) = prompts(5, seed=9)
     texts = answered(model, [Prompt(shared + own) for own in prompts(3, 4, 20, 9, 9, 14, 5, 6)])
     assert len(texts) >= 6

@@ -42,11 +42,15 @@ def _built(name, build):
     return folder
 
 
+def tiny_target(family):
+    return _built(family, lambda folder: tiny_models.train_target(family, folder))
+
+
 def tiny_pair(family):
     if family in _WRAPPERS:
         inner, wrap = tiny_pair(_WRAPPERS[family][0]), _WRAPPERS[family][1]
         return inner._replace(target=_built(family, lambda folder: wrap(inner.target, folder)))
-    target = _built(family, lambda folder: tiny_models.train_target(family, folder))
+    target = tiny_target(family)
     draft = _built(f"{family}-draft", lambda folder: tiny_models.train_draft(target, folder))
     return Pair(target, draft, target)
 
