@@ -58,9 +58,8 @@ class Examples:
         self._generator = torch.Generator(device).manual_seed(seed)
         s = shape
         self.max_num_reqs = s.requests + 2
-        self.idx_mapping = self._ints(
-            self._random.sample(range(self.max_num_reqs), s.requests)
-        ).long()
+        req_indices = self._random.sample(range(self.max_num_reqs), s.requests)
+        self.idx_mapping = self._ints(req_indices).long()
         self.counts = [self._vary(s.nodes + 1, 1, s.nodes, s.nodes + 3) for _ in self.idx_mapping]
         self.contexts = [self._vary(s.context, 1, s.context // 2) for _ in self.idx_mapping]
         self.query_start_loc = self._ints([0, *self.counts]).cumsum(0).int()
@@ -74,9 +73,7 @@ class Examples:
         ]
         self.parents = self._ints(links).view(-1, s.nodes)
         self.prompt_lens = self._ints([self._vary(0, 0, 10**6) for _ in range(self.max_num_reqs)])
-        self.drafting = self._ints(
-            [self._vary(i, i, i, -1) for i in self.idx_mapping.tolist()]
-        ).long()
+        self.drafting = self._ints([self._vary(i, i, i, -1) for i in req_indices]).long()
 
     def _vary(self, usual: Any, *others: Any) -> Any:
         return self._random.choice([usual, *others]) if self.shape.odd else usual
