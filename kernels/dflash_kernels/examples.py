@@ -350,8 +350,8 @@ class Examples:
     ) -> tuple[torch.Tensor, torch.Tensor, Scales | None]:
         if not self.shape.fp8:
             return query, cache, None
-        scales = 0.4 + self._below(8, 3, self._vary(kv_heads, 1)) / 8
-        scales = Scales(*scales.expand(3, kv_heads))
+        factors = 0.4 + self._below(8, 3, self._vary(kv_heads, 1)) / 8
+        scales = Scales(*factors.expand(3, kv_heads))
         return self._vary(query.to(FP8), query), cache.to(FP8), scales
 
     def merge_latent(self) -> Arguments:

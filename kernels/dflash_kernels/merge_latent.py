@@ -62,7 +62,8 @@ def reference(
             seen &= index >= num_read
             earlier, earlier_score = out[rows].float(), lse[rows, :, None] * math.log(lse_base)
         else:
-            earlier, earlier_score = 0.0, torch.full_like(scores[..., :1], -torch.inf)
+            earlier = torch.zeros_like(scores[..., :1])
+            earlier_score = torch.full_like(earlier, -torch.inf)
         scores = scores.masked_fill(~seen[:, None], -torch.inf)
         weights = torch.cat([earlier_score, scores], -1).softmax(-1)
         out[rows] = weights[..., :1] * earlier + weights[..., 1:] @ keys[:, : out.shape[2]]

@@ -58,9 +58,9 @@ def test_the_products_are_the_gpus_own(dtype, monkeypatch):
     """Only bfloat16, which the interpreter cannot multiply, is widened first."""
     operands, accumulate = set(), module._accumulate
 
-    def noted(top, total, mixed, q, keys, values, seen, scale, softcap, widen):
+    def noted(top, total, mixed, q, keys, values, seen, scale, softcap, widen, has_fp8):
         operands.add((q.dtype, bool(widen)))
-        return accumulate(top, total, mixed, q, keys, values, seen, scale, softcap, widen)
+        return accumulate(top, total, mixed, q, keys, values, seen, scale, softcap, widen, has_fp8)
 
     monkeypatch.setattr(module, "_accumulate", noted)
     compare(

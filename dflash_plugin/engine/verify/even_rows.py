@@ -20,6 +20,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadata,
     QueryLenSupport,
 )
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -125,7 +126,7 @@ class _EvenDecode:
         if isinstance(query, tuple):
             query = torch.cat(query, -1)
         out, lse = self._stock(_select(query, padding.sources), cache, padding.metadata, layer)
-        if layer.impl.need_to_return_lse_for_decode:
+        if lse is not None and layer.impl.need_to_return_lse_for_decode:
             return _select(out, padding.places), _select(lse, padding.places)
         return _select(out, padding.places), None
 
@@ -135,7 +136,7 @@ def widths_taken_by(layer: MLAAttention) -> QueryLenSupport:
     return getattr(builder, "query_len_support", QueryLenSupport.SINGLE_ONLY)
 
 
-def takes_one_width(layer: object) -> bool:
+def takes_one_width(layer: AttentionLayerBase) -> bool:
     is_dense_mla = type(layer) is MLAAttention and not layer.impl.is_sparse
     return is_dense_mla and widths_taken_by(layer) == QueryLenSupport.UNIFORM
 
