@@ -103,7 +103,7 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
     out, started = tmp_path / "my `$draft'", time.monotonic()
     arguments = [
         "--time-limit",
-        "0.2",
+        "0.6",  # Answering gets under half, and bfloat16 is slow on some processors.
         "--steps",
         "1000000",
         "--dtype",
