@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from scipy import stats
 
 from tests.support import tiny_models
+from tests.support.answers import count_branches
 from tests.support.backends import allow_an_e5m2_cache
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, vllm_log
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
@@ -222,6 +223,8 @@ def test_fp8_cache(cache_dtype, has_trees, monkeypatch):
     with engine(
         pair.target, dflash(pair.draft, TREES | {"lookup": False}), kv_cache_dtype=cache_dtype
     ) as e:
+        assert e.said("dflash-plugin active")
+        assert bool(e.said("verifies chains")) != has_trees
         assert e.said(
             "has proved trees" if has_trees else f"cannot read a KV cache in {cache_dtype}"
         )
@@ -278,7 +281,7 @@ def test_images_with_m_rope():
             if options is not None:
                 assert e.said("dflash-plugin active") and e.tokens_per_step([with_image]) >= 1.5
             if options == TREES:
-                assert any(tree.follows_a_branch for tree in e.trees(seeded).values())
+                assert count_branches(e, [seeded])
     for drafted in results[1:]:
         for found, wanted in zip(drafted, results[0], strict=True):
             assert found[0] == wanted[0] and found[1] == pytest.approx(wanted[1], abs=3e-4)
