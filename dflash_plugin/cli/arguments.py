@@ -9,9 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.cli.speculative import speculative_settings
+from dflash_plugin.drafting.options import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
 
 
 def number(
@@ -30,15 +32,17 @@ def number(
 
 positive = number(int, lambda value: value > 0, "a whole number above 0")
 not_negative = number(float, lambda value: value >= 0, "a number of 0 or more")
+share = number(float, lambda value: 0 < value <= 1, "a number above 0 and up to 1")
 
 
 def add_deployment(parser: argparse.ArgumentParser) -> None:
-    """A pair, how to serve it, and what to ask it."""
+    """A target and any draft, how to serve them, and what to ask."""
     parser.add_argument("target", metavar="TARGET")
-    parser.add_argument("draft", metavar="DRAFT")
+    parser.add_argument("draft", metavar="DRAFT", nargs="?", help="default: lookup, with no draft")
     parser.add_argument(
-        "--num-speculative-tokens", type=positive, metavar="K", help="default: as trained"
-    )
+        "--num-speculative-tokens", type=positive, metavar="K",
+        help=f"default: as the draft was trained, or {LOOKUP_DEPTH} with none",
+    )  # fmt: skip
     parser.add_argument(
         "--speculative-config", type=speculative_settings, default={}, metavar="JSON",
         help="more keys for the plugin's, such as speculator_options",
@@ -69,15 +73,31 @@ def check_system(target: str, speculative: dict[str, Any]) -> None:
     """Its keys may name another draft than the command's."""
     if speculative["method"] != "dflash":
         return
-    if not speculative.get("model"):
-        raise UsageError(f'{json.dumps(speculative)} has no draft. Give its "model".')
     depth = int(speculative["num_speculative_tokens"])
-    check_will_serve(target, speculative["model"], depth, speculative.get("revision"))
+    if speculative.get("model"):
+        check_will_serve(target, speculative["model"], depth, speculative.get("revision"))
+    elif not asks_for_lookup(speculative.get("speculator_options")):
+        raise UsageError(f'{json.dumps(speculative)} has no draft. Give DRAFT, or its "model".')
+    elif depth > MAX_NODES:
+        raise UsageError(f"num_speculative_tokens is {depth}; the most is {MAX_NODES}.")
+    else:
+        source.find_config(target)
 
 
 def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
     """The `--speculative-config` that vLLM's own DFlash also takes, once the pair has passed."""
     depth = arguments.num_speculative_tokens
+    if arguments.draft is None:
+        return {"method": "dflash", "num_speculative_tokens": depth or LOOKUP_DEPTH}
     check_will_serve(arguments.target, arguments.draft, depth, revision=None)
     depth = depth or read_draft(arguments.draft).trained_depth
     return {"method": "dflash", "model": arguments.draft, "num_speculative_tokens": depth}
+
+
+def for_plugin(speculative: dict[str, Any]) -> dict[str, Any]:
+    """With no draft, the plugin serves only if it is asked for lookup."""
+    if speculative["method"] != "dflash" or speculative.get("model"):
+        return speculative
+    options = {"lookup": True} | (speculative.get("speculator_options") or {})
+    others = {key: value for key, value in speculative.items() if key != "model"}
+    return others | {"speculator_options": options}

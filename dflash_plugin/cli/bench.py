@@ -13,8 +13,10 @@ from dflash_plugin.cli.arguments import (
     add_deployment,
     check_system,
     dflash_config,
+    for_plugin,
     not_negative,
     positive,
+    share,
 )
 from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.cli.prompts import BUILT_IN, Conversation, read_prompts, read_sets
@@ -54,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_deployment(parser)
     parser.add_argument("--max-concurrency", type=positive, nargs="+", default=[1], metavar="N")
     parser.add_argument("--temperature", type=not_negative, nargs="+", default=[0.0], metavar="T")
+    parser.add_argument("--top-p", type=share, metavar="P", help="default: the server's")
     parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="default: 3")
     parser.add_argument(
         "--add", type=_variant, action="append", default=[], metavar="NAME=JSON",
@@ -78,8 +81,6 @@ def _check_names(arguments: argparse.Namespace) -> None:
     names = dict.fromkeys([*_STANDARD, *added])
     if unknown := set(arguments.skip) - set(names):
         raise UsageError(f"--skip names {min(unknown)!r}; the systems are {', '.join(names)}.")
-    if set(arguments.skip) == set(names):
-        raise UsageError("--skip leaves nothing to run.")
 
 
 def _check_system(target: str, name: str, speculative: dict[str, Any]) -> None:
@@ -93,15 +94,19 @@ def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     """Each is checked here, so that none fails after others were timed."""
     dflash = dflash_config(arguments)
     plugin = dflash | arguments.speculative_config
-    systems = dict(zip(_STANDARD, (None, _NGRAM, dflash, plugin), strict=True))
+    systems = dict(zip(_STANDARD, (None, _NGRAM, dflash, for_plugin(plugin)), strict=True))
+    if arguments.draft is None:
+        del systems["built-in"]
     for name, changes in arguments.add:
         if _is_plugin(name):
-            systems[name] = plugin | changes
+            systems[name] = for_plugin(plugin | changes)
         elif name.startswith("ngram"):
             systems[name] = _NGRAM | changes
         else:
             systems[name] = dflash | changes
     chosen = {name: config for name, config in systems.items() if name not in arguments.skip}
+    if not chosen:
+        raise UsageError("--skip leaves nothing to run.")
     for name, config in chosen.items():
         if config is not None:
             _check_system(arguments.target, name, config)
@@ -124,18 +129,21 @@ def _run_loads(
     servers: list[Server],
     report: Report,
 ) -> None:
-    from dflash_plugin.cli.load import measure, send_all
+    from dflash_plugin.cli.load import Load, measure, send_all
 
-    warm_up, length = read_prompts(BUILT_IN)[-_WARM_UP_PROMPTS:], arguments.output_len
-    for load in itertools.product(arguments.max_concurrency, arguments.temperature):
-        concurrency, temperature = load
+    warm_up = read_prompts(BUILT_IN)[-_WARM_UP_PROMPTS:]
+    for concurrency, temperature in itertools.product(
+        arguments.max_concurrency, arguments.temperature
+    ):
+        load = Load(concurrency, temperature, arguments.top_p, arguments.output_len)
+        shorter = load._replace(length=load.length // (1 + concurrency // 8) + 1)
         crowd = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
         for server in servers:
-            send_all(server, crowd, *load, length // (1 + concurrency // 8) + 1)
+            send_all(server, crowd, shorter)
         for repeat in range(arguments.repeats):
-            results = measure(servers, sets, *load, length)
+            results = measure(servers, sets, load)
             for system, server, figures in zip(systems.items(), servers, results, strict=True):
-                report.add(*system, server.command, *load, figures)
+                report.add(*system, server.command, concurrency, temperature, figures)
                 print(
                     f"  {system[0]}, concurrency {concurrency}, temperature {temperature:g}, "
                     f"run {repeat + 1} of {arguments.repeats}: "

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any, NamedTuple
 
-from dflash_plugin.cli.arguments import add_deployment, check_system, dflash_config
+from dflash_plugin.cli.arguments import add_deployment, check_system, dflash_config, for_plugin
 from dflash_plugin.cli.prompts import Conversation, read_sets
 from dflash_plugin.cli.server import Server
 
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         for name, found in sets.items()
         for i, messages in enumerate(found, 1)
     }
-    plugin = dflash_config(arguments) | arguments.speculative_config
+    plugin = for_plugin(dflash_config(arguments) | arguments.speculative_config)
     check_system(arguments.target, plugin)
     answers = []
     for speculative in (None, plugin):

@@ -1,4 +1,4 @@
-"""Check the install and, from their configs alone, a target and its draft."""
+"""Check the install and, from their configs alone, a target and any draft for it."""
 
 import argparse
 import ctypes
@@ -16,7 +16,7 @@ from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import read_target
 from dflash_plugin.cli.arguments import positive
-from dflash_plugin.cli.errors import UsageError
+from dflash_plugin.cli.offers import offers_for
 from dflash_plugin.compatibility import vllm_fault
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
 from dflash_plugin.drafting.options import MAX_NODES
@@ -39,8 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.target and not arguments.draft:
-        raise UsageError("Give both TARGET and DRAFT, or neither.")
     findings = list(_install(arguments.require_gpu, arguments.run_kernels))
     if arguments.draft:
         findings += pair_findings(
@@ -51,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
             dtype=arguments.dtype,
             revision=arguments.revision,
         )
+    elif arguments.target:
+        findings += offers_for(arguments.target)
     will_serve = all(finding.level != "error" for finding in findings)
     if arguments.json:
         print(

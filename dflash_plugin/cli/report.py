@@ -33,6 +33,7 @@ class Row(NamedTuple):
     first_token_ms: float
     per_token_ms: float
     tokens_per_step: float
+    estimated_speed_up: float | None  # By the plugin's budget.
 
 
 def _hardware() -> dict[str, Any]:
@@ -99,11 +100,10 @@ class Report:
         for key, runs in sorted(groups.items(), key=lambda item: item[0][1:]):
             speeds = [run["tokens_per_second"] for run in runs]
             spread = (max(speeds) - min(speeds)) / 2 if len(runs) > 1 else None
-            rows.append(
-                Row(
-                    *key, spread, *(statistics.mean(run[name] for run in runs) for name in _FIGURES)
-                )
-            )
+            means = (statistics.mean(run[name] for run in runs) for name in _FIGURES)
+            estimates = [run.get("estimated_speed_up") or 0 for run in runs]
+            estimate = statistics.mean(estimates) if all(estimates) else None
+            rows.append(Row(*key, spread, *means, estimate))
         return rows
 
     def table(self) -> str:
@@ -111,18 +111,19 @@ class Report:
         plain = {row[1:3]: row.tokens_per_second for row in rows if row.system == "plain"}
         lines = [
             "| Concurrency | Temperature | System | Tokens/s | Speed-up "
-            "| First token, ms | Per token, ms | Tokens per step |",
-            "|--:|--:|---|--:|--:|--:|--:|--:|",
+            "| First token, ms | Per token, ms | Tokens per step | Budget's estimate |",
+            "|--:|--:|---|--:|--:|--:|--:|--:|--:|",
         ]
         for row in rows:
             spread = "" if row.spread is None else f" ± {row.spread:.1f}"
             speed_up = (
                 f"{row.tokens_per_second / plain[row[1:3]]:.2f}x" if row[1:3] in plain else ""
             )
+            estimate = f"{row.estimated_speed_up:.2f}x" if row.estimated_speed_up else ""
             lines.append(
                 f"| {row.concurrency} | {row.temperature:g} | {_as_text(row.system)} "
                 f"| {row.tokens_per_second:.1f}{spread} | {speed_up} | {row.first_token_ms:.0f} "
-                f"| {row.per_token_ms:.1f} | {row.tokens_per_step:.2f} |"
+                f"| {row.per_token_ms:.1f} | {row.tokens_per_step:.2f} | {estimate} |"
             )
         return "\n".join(lines)
 

@@ -148,24 +148,38 @@ class Server:
                     yield event
 
     def metrics(self, *names: str) -> list[float]:
-        """The sum over all labels of each `vllm:` metric."""
+        """The sum over all labels of each metric. A name with no prefix is one of `vllm:`."""
         with self._open("/metrics") as reply:
             text = reply.read().decode()
+        in_full = [name if ":" in name else f"vllm:{name}" for name in names]
         return [
-            sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.M))) for name in names
+            sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", text, re.M))) for name in in_full
         ]
 
 
 class StepCounter:
-    """Tokens per verification step since it was made."""
+    """What a server's steps have come to since it was made."""
 
-    _NAMES = ("spec_decode_num_drafts_total", "spec_decode_num_accepted_tokens_total")
+    _NAMES = (
+        "spec_decode_num_drafts_total",
+        "spec_decode_num_accepted_tokens_total",
+        "dflash:step_seconds_total",
+        "dflash:plain_seconds_total",
+    )
 
     def __init__(self, server: Server) -> None:
-        self._server, self._before = server, server.metrics(*self._NAMES)
+        self._server = server
+        self._before = server.metrics(*self._NAMES)
+
+    def _counts(self) -> list[float]:
+        now = self._server.metrics(*self._NAMES)
+        return [after - before for before, after in zip(self._before, now, strict=True)]
 
     def tokens_per_step(self) -> float:
-        steps, accepted = (
-            b - a for a, b in zip(self._before, self._server.metrics(*self._NAMES), strict=True)
-        )
+        steps, accepted, _, _ = self._counts()
         return 1 + accepted / max(steps, 1)
+
+    def estimated_speed_up(self) -> float | None:
+        """None unless the plugin's budget timed the steps."""
+        _, _, seconds, plain_seconds = self._counts()
+        return plain_seconds / seconds if seconds else None

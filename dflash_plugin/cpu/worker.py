@@ -21,7 +21,7 @@ from dflash_plugin.cpu.native.ahead import compile_all
 from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model, replayed_on_rows
 from dflash_plugin.cpu.shrinking import PRIMES
 from dflash_plugin.cpu.target_replay import ReplayedTarget
-from dflash_plugin.engine.config import PluginConfig
+from dflash_plugin.engine.config import FitsTheEngine
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner import TreeRunner
 from dflash_plugin.engine.slots import is_recurrent
@@ -62,7 +62,7 @@ class CpuWorker(CPUWorker):
 
     def choose_runner(self) -> GPUModelRunner:
         spec = self.speculative_config
-        if spec is not None and isinstance(spec.speculator_config, PluginConfig):
+        if spec is not None and isinstance(spec.speculator_config, FitsTheEngine):
             return TreeRunner(self.vllm_config, self.device)
         return GPUModelRunner(self.vllm_config, self.device)
 
@@ -86,14 +86,18 @@ class CpuWorker(CPUWorker):
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             self._replay_target()
         if is_ours:
-            proposer = runner.speculator
-            proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
-            proposer.chooser.look_up = Replayed(proposer.chooser.look_up, int, self._on_record)
-            proposer.context.write = replayed_on_rows(proposer.context.write, self._on_record)
+            self._replay_proposer(runner.speculator)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
                 replay_model(draft, runner.decode_query_len, self._on_record)
+
+    def _replay_proposer(self, proposer: Any) -> None:
+        if builder := proposer.builder:
+            builder.build_from_lookup = Replayed(builder.build_from_lookup, int, self._on_record)
+        if proposer.has_draft:
+            proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
+            proposer.context.write = replayed_on_rows(proposer.context.write, self._on_record)
 
     def _replay_target(self) -> None:
         runner, lone_rows = self.model_runner, self.model_runner.decode_query_len
@@ -119,7 +123,7 @@ class CpuWorker(CPUWorker):
 
     def _on_record(self) -> None:
         if isinstance(self.model_runner, TreeRunner):
-            self.model_runner.trimmer.ignore_this_step()
+            self.model_runner.planner.ignore_this_step()
 
     def _patience(self, shape: StepShape) -> int:
         """A lone request's shapes must not look costly as they wait, or the budget avoids them."""

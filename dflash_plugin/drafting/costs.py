@@ -1,7 +1,8 @@
-"""How long a step takes on this deployment, fitted to the steps that it has run.
+"""How long a pass takes on this deployment, fitted to the passes that it has run.
 
-A shared machine changes pace from one second to the next. So the fit trusts how each step differs
-from the one before it far more than how long it took, and costs are right in proportion only.
+A shared machine changes pace from one second to the next. So the fit trusts how each pass differs
+from the one before it far more than how long it took. Costs are right in proportion only, and
+`pace` turns them into seconds.
 """
 
 from collections import deque
@@ -9,93 +10,116 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import nnls
 
-_KNEES = np.array([0, 3, 6, 12, 32])  # Rows beyond each of these may cost more.
-_FIXED = 4  # Features before the knees.
+# Between two of these, each row costs the same. Graphs and tiles come in such sizes.
+_KNOTS = np.array(
+    [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1 << 20]
+)
+_SPANS = np.diff(_KNOTS)
 _DECAY = 0.999
-_LEVEL_WEIGHT = 0.05  # Of a step's own time, beside its ratio to the last one's.
+_LEVEL_WEIGHT = 0.05  # Of a pass's own time, beside its ratio to the last one's.
+_SMOOTHING = 0.05  # Of the belief that a row costs as much as the rows before it.
+_RIDGE = 1e-5
 _USUAL_JITTER = 0.15  # A larger surprise between neighbours is more likely a stall.
-_FIRST_STEPS = 32  # All are fitted afresh after each, as a stall shows only in hindsight.
-_REFIT_SECONDS = 0.4
+_FIRST_PASSES = 32  # All are fitted afresh after each, as a stall shows only in hindsight.
+_REFIT_PASSES = 16
 
 
 class Load(NamedTuple):
     requests: int
     context: float  # Thousands of cached tokens, summed over the requests.
-    attended: float  # The same, summed over the rows.
-    rows: int
+    attended: float = 0.0  # The same, summed over the nodes.
+    has_nodes: bool = False
+    rows: int = 1  # With a graph's padding.
 
 
-def _nonnegative_solution(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    solution, free = np.zeros(len(moments)), np.ones(len(moments), dtype=bool)
-    while True:
-        solution[free] = np.linalg.solve(gram[np.ix_(free, free)], moments[free])
-        if solution.min() >= 0:
-            return solution
-        worst = (solution * np.sqrt(gram.diagonal())).argmin()
-        solution[worst], free[worst] = 0, False
+class _Prices(NamedTuple):
+    """Of the pass itself, and of each of a load's fields but the last."""
+
+    start: float = 0.0
+    request: float = 0.0
+    context: float = 0.0
+    attended: float = 0.0
+    has_nodes: float = 0.0
 
 
-def _beyond_knees(rows: np.ndarray) -> np.ndarray:
-    return np.maximum(rows[:, None] - _KNEES, 0)
+_NUM_PRICES = len(_Prices._fields)
 
 
-class StepCosts:
-    """Costs are linear in the context, and convex and piecewise linear in the rows."""
+def _features(loads: np.ndarray) -> np.ndarray:
+    rows_in_spans = np.clip(loads[:, -1:] - _KNOTS[:-1], 0, _SPANS)
+    return np.hstack([np.ones((len(loads), 1)), loads[:, :-1], rows_in_spans])
+
+
+def _solve_nonnegative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Least squares, from its normal equations."""
+    scales = np.sqrt(gram.diagonal()) + 1e-9
+    upper = cholesky(gram / np.outer(scales, scales) + _RIDGE * np.eye(len(gram)))
+    weights, _ = nnls(upper, solve_triangular(upper, moments / scales, trans="T"), maxiter=1000)
+    return weights / scales
+
+
+class Costs:
+    """Linear in the context. Rows may add to it in any rising shape: convex, concave or stepped."""
 
     def __init__(self) -> None:
-        size = _FIXED + len(_KNEES)
-        self._gram, self._moments = np.zeros((size, size)), np.zeros(size)
+        size = _NUM_PRICES + len(_SPANS)
+        self._gram = np.zeros((size, size))
+        self._moments = np.zeros(size)
         self._weights = np.zeros(size)
-        self._per_step = self._per_request = self._per_context = self.per_attended = 0.0
-        self._by_rows = np.zeros(0)
+        self._at_knots = np.zeros(len(_KNOTS))
         self._latest: deque[tuple[Load, float]] = deque(maxlen=3)
-        self._unfitted: list[tuple[float, ...]] = []  # After the last step that was fitted.
-        self._unfitted_seconds = 0.0
+        self._unfitted: list[tuple[float, ...]] = []  # After the last pass that was fitted.
+        self.prices = _Prices()
         self.observations = 0
+        self.most_rows = 0  # In any pass so far.
 
-    def _of_rows(self, most: int) -> np.ndarray:
-        if most >= len(self._by_rows):
-            self._by_rows = _beyond_knees(np.arange(2 * most + 64)) @ self._weights[_FIXED:]
-        return self._by_rows
+    def of_rows(self, rows: np.ndarray | int) -> np.ndarray:
+        return np.interp(rows, _KNOTS, self._at_knots)
 
     def of(self, load: Load) -> float:
-        cost = self._per_step + self._per_request * load.requests
-        cost += self._per_context * load.context + self.per_attended * load.attended
-        return max(cost + self._of_rows(load.rows).item(load.rows), 1e-6)
+        prices = self.prices
+        cost = prices.start + prices.request * load.requests + prices.context * load.context
+        if load.has_nodes:
+            cost += prices.has_nodes + prices.attended * load.attended
+        return max(cost + float(self.of_rows(load.rows)), 1e-9)
 
-    def of_more_rows(self, rows: int, most: int) -> np.ndarray:
-        """What 0 to `most` more rows add to a step of `rows`, their attention aside."""
-        by_rows = self._of_rows(rows + most)
-        return by_rows[rows : rows + most + 1] - by_rows[rows]
-
-    def of_seconds(self, seconds: float) -> float:
-        """At the machine's present pace. A step must have been observed."""
-        paces = [took / self.of(load) for load, took in self._latest]
-        return seconds / median(paces)
+    def pace(self) -> float:
+        """Seconds for each unit of cost, at present. A pass must have been observed."""
+        return median(seconds / self.of(load) for load, seconds in self._latest)
 
     def observe(self, load: Load, seconds: float) -> None:
         self._latest.append((load, seconds))
-        self._unfitted.append((seconds, 1, *load))
-        self._unfitted_seconds += seconds
+        self._unfitted.append((seconds, *load))
         self.observations += 1
-        if self.observations <= _FIRST_STEPS or self._unfitted_seconds > _REFIT_SECONDS:
+        self.most_rows = max(self.most_rows, load.rows)
+        if self.observations <= _FIRST_PASSES or len(self._unfitted) > _REFIT_PASSES:
             self._fit()
 
     def _fit(self) -> None:
-        steps = np.array(self._unfitted)
-        is_early = self.observations <= _FIRST_STEPS
-        if self.observations >= _FIRST_STEPS:
-            self._unfitted, self._unfitted_seconds = self._unfitted[-1:], 0.0
+        passes = np.array(self._unfitted)
+        if self.observations >= _FIRST_PASSES:
+            self._unfitted = self._unfitted[-1:]
         # With the right weights, each of these rows would sum to one.
-        levels = np.hstack([steps[:, 1:-1], _beyond_knees(steps[:, -1])]) / steps[:, :1]
+        levels = _features(passes[:, 1:]) / passes[:, :1]
         changes = np.diff(levels, axis=0)
         changes /= np.hypot(1, changes @ self._weights / _USUAL_JITTER)[:, None]
-        levels, decay = (levels, 0) if is_early else (levels[1:], _DECAY ** len(changes))
+        decay = 0.0
+        if self.observations > _FIRST_PASSES:
+            decay = _DECAY ** len(changes)
+            levels = levels[1:]
         self._gram = decay * self._gram + changes.T @ changes + _LEVEL_WEIGHT * levels.T @ levels
         self._moments = decay * self._moments + _LEVEL_WEIGHT * levels.sum(0)
-        ridge = 1e-4 * self._gram.diagonal() + 1e-9
-        self._weights = _nonnegative_solution(self._gram + np.diag(ridge), self._moments)
-        fixed = self._weights[:_FIXED].tolist()
-        self._per_step, self._per_request, self._per_context, self.per_attended = fixed
-        self._by_rows = self._by_rows[:0]
+
+        bends = self._bends(shortest=passes[:, 0].min())
+        self._weights = _solve_nonnegative(self._gram + _SMOOTHING * bends.T @ bends, self._moments)
+        self.prices = _Prices(*self._weights[:_NUM_PRICES].tolist())
+        self._at_knots[1:] = np.cumsum(self._weights[_NUM_PRICES:] * _SPANS)
+
+    def _bends(self, shortest: float) -> np.ndarray:
+        """For each inner knot, the share of a pass that its change of slope amounts to."""
+        costs = np.maximum(self.prices.start + self._at_knots[1:-1], shortest)
+        slopes = np.eye(len(self._weights))[_NUM_PRICES:]
+        return np.diff(slopes, axis=0) * (_SPANS[:-1] / costs)[:, None]

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 MAX_NODES = 255
+LOOKUP_DEPTH = 15  # `num_speculative_tokens`, with no draft to take it from.
 
 # A description completes "it must be ...".
 _Nodes = Annotated[
@@ -42,11 +43,13 @@ class Options:
     depth: Annotated[int, Field(ge=0, description="a whole number")] = 0
 
     @property
+    def cuts_proposals(self) -> bool:
+        return bool(self.p_min or self.n_min or self.budget == "auto")
+
+    @property
     def builds_trees(self) -> bool:
         """Whether proposals need probabilities. A chain is a tree with one child to a node."""
-        return bool(
-            self.tree_nodes or self.lookup or self.p_min or self.n_min or self.budget == "auto"
-        )
+        return bool(self.tree_nodes or self.lookup or self.cuts_proposals)
 
     def plain(self) -> "Options":
         """With plain DFlash's proposals."""
@@ -70,6 +73,12 @@ class _Given(Options):
 def is_settled(options: Mapping[str, Any]) -> bool:
     """Whether these are the engine's own, in full. A copy of its config is checked once more."""
     return options.keys() == {field.name for field in fields(Options)}
+
+
+def asks_for_lookup(options: Mapping[str, Any] | None) -> bool:
+    """In so many words. A default would serve a config whose draft was left out by mistake."""
+    given = check_options(options)
+    return given.get("lookup", given.get("preset") == "full")
 
 
 def _explain(error: ValidationError) -> str:

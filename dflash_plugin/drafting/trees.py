@@ -3,10 +3,11 @@
 import torch
 
 from dflash_kernels.build_tree import build_tree
-from dflash_kernels.ledger import Ledger
+from dflash_kernels.ledger import WAYS, Ledger
 from dflash_kernels.lookup import lookup
 from dflash_kernels.place_bets import place_bets
 from dflash_kernels.settle_bets import settle_bets
+from dflash_kernels.weigh_rivals import weigh_rivals
 from dflash_plugin.drafting.options import Options
 from dflash_plugin.drafting.texts import Texts
 
@@ -20,6 +21,8 @@ class Trees:
         self.parents = rows[:, :-1].clone(memory_format=torch.contiguous_format)
         self.paths = rows  # The rows that the last verification accepted.
         self.probs = torch.zeros(max_num_reqs, nodes, device=device)
+        self.copied = torch.zeros_like(self.probs, dtype=torch.bool)  # Offered by lookup.
+        self.num_copied = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # In `paths`.
         self.branching = torch.zeros(max_num_reqs, dtype=torch.bool, device=device)
 
 
@@ -38,8 +41,11 @@ class TreeBuilder:
             is_lattice=is_lattice,
             device=texts.lengths.device,
         )
-        self._copies = torch.full_like(trees.parents, -1, dtype=torch.int64)
-        self._matches = torch.zeros_like(trees.branching, dtype=torch.int64)
+        self._no_copies = torch.full_like(trees.parents, -1, dtype=torch.int64)
+        self._no_matches = torch.zeros_like(trees.branching, dtype=torch.int64)
+        # For lookup alone. The addresses are fixed, for replay.
+        self._looking_up = torch.full_like(self._no_matches, -1)
+        self._looked_up = torch.full_like(self._no_copies, -1)
 
     def forget_request(self, req_idx: int) -> None:
         self.ledger.forget_request(req_idx)
@@ -52,10 +58,46 @@ class TreeBuilder:
         ids: torch.Tensor,  # [requests, depth, candidates]
         edges: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates]: probabilities
     ) -> None:
-        texts, options = self._texts, self._options
-        copies, matches = self._copies[: len(tokens)], self._matches[: len(tokens)]
-        if options.lookup:
-            lookup(copies, matches, drafting, texts.tokens, texts.lengths)
+        """With the draft's candidates, lookup adds only its first way."""
+        copies, matches = self._no_copies[None, : len(ids)], self._no_matches[None, : len(ids)]
+        if self._options.lookup:
+            copies, matches = self._find_copies(drafting, ways=1)
+        edge_chances, copy_chances = self._bet(drafting, ids, edges, copies[0], matches[0])
+        self._grow(tokens, drafting, ids, edge_chances, copies[0], copy_chances, False)
+
+    def look_up(self, req_idx: torch.Tensor) -> torch.Tensor:
+        """Trees from lookup alone. Returns their tokens, which hold until the next call."""
+        count = len(req_idx)
+        self._looking_up[:count].copy_(req_idx)
+        self.build_from_lookup(count)
+        return self._looked_up[:count]
+
+    def build_from_lookup(self, count: int) -> None:
+        drafting, probs = self._looking_up[:count], self._trees.probs
+        copies, matches = self._find_copies(drafting, WAYS)
+        no_ids, no_edges = drafting.new_empty(count, 0, 1), probs.new_empty(count, 0, 1, 1)
+        _, copy_chances = self._bet(drafting, no_ids, no_edges, copies[0], matches[0])
+        ids = drafting.new_empty(count, self._trees.nodes, WAYS)
+        edges = probs.new_empty(count, self._trees.nodes, WAYS, WAYS)
+        weigh_rivals(ids, edges, self.ledger, drafting, copies, matches, self._texts.temperatures)
+        self._grow(self._looked_up[:count], drafting, ids, edges, copies[0], copy_chances, True)
+
+    def _find_copies(self, drafting: torch.Tensor, ways: int) -> tuple[torch.Tensor, torch.Tensor]:
+        copies = drafting.new_empty(ways, len(drafting), self._trees.nodes)
+        matches = drafting.new_empty(ways, len(drafting))
+        lookup(copies, matches, drafting, self._texts.tokens, self._texts.lengths)
+        return copies, matches
+
+    def _bet(
+        self,
+        drafting: torch.Tensor,
+        ids: torch.Tensor,
+        edges: torch.Tensor,
+        copies: torch.Tensor,
+        matches: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Settles the last step's bets. Returns the calibrated chances of edges and of copies."""
+        texts = self._texts
         settle_bets(self.ledger, drafting, texts.tokens, texts.lengths)
         edge_chances = torch.empty(edges.shape, dtype=torch.float32, device=edges.device)
         copy_chances = torch.empty(copies.shape, dtype=torch.float32, device=edges.device)
@@ -71,20 +113,30 @@ class TreeBuilder:
             lengths=texts.lengths,
             temperatures=texts.temperatures,
         )
+        return edge_chances, copy_chances
+
+    def _grow(
+        self,
+        tokens: torch.Tensor,
+        drafting: torch.Tensor,
+        ids: torch.Tensor,
+        edge_chances: torch.Tensor,
+        copies: torch.Tensor,
+        copy_chances: torch.Tensor,
+        ids_are_copies: bool,
+    ) -> None:
         build_tree(
             tokens=tokens,
             parents=self._trees.parents,
             probs=self._trees.probs,
+            copied=self._trees.copied,
             drafting=drafting,
             branching=self._trees.branching,
             ids=ids,
             edges=edge_chances.expand(-1, -1, ids.shape[2], -1),
             copies=copies,
             copy_probs=copy_chances,
-            p_min=options.p_min,
-            n_min=options.n_min,
+            p_min=self._options.p_min,
+            n_min=self._options.n_min,
+            ids_are_copies=ids_are_copies,
         )
-
-    def build_from_lookup(self, tokens: torch.Tensor, drafting: torch.Tensor) -> None:
-        no_ids = drafting.new_empty(len(drafting), 0, 1)
-        self.build(tokens, drafting, no_ids, self._trees.probs.new_empty(len(drafting), 0, 1, 1))

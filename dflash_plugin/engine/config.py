@@ -26,10 +26,13 @@ from dflash_plugin.drafting.options import (
     is_settled,
 )
 from dflash_plugin.engine import hybrid_cache, presets, slots, upstream
+from dflash_plugin.engine.budget import ladder
 from dflash_plugin.engine.draft_config import inspection_of
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.metrics import Metrics
 from dflash_plugin.engine.registration import built_in_name
+from dflash_plugin.engine.reports import CountedStats, Tally
 from dflash_plugin.engine.verify.settings import reason_for_stock_layers
 
 GPU_WORKER = "dflash_plugin.engine.worker.TreeWorker"
@@ -72,7 +75,65 @@ def _target_of(config: ModelConfig) -> TargetSpec:
     )
 
 
-class PluginConfig(DFlashSpeculatorConfig):
+class FitsTheEngine:
+    """The hooks that `upstream.patch_engine_configuration` calls."""
+
+    spec_config: SpeculativeConfig
+
+    def reserve_slots(self, config: VllmConfig) -> None:
+        """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
+        spec = self.spec_config
+        options = options_of(spec)
+        if options.one_state and (reason := reason_for_stock_layers(config)):
+            logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
+            options = replace(options, one_state=False)
+        spec.num_speculative_tokens = slots.count_slots(config, options)
+        if options.tree_nodes and (
+            options.one_state or not slots.is_recurrent(config.model_config)
+        ):
+            options = replace(options, tree_nodes=spec.num_speculative_tokens)
+        spec.speculator_options = asdict(options)
+        # The scheduler's process comes here too, as it starts.
+        upstream.patch_statistics(Tally, CountedStats, Metrics)
+        if config.model_config.is_hybrid:
+            upstream.patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
+            upstream.patch_cache_groups(hybrid_cache.split_groups)
+
+    def extend_decode_graphs(self, config: VllmConfig) -> None:
+        """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
+        compilation, options = config.compilation_config, options_of(self.spec_config)
+        chosen_sizes = (
+            compilation.cudagraph_capture_sizes,
+            compilation.max_cudagraph_capture_size,
+            compilation.decode_cudagraph_capture_request_sizes,
+            compilation.max_decode_cudagraph_capture_requests,
+        )
+        defaults = current_platform.get_cudagraph_capture_defaults(config)
+        counts_requests = defaults.max_decode_requests is not None
+        if counts_requests or any(x is not None for x in chosen_sizes):
+            return
+        if is_gpu_path() and options.cuts_proposals:
+            compilation.max_decode_cudagraph_capture_requests = ladder.MOST_REQUESTS
+        elif self.spec_config.num_speculative_tokens > options.depth:
+            chain_reach = defaults.legacy_max_tokens // (options.depth + 1)
+            compilation.max_decode_cudagraph_capture_requests = chain_reach
+
+    def add_graph_widths(self, config: VllmConfig, query_lens: dict[int, int]) -> dict[int, int]:
+        """Both map the rows of each request in a graph to the most requests that it has."""
+        options, nodes = options_of(self.spec_config), self.spec_config.num_speculative_tokens
+        if not (is_gpu_path() and options.cuts_proposals):
+            return query_lens
+        max_num_reqs = config.scheduler_config.max_num_seqs
+        reaches = {
+            width + 1: min(ladder.count_reach(width), max_num_reqs)
+            for width in ladder.widths_of(options, nodes)
+        }
+        if options.budget == "auto":
+            return reaches
+        return reaches | query_lens
+
+
+class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
     speculator_class = "dflash_plugin.engine.draft.proposer.Proposer"
     supported_options = frozenset({"speculator_options"})
     adaptive_verification_uses_draft_logits = False
@@ -97,46 +158,7 @@ class PluginConfig(DFlashSpeculatorConfig):
         if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
             spec.num_speculative_tokens = min(nodes, options.depth)
         spec.speculator_options = asdict(options)
-        if is_gpu_path():
-            spec.enable_adaptive_verification = False  # `adaptive.py` has the say.
-            _choose_worker(spec.target_parallel_config, options)
-            if options.budget == "fixed" and "tree_nodes" not in given:
-                presets.narrow_in_gpu_crowds(spec, nodes, options.depth)
-        elif options.budget == "auto":
-            presets.reserve_less_in_cpu_crowds(spec, nodes)
-
-    def reserve_slots(self, config: VllmConfig) -> None:
-        """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
-        spec = self.spec_config
-        options = options_of(spec)
-        if options.one_state and (reason := reason_for_stock_layers(config)):
-            logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
-            options = replace(options, one_state=False)
-        spec.num_speculative_tokens = slots.count_slots(config, options)
-        if options.tree_nodes and (
-            options.one_state or not slots.is_recurrent(config.model_config)
-        ):
-            options = replace(options, tree_nodes=spec.num_speculative_tokens)
-        spec.speculator_options = asdict(options)
-        if config.model_config.is_hybrid:  # The scheduler's process comes here too, as it starts.
-            upstream.patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
-            upstream.patch_cache_groups(hybrid_cache.split_groups)
-
-    def extend_decode_graphs(self, config: VllmConfig) -> None:
-        """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
-        compilation, depth = config.compilation_config, options_of(self.spec_config).depth
-        chosen_sizes = (
-            compilation.cudagraph_capture_sizes,
-            compilation.max_cudagraph_capture_size,
-            compilation.decode_cudagraph_capture_request_sizes,
-            compilation.max_decode_cudagraph_capture_requests,
-        )
-        if self.num_speculative_tokens <= depth or any(x is not None for x in chosen_sizes):
-            return
-        defaults = current_platform.get_cudagraph_capture_defaults(config)
-        if defaults.max_decode_requests is None:  # Or the platform counts requests already.
-            chain_reach = defaults.legacy_max_tokens // (depth + 1)
-            compilation.max_decode_cudagraph_capture_requests = chain_reach
+        prepare_platform(spec, options, nodes, narrows_crowds="tree_nodes" not in given)
 
     @property
     @override
@@ -149,6 +171,19 @@ class PluginConfig(DFlashSpeculatorConfig):
     def prefer_dense_token_history(self) -> bool:
         """Lookup scans the history, which vLLM otherwise leaves in host memory."""
         return options_of(self.spec_config).lookup
+
+
+def prepare_platform(
+    spec: SpeculativeConfig, options: Options, nodes: int, narrows_crowds: bool
+) -> None:
+    """Chooses the worker, and the slots that a crowded batch reserves."""
+    if is_gpu_path():
+        spec.enable_adaptive_verification = False  # Our budget takes its place.
+        _choose_worker(spec.target_parallel_config, options)
+    if options.budget == "auto":
+        presets.reserve_less_in_crowds(spec, nodes, on_gpu=is_gpu_path())
+    elif is_gpu_path() and narrows_crowds:
+        presets.narrow_in_gpu_crowds(spec, nodes, options.depth)
 
 
 def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
@@ -171,7 +206,7 @@ def _apply_preset(spec: SpeculativeConfig, given: dict[str, Any]) -> Options:
     elif not is_gpu_path():
         preset = FULL
     elif _can_use_our_worker(spec.target_parallel_config):
-        preset = presets.full_on_gpu(spec.target_model_config, overrides["depth"])
+        preset = presets.full_on_gpu(spec, overrides["depth"], overrides.get("budget", FULL.budget))
     else:
         preset = replace(PLAIN, draft_head=FULL.draft_head)
     if overrides.get("tree_nodes"):

@@ -12,6 +12,7 @@ from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError, OtherMethod
 from dflash_plugin.checkpoint.inspection import Inspection, inspect_draft
 from dflash_plugin.checkpoint.parse import read_draft
+from dflash_plugin.drafting.options import asks_for_lookup, is_settled
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 
@@ -58,6 +59,18 @@ def inspection_of(spec: SpeculativeConfig) -> Inspection | None:
         if spec.method is None or reason_in_settings(spec):  # It may not be ours to judge.
             return None
         raise
+
+
+def config_without_draft(spec: SpeculativeConfig) -> type:
+    from dflash_plugin.engine.lookup.config import LookupConfig
+
+    options = spec.speculator_options or {}
+    if not (is_settled(options) or asks_for_lookup(options)):
+        raise ValueError(
+            'The speculative config has no "model". Give a DFlash draft there, or serve without '
+            'one: "speculator_options": {"lookup": true}.'
+        )
+    return LookupConfig
 
 
 def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 from vllm import ModelRegistry
 
 from dflash_plugin.engine import grammars, upstream
-from dflash_plugin.engine.draft_config import configure_draft
+from dflash_plugin.engine.draft_config import config_without_draft, configure_draft
 
 BUILT_IN = {
     "DFlashDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
@@ -23,5 +23,6 @@ def register_with_vllm() -> None:
         # Named through the package, vLLM's cached facts about it follow a change to any file.
         ModelRegistry.register_model(architecture, "dflash_plugin.engine.draft.model:DFlashDraft")
     upstream.patch_draft_configuration(configure_draft)
+    upstream.patch_missing_draft(config_without_draft)
     upstream.patch_engine_configuration()
     upstream.patch_grammar_masks(grammars.has_branches, grammars.mask_nodes)

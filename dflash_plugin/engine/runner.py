@@ -12,16 +12,18 @@ from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from dflash_plugin.engine import adaptive, upstream
-from dflash_plugin.engine.budget import Trimmer
-from dflash_plugin.engine.draft.proposer import Proposer
+from dflash_plugin.engine import upstream
+from dflash_plugin.engine.budget.meters import start_copy
+from dflash_plugin.engine.budget.planner import Planner
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.opt_out import opts_out
+from dflash_plugin.engine.proposing import Proposing
+from dflash_plugin.engine.reports import ChainReason, ReportedOutput, StepReport, extend
 from dflash_plugin.engine.verify import even_rows, state_pages
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.drafts_handler import TreeDraftsHandler
@@ -34,11 +36,11 @@ TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 
 
 class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
-    speculator: Proposer
+    speculator: Proposing
     rejection_sampler: RejectionSampler
     tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
 
-    # One step. `Proposer.propose` follows `sample`.
+    # One step. The speculator's `propose` follows `sample`.
 
     @override
     def execute_model(
@@ -52,7 +54,12 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         valid_dummy_state_slots: bool = False,
         randomize_inputs: bool = False,
     ) -> ModelRunnerOutput | IntermediateTensors | None:
-        step, plan = self.trimmer.trim(scheduler_output)
+        self._report = StepReport()
+        if dummy_run:
+            step, plan = self.planner.plan_dummy(scheduler_output)
+        else:
+            step, plan = self.planner.plan(scheduler_output, self._report)
+        self._had_proposals = self.speculator.plan.runs_draft or self.speculator.options.lookup
         self.speculator.follow(plan)
         output = super().execute_model(
             step,
@@ -78,6 +85,17 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         return tables_and_slots
 
     @override
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> AsyncOutput | ModelRunnerOutput | None:
+        output = super().sample_tokens(grammar_output)
+        self.planner.end_step()
+        if isinstance(output, AsyncOutput):
+            stock = output.model_runner_output
+            output.model_runner_output = extend(stock, ReportedOutput, self._report)
+        return output
+
+    @override
     def sample(
         self,
         hidden_states: torch.Tensor,
@@ -89,11 +107,16 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         )
         if self.tree_layers:
             self.tree_layers.commit(input_batch, self.block_tables.slot_mappings, num_sampled)
+        self._report.verified_rows = input_batch.num_draft_tokens
+        if input_batch.num_draft_tokens and self.speculator.options.lookup:
+            # vLLM copies the step's output after this, and waits for that.
+            self._report.num_copied = start_copy(self.speculator.trees.num_copied)
+            self._report.idx_mapping = input_batch.idx_mapping_np
         return output, num_sampled, num_rejected
 
     def count_unverified_drafts(self, batch: InputBatch) -> tuple[torch.Tensor, torch.Tensor]:
         zeros = self._zeros[: batch.num_reqs]
-        if not self.speculator.outcome.has_proposed:
+        if not self._had_proposals:
             return zeros, zeros
         return (self.req_states.draft_tokens[batch.idx_mapping] != -1).sum(1), zeros
 
@@ -104,24 +127,33 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         super().add_requests(scheduler_output)
         for request in scheduler_output.scheduled_new_reqs:
             req_idx = self.req_states.req_id_to_index[request.req_id]
-            params = request.sampling_params
-            speculates = params is not None and not opts_out(params)
-            self.trimmer.add_request(req_idx, params if speculates else None)
-            if self.tree_layers and self.tree_layers.verifies_trees and speculates:
-                is_chain = needs_a_chain(self.sampler, req_idx)
-                if is_chain and not upstream.is_warm_up(request.req_id):
-                    logger.info_once(
-                        "dflash-plugin verifies chains for requests with custom logits processors."
-                    )
-                # An assignment would make the host wait for a GPU.
-                self.speculator.trees.branching[req_idx].fill_(not is_chain)
+            self.planner.add_request(req_idx, request.sampling_params)
+            if request.req_id not in self.speculator.plan.opted_out:
+                self._choose_shape(request.req_id, req_idx)
+
+    def _choose_shape(self, req_id: str, req_idx: int) -> None:
+        reason = self._chain_reason
+        if reason is None:
+            if needs_a_chain(self.sampler, req_idx):
+                reason = ChainReason.LOGITS_PROCESSOR
+            # An assignment would make the host wait for a GPU.
+            self.speculator.trees.branching[req_idx].fill_(reason is None)
+        if reason is None or upstream.is_warm_up(req_id):
+            return
+        self._report.chain_reasons.append(reason)
+        if reason == ChainReason.LOGITS_PROCESSOR:
+            logger.info_once(
+                "dflash-plugin verifies chains for requests with custom logits processors."
+            )
 
     # Start-up, in vLLM's order.
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
-        adaptive.turn_on_if_possible(vllm_config)
         super().__init__(vllm_config, device)
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=device)
+        self._report = StepReport()
+        self._had_proposals = True
+        self._chain_reason: ChainReason | None = None  # For every request.
 
     @override
     def load_model(
@@ -133,12 +165,15 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
     ) -> None:
         super().load_model(load_dummy_weights, *args, model=model, **kwargs)
         proposer, spec = self.speculator, self.speculative_config
-        self.trimmer = Trimmer(proposer, self.req_states)
         may_branch = proposer.options.tree_nodes > 0
         if not needs_stock_sampler(self.rejection_sampler, spec):
             self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
+        can_pad = isinstance(self.rejection_sampler, TreeSampler)
+        self.planner = Planner(self.vllm_config, proposer, self.req_states, can_pad)
         if may_branch:
             self.draft_tokens_handler = TreeDraftsHandler(proposer.trees)
+        else:
+            self._chain_reason = ChainReason.OPTIONS
 
         layers = {
             name: layer
@@ -156,14 +191,15 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         if not self.speculator.options.tree_nodes:
             self.tree_layers = self.tree_layers.for_chains(self.vllm_config)
         elif not isinstance(self.rejection_sampler, TreeSampler):
-            self._serve_chains("vLLM's sampler verifies")
+            self._serve_chains(ChainReason.SAMPLER, "vLLM's sampler verifies")
         elif reason := self.tree_layers.unsupported(self.vllm_config):
-            self._serve_chains(reason)
+            self._serve_chains(ChainReason.TARGET, reason)
         if self.tree_layers:
             self.tree_layers.prepare(self)
             self.tree_layers.attach()
 
-    def _serve_chains(self, reason: str) -> None:
+    def _serve_chains(self, kind: ChainReason, reason: str) -> None:
+        self._chain_reason = kind
         logger.info_once(f"dflash-plugin verifies chains, not trees, because {reason}.")
         self.speculator.trees.branching.fill_(False)
         if self.tree_layers:
@@ -183,14 +219,9 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         kv_cache_allocation_context: AbstractContextManager | None = None,
         extensible: bool = False,
     ) -> None:
-        arguments = (kv_cache_config, is_profiling, kv_cache_allocation_context, extensible)
-        try:
-            super().initialize_kv_cache(*arguments)
-        except ValueError as error:
-            if not upstream.refuses_adaptive_verification(error):
-                raise
-            adaptive.turn_off(self, error)
-            super().initialize_kv_cache(*arguments)
+        super().initialize_kv_cache(
+            kv_cache_config, is_profiling, kv_cache_allocation_context, extensible
+        )
         if self.tree_layers:
             self.tree_layers.bind(self)
 
@@ -198,7 +229,7 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         """The worker calls this before anything is captured."""
         layers = self.tree_layers
         if layers and layers.verifies_trees and (fault := find_fault(self, layers)):
-            self._serve_chains(fault)
+            self._serve_chains(ChainReason.PROOF, fault)
         if self.tree_layers and not self.tree_layers.verifies_trees:
             prove_chains(self, self.tree_layers)
 

@@ -4,11 +4,11 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 
 from dflash_kernels.recurrent import MAX_ROWS
 from dflash_plugin.drafting.options import FULL, Options, check_n_min
+from dflash_plugin.engine.budget.ladder import MOST_ROWS
 from dflash_plugin.engine.log import logger
 
 # Their recurrent layers are all Gated DeltaNet. Slots are counted before any layer exists.
 _ONE_STATE_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-_RECORDED_ROWS = 1024  # A GPU is bound by compute long before this, so further nodes gain little.
 
 
 def is_recurrent(target: ModelConfig) -> bool:
@@ -23,7 +23,7 @@ def count_recorded_rows(config: VllmConfig) -> int:
     """With one recurrent state, the most rows that a step verifies. Every request has its root."""
     num_reqs = config.scheduler_config.max_num_seqs
     wanted = num_reqs * (config.num_speculative_tokens + 1)
-    limit = max(_RECORDED_ROWS, num_reqs)
+    limit = max(MOST_ROWS, num_reqs)
     return min(wanted, limit, config.scheduler_config.max_num_batched_tokens)
 
 

@@ -15,10 +15,10 @@ from dflash_plugin.engine.log import logger
 
 
 def check_kernels(
-    config: VllmConfig, draft: DraftSpec, options: Options, device: torch.device
+    config: VllmConfig, draft: DraftSpec | None, options: Options, device: torch.device
 ) -> None:
-    ops: tuple[Op, ...] = checks.CHAIN_OPS
-    if draft.dflash2:
+    ops: tuple[Op, ...] = checks.CHAIN_OPS if draft else (checks.walk_tree,)
+    if draft and draft.dflash2:
         ops += checks.DFLASH2_OPS
     if options != options.plain():
         ops += checks.TREE_OPS
@@ -71,16 +71,25 @@ def _kv_cost(draft: DFlashDraft, cache_config: KVCacheConfig) -> str:
     return " and ".join(parts)
 
 
+def _describe(options: Options, nodes: int) -> str:
+    return (
+        f"up to {nodes} verified, tree_nodes={options.tree_nodes}, "
+        f"lookup={str(options.lookup).lower()}, budget={options.budget}, "
+        f"p_min={options.p_min}, n_min={options.n_min}"
+    )
+
+
 def announce(draft: DFlashDraft, options: Options, nodes: int, cache_config: KVCacheConfig) -> None:
     logger.info_once(
         f"dflash-plugin active: {'DFlash2' if draft.spec.dflash2 else 'DFlash'}, "
-        f"{options.depth} draft tokens, up to {nodes} verified, "
-        f"block_layout={options.block_layout}, tree_nodes={options.tree_nodes}, "
-        f"lookup={str(options.lookup).lower()}, "
-        f"budget={options.budget}, p_min={options.p_min}, n_min={options.n_min}, "
-        f"draft_window={options.draft_window or 'none'}, draft_head={options.draft_head}; "
-        f"the draft's KV takes {_kv_cost(draft, cache_config)}"
+        f"{options.depth} draft tokens, {_describe(options, nodes)}, "
+        f"block_layout={options.block_layout}, draft_window={options.draft_window or 'none'}, "
+        f"draft_head={options.draft_head}; the draft's KV takes {_kv_cost(draft, cache_config)}"
     )
+
+
+def announce_lookup(options: Options, nodes: int) -> None:
+    logger.info_once(f"dflash-plugin active: no draft, {_describe(options, nodes)}")
 
 
 def warn_once_per_engine(message: str) -> None:

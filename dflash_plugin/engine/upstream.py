@@ -9,11 +9,11 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculatorConfig
 
 if TYPE_CHECKING:
@@ -52,6 +52,29 @@ def patch_draft_configuration(
 
 
 @cache
+def patch_missing_draft(choose: Callable[[SpeculativeConfig], type]) -> None:
+    """Lets us serve, or refuse, a DFlash config with no draft.
+
+    Remove this when a registered method can take a built-in one's name for some of its configs.
+    """
+    stock = DFlashSpeculatorConfig.specialize.__func__
+
+    def default_model(cls: type, spec: SpeculativeConfig) -> str | None:
+        if cls is not DFlashSpeculatorConfig:
+            return super(DFlashSpeculatorConfig, cls).default_model(spec)  # type: ignore[arg-type]
+        if spec.num_speculative_tokens is None:
+            return None
+        return spec.get_subfolder_checkpoint("dflash", required=False) or None
+
+    def specialize(cls: type, spec: SpeculativeConfig) -> type:
+        is_missing = cls is DFlashSpeculatorConfig and spec.model is None
+        return choose(spec) if is_missing else stock(cls, spec)
+
+    DFlashSpeculatorConfig.default_model = classmethod(default_model)
+    DFlashSpeculatorConfig.specialize = classmethod(specialize)
+
+
+@cache
 def patch_engine_configuration() -> None:
     """Lets a speculator's config fit its slots, and then its graphs, to the engine's limits.
 
@@ -73,6 +96,15 @@ def patch_engine_configuration() -> None:
 
     call_before("try_verify_and_update_config", "reserve_slots")
     call_before("_set_cudagraph_sizes", "extend_decode_graphs")
+    stock_query_lens = VllmConfig.get_decode_cudagraph_query_lens
+
+    def get_query_lens(config: VllmConfig, decode_query_len: int) -> dict[int, int]:
+        query_lens = stock_query_lens(config, decode_query_len)
+        if not our_options(config):
+            return query_lens
+        return config.speculative_config.speculator_config.add_graph_widths(config, query_lens)
+
+    VllmConfig.get_decode_cudagraph_query_lens = get_query_lens
 
 
 def our_options(config: VllmConfig) -> dict[str, Any]:
@@ -83,6 +115,40 @@ def our_options(config: VllmConfig) -> dict[str, Any]:
     spec = config.speculative_config
     is_ours = hasattr(getattr(spec, "speculator_config", None), "reserve_slots")
     return spec.speculator_options if is_ours else {}
+
+
+@cache
+def patch_statistics(tally: type, stats: type, make_logger: Callable[..., Any]) -> None:
+    """Takes the worker's counts through the scheduler's statistics to a logger of ours.
+
+    As a plugin, that logger would turn statistics on for every model, against the user's flag.
+    Remove this when a speculator can add to the statistics, as a KV connector can.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    stock_update, stock_init = Scheduler.update_from_output, StatLoggerManager.__init__
+
+    def update(scheduler: Scheduler, scheduler_output: Any, model_runner_output: Any) -> dict:
+        if not (scheduler.collect_stats and hasattr(model_runner_output, "dflash")):
+            return stock_update(scheduler, scheduler_output, model_runner_output)
+        ours = tally(scheduler, scheduler_output, model_runner_output)
+        by_client = stock_update(scheduler, scheduler_output, model_runner_output)
+        for outputs in by_client.values():
+            if outputs.scheduler_stats is not None:
+                outputs.scheduler_stats = ours.add_to(outputs.scheduler_stats)
+        return by_client
+
+    def init(manager: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        stock_init(manager, vllm_config, *args, **kwargs)
+        if our_options(vllm_config):
+            logs = kwargs.get("enable_default_loggers", True) and kwargs.get("client_count", 1) == 1
+            manager.stat_loggers.append(make_logger(vllm_config, manager.engine_indexes, logs))
+
+    Scheduler.update_from_output = update
+    StatLoggerManager.__init__ = init
+    EngineCoreOutputs.__annotations__["scheduler_stats"] = stats | None  # It is decoded by this.
 
 
 @cache
@@ -305,24 +371,6 @@ def count_blocks(runner: GPUModelRunner, num_tokens: int) -> list[int]:
 
     count = _warmup_block_counter(runner)
     return [count(num_tokens, group) for group in runner.kv_cache_config.kv_cache_groups]
-
-
-def verifying_every_draft(runner: GPUModelRunner) -> AbstractContextManager[None]:
-    """Adaptive verification would cut a synthetic step, and has no costs until graphs exist.
-
-    Remove this when vLLM has a public way to run a synthetic request.
-    """
-    from vllm.v1.worker.gpu.warmup import _fixed_draft_counts
-
-    return _fixed_draft_counts(runner)
-
-
-def refuses_adaptive_verification(error: ValueError) -> bool:
-    """Whether the backends can is known only midway through `initialize_kv_cache`, which raises.
-
-    Remove this when the budget no longer rests on adaptive verification.
-    """
-    return str(error).startswith("Adaptive verification")
 
 
 def share_dp_agreement(

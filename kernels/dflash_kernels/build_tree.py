@@ -21,6 +21,7 @@ def reference(
     tokens: torch.Tensor,  # out [requests, nodes]: -1 past the last node
     parents: torch.Tensor,  # out [max_num_reqs, nodes]: the parent's row
     probs: torch.Tensor,  # out [max_num_reqs, nodes]: the path's probability
+    copied: torch.Tensor,  # out [max_num_reqs, nodes]: whether lookup offered the node
     drafting: torch.Tensor,  # [requests]: the req_idx, or -1
     branching: torch.Tensor,  # [max_num_reqs]: false builds a chain
     ids: torch.Tensor,  # [requests, depth, candidates]; the depth may be 0
@@ -29,6 +30,7 @@ def reference(
     copy_probs: torch.Tensor,  # [requests, nodes]: of each token given those before; 0 ends it
     p_min: float,  # No edge is less probable than this.
     n_min: int,  # A tree that is not this deep is dropped.
+    ids_are_copies: bool,  # The candidates are lookup's too.
 ) -> None:
     tokens.fill_(-1)
     count, one = ids.shape[2], np.float32(1)
@@ -42,16 +44,17 @@ def reference(
         share = np.float32(copy_probs[request, depth].item() if copying else 0)
         if not share > 0:
             return [(c, token, weight, False) for c, (token, weight) in found.items()]
-        copied = int(copies[request, depth])
-        own = next((c for c, (token, _) in found.items() if token == copied), count)
+        copy = int(copies[request, depth])
+        own = next((c for c, (token, _) in found.items() if token == copy), count)
         rest = max(one - found.pop(own, (0, np.float32(0)))[1], np.float32(1e-3))
         others = [(c, t, min(w / rest, one) * (one - share), False) for c, (t, w) in found.items()]
-        return [*others, (own, copied, share, True)]
+        return [*others, (own, copy, share, True)]
 
     for request, req_idx in enumerate(drafting.tolist()):
         if req_idx < 0:
             continue
         parents[req_idx], probs[req_idx] = 0, 0
+        copied[req_idx] = False
         frontier: list[tuple] = []
         prob, depth, column, copying, deepest = one, 0, 0, True, 0
         for row in range(tokens.shape[1]):
@@ -64,13 +67,13 @@ def reference(
                 break
             negated, parent, column, token, depth, copying = heapq.heappop(frontier)
             prob, deepest = -negated, max(deepest, depth)
-            tokens[request, row], parents[req_idx, row], probs[req_idx, row] = (
-                token,
-                parent,
-                float(prob),
-            )
+            tokens[request, row] = token
+            parents[req_idx, row] = parent
+            probs[req_idx, row] = float(prob)
+            copied[req_idx, row] = copying or ids_are_copies
         if deepest < n_min:
             tokens[request], parents[req_idx], probs[req_idx] = -1, 0, 0
+            copied[req_idx] = False
 
 
 @triton.jit
@@ -98,9 +101,10 @@ def _best_child(
 
 @triton.jit
 def _kernel(
-    tokens, parents, probs, drafting, branching, ids, edges, request_stride, depth_stride,
-    column_stride, copies, copy_probs, p_min, n_min, DEPTH: tl.constexpr, COUNT: tl.constexpr,
-    NODES: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    tokens, parents, probs, is_copy, drafting, branching, ids, edges, request_stride, depth_stride,
+    column_stride, copies, copy_probs, p_min, n_min, IDS_ARE_COPIES: tl.constexpr,
+    DEPTH: tl.constexpr, COUNT: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
     req_idx = tl.load(drafting + request)
@@ -150,12 +154,15 @@ def _kernel(
     tl.store(tokens + request * NODES + rows - 1, token, is_node)
     tl.store(parents + req_idx * NODES + rows - 1, tl.where(kept, row_parents, 0), is_node)
     tl.store(probs + req_idx * NODES + rows - 1, tl.where(kept, row_probs, 0.0), is_node)
+    from_lookup = kept if IDS_ARE_COPIES else kept & copied
+    tl.store(is_copy + req_idx * NODES + rows - 1, from_lookup, is_node)
 
 
 def launch(
     tokens: torch.Tensor,
     parents: torch.Tensor,
     probs: torch.Tensor,
+    copied: torch.Tensor,
     drafting: torch.Tensor,
     branching: torch.Tensor,
     ids: torch.Tensor,
@@ -164,11 +171,12 @@ def launch(
     copy_probs: torch.Tensor,
     p_min: float,
     n_min: int,
+    ids_are_copies: bool,
 ) -> None:
     (requests, nodes), (_, depth, count) = tokens.shape, ids.shape
     _kernel[(requests,)](
-        tokens, parents, probs, drafting, branching, ids, edges, *edges.stride()[:3],
-        copies, copy_probs, float(p_min), n_min, depth, count, nodes,
+        tokens, parents, probs, copied, drafting, branching, ids, edges, *edges.stride()[:3],
+        copies, copy_probs, float(p_min), n_min, ids_are_copies, depth, count, nodes,
         triton.next_power_of_2(count + 1), triton.next_power_of_2(nodes + 1), num_warps=1,
     )  # fmt: skip
 

@@ -37,6 +37,7 @@ from dflash_kernels.tree_conv import tree_conv
 from dflash_kernels.tree_delta import tree_delta
 from dflash_kernels.walk_lattice import walk_lattice
 from dflash_kernels.walk_tree import walk_tree
+from dflash_kernels.weigh_rivals import weigh_rivals
 
 CHAIN_OPS = (context_inputs, store_context, block_inputs, rank_logits, judge_guesses, walk_tree)
 DFLASH2_OPS = (block_conv, lattice, walk_lattice)
@@ -45,6 +46,7 @@ TREE_OPS = (
     lookup,
     settle_bets,
     place_bets,
+    weigh_rivals,
     build_tree,
     lay_out_tree,
     tree_attention,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dflash_kernels.fp8 import FP8, Scales
-from dflash_kernels.ledger import MEMORY, NEVER, UNIT, Ledger
+from dflash_kernels.ledger import MEMORY, NEVER, UNIT, WAYS, Ledger
 from dflash_kernels.paged import PagedCaches
 
 Arguments = dict[str, Any]
@@ -237,8 +237,10 @@ class Examples:
         length = s.context * self._vary(1, 9)
         history = self._below(self._vary(500, 1, 2, 5), self.max_num_reqs, length).int()
         lengths = [self._vary(length, 1, length // 2) for _ in range(self.max_num_reqs)]
+        ways = self._vary(WAYS, WAYS, 1)
         return dict(
-            copies=self._below(9, s.requests, s.nodes), matches=self._below(9, s.requests),
+            copies=self._below(9, ways, s.requests, s.nodes),
+            matches=self._below(9, ways, s.requests),
             drafting=self.drafting, history=history, lengths=self._ints(lengths),
         )  # fmt: skip
 
@@ -261,7 +263,8 @@ class Examples:
             branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(), ids=ids,
             edges=edges.expand(-1, -1, s.candidates, -1), copies=copies,
             copy_probs=self._below(8, s.requests, s.nodes) / 8, p_min=self._vary(0.0, 0.0, 0.2),
-            n_min=self._vary(0, 0, 3),
+            n_min=self._vary(0, 0, 3), copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
+            ids_are_copies=self._vary(False, False, True),
         )  # fmt: skip
 
     def _history(self) -> Arguments:
@@ -310,6 +313,22 @@ class Examples:
             copies=copies,
             matches=self._ints([self._vary(3, 0, 1, 32) for _ in range(s.requests)]).long(),
             lengths=self._below(99, self.max_num_reqs).int(),
+            temperatures=self._below(2, self.max_num_reqs) * 0.7,
+        )
+
+    def weigh_rivals(self) -> Arguments:
+        s, ledger = self.shape, self._ledger()
+        ledger.copy_chances += self._below(8, self.max_num_reqs, s.nodes) / 8
+        matches = [[self._vary(3, 0, 1, 2, 32) for _ in range(s.requests)] for _ in range(WAYS)]
+        matches_by_rank = torch.tensor(matches).sort(0, descending=True).values.to(self.device)
+        copies = self._below(s.vocabulary, WAYS, s.requests, s.nodes)
+        return dict(
+            ids=self._below(9, s.requests, s.nodes, WAYS),
+            edges=self._normal(s.requests, s.nodes, WAYS, WAYS, dtype=torch.float32),
+            ledger=ledger,
+            drafting=self.drafting,
+            copies=torch.where(matches_by_rank[:, :, None] > 0, copies, -1),
+            matches=matches_by_rank,
             temperatures=self._below(2, self.max_num_reqs) * 0.7,
         )
 
@@ -406,7 +425,8 @@ class Examples:
             samples=self._below(2, rows), positions=self._below(9, rows),
             cu_num_logits=cu_num_logits.int(), idx_mapping=self.idx_mapping,
             prompt_lens=self.prompt_lens, tokens=self._below(2, self.max_num_reqs, s.nodes),
-            parents=self.parents,
+            parents=self.parents, copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
+            num_copied=self._below(9, self.max_num_reqs).int(),
         )  # fmt: skip
 
     def move_path(self) -> Arguments:

@@ -24,7 +24,15 @@ _SUPPORTS = (0.0, 0.01, 0.08, 0.3, 0.75)
 ALONE = len(_SUPPORTS)  # The draft has no say.
 COPY_CLASSES = (len(_MATCH_FLOORS) + 1) * (ALONE + 1)
 DRAFT_BINS = 12
-CLASSES = COPY_CLASSES + 2 * DRAFT_BINS  # The first depth apart; and all again when sampling.
+WAYS = 4  # Of continuing, that lookup offers when it proposes alone. The first has rivals.
+RIVAL_PRIOR = 0.125
+FIRST_RIVAL_CLASS = COPY_CLASSES + 2 * DRAFT_BINS  # The draft's first depth has bins of its own.
+CLASSES = FIRST_RIVAL_CLASS + (WAYS - 1) * 3 * 2  # And all again when sampling.
+
+
+def rival_class(way: int, match: int, is_tied: bool) -> int:
+    """By its rank, a match of 1, 2 or more tokens, and whether the first way's is no longer."""
+    return FIRST_RIVAL_CLASS + ((way - 1) * 3 + min(match, 3) - 1) * 2 + int(is_tied)
 
 
 def _copy_priors() -> list[float]:
@@ -36,10 +44,11 @@ def _copy_priors() -> list[float]:
 
 
 class Ledger:
-    """A request's bets lie in three runs.
+    """A request's bets lie in four runs.
 
     They are `nodes` copied tokens as lookup alone rates them; the first `shared` of those again,
-    rated with the draft's support; and the draft's candidates at its first `learnt` depths.
+    rated with the draft's support; the draft's candidates at its first `learnt` depths; and the
+    first token of each of lookup's rivals.
     """
 
     def __init__(
@@ -58,10 +67,13 @@ class Ledger:
         # Deeper in a lattice, a bet would depend on the candidate before it.
         self.learnt = 1 if is_lattice else depth
         self.first_drafted = nodes + self.shared
-        self.size = self.first_drafted + self.learnt * candidates
+        self.first_rival = self.first_drafted + self.learnt * candidates
+        self.size = self.first_rival + WAYS - 1
         with torch.device(device):
             drafted = torch.arange(self.learnt).repeat_interleave(candidates)
-            self.bet_steps = torch.cat([torch.arange(nodes), torch.arange(self.shared), drafted])
+            rivals = torch.zeros(WAYS - 1, dtype=torch.int64)
+            runs = [torch.arange(nodes), torch.arange(self.shared), drafted, rivals]
+            self.bet_steps = torch.cat(runs)
             match_sizes = torch.arange(MAX_MATCH + nodes)
             match_bins = torch.bucketize(match_sizes, torch.tensor(_MATCH_FLOORS), right=True)
             self.match_classes = match_bins * (ALONE + 1)

@@ -11,7 +11,7 @@ from dflash_kernels.op import Op
 _UNIT, _PRIOR = tl.constexpr(books.UNIT), tl.constexpr(books.PRIOR)
 _CLASSES, _COPY_CLASSES = tl.constexpr(books.CLASSES), tl.constexpr(books.COPY_CLASSES)
 _DRAFT_BINS, _ALONE = tl.constexpr(books.DRAFT_BINS), tl.constexpr(books.ALONE)
-_CEILING = tl.constexpr(books.CEILING)
+_CEILING, _WAYS = tl.constexpr(books.CEILING), tl.constexpr(books.WAYS)
 _EDGES_PER_PROGRAM = 2048
 
 
@@ -105,6 +105,9 @@ def _kernel(
     _bet(bets + step, copied, classes, priors, is_node, SIZE)
     chances = tl.minimum(priors * load_ratio(tallies, classes, is_node, _PRIOR), _CEILING)
     tl.store(alone_chances + req_idx * NODES + step, chances, is_node)
+
+    rival = SIZE - 1 - tl.arange(0, _WAYS)
+    _bet(bets + rival, 0, 0, tl.zeros([_WAYS], tl.float32), rival > SIZE - _WAYS, SIZE)
 
     depth = step[:, None, None]
     column = tl.arange(0, BLOCK_COLUMNS)[None, :, None]

@@ -11,6 +11,7 @@ def reference(
     emitted: torch.Tensor,  # out [requests, rows of a tree]: -1 past the last
     num_emitted: torch.Tensor,  # out [requests]
     paths: torch.Tensor,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
+    num_copied: torch.Tensor,  # out [max_num_reqs]: the accepted nodes that lookup offered
     samples: torch.Tensor,  # [rows]: the target's token after each row
     positions: torch.Tensor,  # [rows]
     cu_num_logits: torch.Tensor,  # [requests + 1]
@@ -18,6 +19,7 @@ def reference(
     prompt_lens: torch.Tensor,  # [max_num_reqs]: drafts after a root inside the prompt are padding
     tokens: torch.Tensor,  # [max_num_reqs, nodes]
     parents: torch.Tensor,  # [max_num_reqs, nodes]
+    copied: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
     emitted.fill_(-1)
     for request, req_idx in enumerate(idx_mapping.tolist()):
@@ -31,14 +33,15 @@ def reference(
             ):
                 path.append(node + 1)
         num_emitted[request] = len(path)
+        num_copied[req_idx] = sum(int(copied[req_idx, row - 1]) for row in path[1:])
         emitted[request, : len(path)] = samples[start:end][path]
         paths[req_idx] = torch.tensor([*path, *range(len(path), paths.shape[1])])
 
 
 @triton.jit
 def _kernel(
-    emitted, num_emitted, paths, samples, positions, cu_num_logits, idx_mapping, prompt_lens,
-    tokens, parents, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    emitted, num_emitted, paths, num_copied, samples, positions, cu_num_logits, idx_mapping,
+    prompt_lens, tokens, parents, copied, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request = tl.program_id(0)
     req_idx, start = tl.load(idx_mapping + request), tl.load(cu_num_logits + request)
@@ -58,12 +61,15 @@ def _kernel(
     tl.store(emitted + request * WIDTH + rows, sample, rows < WIDTH)
     tl.store(paths + req_idx * WIDTH + rows, path, rows < WIDTH)
     tl.store(num_emitted + request, length)
+    is_copy = tl.load(copied + req_idx * (WIDTH - 1) + path - 1, (rows > 0) & (rows < length), 0)
+    tl.store(num_copied + req_idx, tl.sum(is_copy.to(tl.int32), 0))
 
 
 def launch(
     emitted: torch.Tensor,
     num_emitted: torch.Tensor,
     paths: torch.Tensor,
+    num_copied: torch.Tensor,
     samples: torch.Tensor,
     positions: torch.Tensor,
     cu_num_logits: torch.Tensor,
@@ -71,11 +77,12 @@ def launch(
     prompt_lens: torch.Tensor,
     tokens: torch.Tensor,
     parents: torch.Tensor,
+    copied: torch.Tensor,
 ) -> None:
     requests, width = emitted.shape
     _kernel[(requests,)](
-        emitted, num_emitted, paths, samples, positions, cu_num_logits, idx_mapping, prompt_lens,
-        tokens, parents, width, triton.next_power_of_2(width), num_warps=1,
+        emitted, num_emitted, paths, num_copied, samples, positions, cu_num_logits, idx_mapping,
+        prompt_lens, tokens, parents, copied, width, triton.next_power_of_2(width), num_warps=1,
     )  # fmt: skip
 
 

@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_kernels.build_tree import build_tree
-from dflash_kernels.ledger import Ledger
+from dflash_kernels.ledger import WAYS, Ledger
 from dflash_kernels.lookup import MAX_MATCH, lookup
 from dflash_kernels.place_bets import place_bets
 from dflash_kernels.settle_bets import settle_bets
+from dflash_plugin.drafting.options import Options
 from dflash_plugin.drafting.shortlist import Shortlist
 from dflash_plugin.drafting.texts import Texts
+from dflash_plugin.drafting.trees import TreeBuilder, Trees
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -34,9 +36,9 @@ def build(edges, nodes, branching=True, copies=(), chance=0.0, p_min=0.0, n_min=
     )
     probs, copied = torch.zeros(1, nodes), torch.tensor([[*copies, *[0] * nodes][:nodes]])
     build_tree.triton(
-        tokens, parents, probs, torch.tensor([0]), torch.tensor([branching]),
+        tokens, parents, probs, probs.bool(), torch.tensor([0]), torch.tensor([branching]),
         torch.arange(count).repeat(1, depth, 1), edges[None], copied,
-        chance * (torch.arange(nodes) < len(copies))[None], p_min, n_min,
+        chance * (torch.arange(nodes) < len(copies))[None], p_min, n_min, False,
     )  # fmt: skip
     paths = [()]
     for token, parent in zip(tokens[0].tolist(), parents[0].tolist(), strict=True):
@@ -98,10 +100,11 @@ def test_a_confident_copy_runs_deeper_than_the_block_and_merges_with_the_draft()
 
 
 @settings(max_examples=30)
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=90))
-def test_lookup_continues_the_longest_latest_match_of_its_own_text(text):
+@given(st.one_of(st.lists(st.integers(0, most), min_size=1, max_size=90) for most in (2, 5)))
+def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_token(text):
     history = torch.tensor([[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32)
-    copies, matches = torch.zeros(1, 6, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+    copies = torch.zeros(WAYS, 1, 6, dtype=torch.int64)
+    matches = torch.zeros(WAYS, 1, dtype=torch.int64)
     lookup.triton(copies, matches, torch.tensor([1]), history, torch.tensor([len(text)] * 3))
     found = [
         (n, end)
@@ -109,8 +112,24 @@ def test_lookup_continues_the_longest_latest_match_of_its_own_text(text):
         for n in range(1, min(end, MAX_MATCH) + 1)
         if text[end - n : end] == text[-n:]
     ]
-    size, end = max(found, default=(0, 0))
-    assert (int(matches), copies[0].tolist()) == (size, (text[end:] * 6)[:6] if size else [-1] * 6)
+    for match, copy in zip(matches.flatten().tolist(), copies[:, 0].tolist(), strict=True):
+        size, end = max(found, default=(0, 0))
+        assert (match, copy) == (size, (text[end:] * 6)[:6] if size else [-1] * 6)
+        found = [(n, other) for n, other in found if text[other] != text[end]]
+
+
+def test_lookup_alone_branches_where_the_text_has_several_continuations():
+    text = [7, 1, 2, 30, 31, 8, 1, 2, 40, 41, 9, 1, 2, 40, 42, 2, 50, 5, 1, 2]
+    texts = Texts(torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1))
+    trees = Trees(1, 15, torch.device(DEVICE))
+    trees.branching.fill_(True)
+    builder = TreeBuilder(trees, texts, Options(lookup=True, depth=15), 1, is_lattice=True)
+    paths = [()]
+    tokens = builder.look_up(torch.tensor([0]))[0].tolist()
+    for token, parent in zip(tokens, trees.parents[0].tolist(), strict=True):
+        paths.append((*paths[parent], token))
+    assert paths[1] == (40,) and {(40, 42, 2), (30, 31, 8), (50, 5)} < set(paths)
+    assert trees.copied.all() and trees.probs[0].diff().max() <= 0
 
 
 def test_calibration_learns_the_true_rates_and_distrusts_one_request():

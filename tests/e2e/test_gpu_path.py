@@ -167,7 +167,7 @@ def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_p
             answer = complete(server, wanted.prompt_token_ids, 6)
             assert answer.outputs[0].token_ids == list(wanted.outputs[0].token_ids)
         assert counter.tokens_per_step() > 1.5
-        assert "tree_nodes=5, lookup=true, budget=fixed" in server.log
+        assert "tree_nodes=5, lookup=true, budget=auto" in server.log
         assert "has proved trees" in server.log and "failed its check" not in server.log
 
 

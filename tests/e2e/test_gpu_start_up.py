@@ -13,7 +13,10 @@ from tests.support.rehearsal import rehearse_gpu
 from tests.support.tiny_models import DEPTH, DRAFT, prompts
 
 FULL = {"preset": "full"}
+FIXED = FULL | {"budget": "fixed"}
 CROWDS = [(1, 8, 31), (9, 9, DEPTH)]
+FEW = [(1, 1, 31), (2, 2, 31), (3, 4, 31), (5, 8, 31), (9, 16, 31), (17, 32, 31)]
+LADDER = [*FEW, (33, 64, 15), (65, 128, 7), (129, 256, 3), (257, 512, 1)]
 
 
 @pytest.fixture
@@ -50,14 +53,17 @@ def test_presets_on_the_cpu(options, wanted):
         ("dense", None, [0, False, "fixed", "full"], None),
         ("dense", {"preset": "plain"}, [0, False, "fixed", "full"], None),
         ("dense", {"tree_nodes": 31, "lookup": True}, [31, True, "fixed", "full"], None),
-        ("dense", FULL, [31, True, "fixed", "shortlist"], CROWDS),
-        ("dense", FULL | {"lookup": False}, [31, False, "fixed", "shortlist"], CROWDS),
-        ("dense", FULL | {"tree_nodes": 63}, [63, True, "fixed", "shortlist"], None),
-        ("dense", FULL | {"budget": "auto"}, [31, True, "auto", "shortlist"], None),
-        ("moe", FULL, [DEPTH, True, "fixed", "shortlist"], None),
-        ("mla", FULL, [DEPTH, True, "fixed", "shortlist"], None),
-        ("hybrid", FULL, [31, True, "fixed", "shortlist"], CROWDS),
-        ("hybrid_moe", FULL, [DEPTH, True, "fixed", "shortlist"], None),
+        ("dense", FULL, [31, True, "auto", "shortlist"], LADDER),
+        ("moe", FULL, [31, True, "auto", "shortlist"], LADDER),
+        ("mla", FULL, [31, True, "auto", "shortlist"], LADDER),
+        ("hybrid_moe", FULL, [31, True, "auto", "shortlist"], LADDER),
+        ("dense", FIXED, [31, True, "fixed", "shortlist"], CROWDS),
+        ("dense", FIXED | {"lookup": False}, [31, False, "fixed", "shortlist"], CROWDS),
+        ("dense", FIXED | {"tree_nodes": 63}, [63, True, "fixed", "shortlist"], None),
+        ("moe", FIXED, [DEPTH, True, "fixed", "shortlist"], None),
+        ("mla", FIXED, [DEPTH, True, "fixed", "shortlist"], None),
+        ("hybrid", FIXED, [31, True, "fixed", "shortlist"], CROWDS),
+        ("hybrid_moe", FIXED, [DEPTH, True, "fixed", "shortlist"], None),
     ],
 )
 def test_presets_on_a_gpu(gpu, family, options, wanted, schedule):
@@ -94,7 +100,8 @@ def test_a_users_worker_is_kept_and_gets_what_it_can_serve(gpu):
         ({"preset": "plain"}, {}, 32),
         ({"tree_nodes": 31}, {}, 32),
         ({"tree_nodes": 63}, {}, 32),
-        (FULL, {}, 32),
+        (FIXED, {}, 32),
+        (FULL, {}, 256),
         ({"tree_nodes": 31}, {"max_decode_cudagraph_capture_requests": 6}, 6),
         ({"tree_nodes": 31}, {"max_cudagraph_capture_size": 256}, 8),
     ],
@@ -135,7 +142,7 @@ def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_pat
         return propose(proposer, *args, **kwargs)
 
     def noting_reset(proposer):
-        ledger = proposer.chooser.builder.ledger
+        ledger = proposer.builder.ledger
         calls.append("forget" if ledger.tallies.any() else "reset")
         reset_state(proposer)
         assert not ledger.tallies.any() and (ledger.placed_at == NEVER).all()
@@ -197,17 +204,11 @@ def test_a_dummy_batch_is_no_larger_than_the_draft_was_compiled_for(gpu, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"),
-    [
-        ({"enforce_eager": True}, '"auto" needs full CUDA graphs'),
-        ({"enable_lora": True}, '"auto" cannot serve LoRA'),
-        ({}, '"auto" is refused by vLLM (Adaptive verification replays'),
-    ],
-    ids=["eager", "lora", "backend"],
+    "arguments",
+    [{"enforce_eager": True}, {"enable_lora": True}, {}],
+    ids=["eager", "lora", "graphs"],
 )
-def test_the_budget_falls_back_to_fixed_where_vllm_would_refuse(
-    gpu, monkeypatch, arguments, reason
-):
+def test_the_budget_needs_no_more_than_a_fixed_width_does(gpu, monkeypatch, arguments):
     from vllm.v1.attention.backend import AttentionCGSupport
 
     from dflash_plugin.cpu.attention import PagedBuilder
@@ -218,21 +219,7 @@ def test_the_budget_falls_back_to_fixed_where_vllm_would_refuse(
     monkeypatch.setattr(PagedBuilder, "_cudagraph_support", AttentionCGSupport.UNIFORM_BATCH)
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"}), **arguments) as e:
-        (warning,) = e.said('uses budget "fixed"')
-        assert reason in warning and "enable_adaptive_verification" not in warning
-        assert e.said("budget=fixed") and e.runner.adaptive_verification is None
-        (output,) = e.generate(prompts(9))
+        assert e.said("budget=auto") and e.said("has proved trees")
+        (output,) = e.generate(prompts(9), greedy(80))
         assert_greedy(pair.target, output)
-        assert max(e.widths(output)) == TREES["tree_nodes"] and e.tokens_per_step([output]) > 2
-
-
-def test_trees_are_proved_before_adaptive_verification_has_its_costs(gpu, monkeypatch):
-    from dflash_plugin.engine.runner import TreeRunner
-
-    use_graph_stand_in(monkeypatch)
-    # Those come from CUDA's timers.
-    monkeypatch.setattr(TreeRunner, "profile_adaptive_verification", lambda _: None)
-    pair = tiny_pair("dense")
-    with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"})) as e:
-        assert e.runner.adaptive_verification is not None and not e.said('uses budget "fixed"')
-        assert e.said("has proved trees")
+        assert {0, 1, 3} < set(e.widths(output)) <= {0, 1, 3, 7, TREES["tree_nodes"]}

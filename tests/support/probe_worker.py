@@ -11,7 +11,7 @@ import torch
 
 from dflash_plugin.cpu.communicator import GlooCommunicator
 from dflash_plugin.cpu.worker import CpuWorker
-from dflash_plugin.engine import budget
+from dflash_plugin.engine.budget import meters
 
 
 class ProbeWorker(CpuWorker):
@@ -20,7 +20,7 @@ class ProbeWorker(CpuWorker):
         proposer, collectives = self.model_runner.speculator, []
         propose, name = proposer.propose, f"{self.parallel_config.data_parallel_index}-{self.rank}"
         if name != "0-0":
-            budget.time = SimpleNamespace(
+            meters.time = SimpleNamespace(
                 perf_counter=lambda: 50 * time.perf_counter() + random.random()
             )
 

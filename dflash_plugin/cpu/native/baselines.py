@@ -2,7 +2,6 @@
 
 from dflash_plugin.cpu.native.lang import Floats, Ints, helper
 from dflash_plugin.cpu.native.launch import Kernel
-from dflash_plugin.cpu.native.trees import latest_match
 
 
 @helper
@@ -75,6 +74,22 @@ def dflash2_walk(
                 tokens[row] = candidate[row * top_k + chosen]
 
 
+@helper
+def _latest_match(text: Ints, length: int, most: int) -> tuple[int, int]:
+    """The size and end of the longest, then latest, earlier occurrence of the text's ending."""
+    best, best_end = 0, 0
+    for end in range(length - 1, 0, -1):
+        if text[end - 1] == text[length - 1]:
+            size = 1
+            while size < min(most, end) and text[end - 1 - size] == text[length - 1 - size]:
+                size += 1
+            if size > best:
+                best, best_end = size, end
+                if size == most:
+                    break
+    return best, best_end
+
+
 @Kernel
 def ngram_scan(
     programs_0: int, token_ids: Ints, token_ids_stride: int, idx_mapping: Ints, total_len: Ints,
@@ -83,7 +98,7 @@ def ngram_scan(
     """Leaves where the continuation starts, or 0, for `ngram_copy`."""
     for request in range(programs_0):
         state = idx_mapping[request]
-        size, end = latest_match(token_ids + state * token_ids_stride, total_len[state], max_n)
+        size, end = _latest_match(token_ids + state * token_ids_stride, total_len[state], max_n)
         scratch[request * scratch_stride] = end if size >= min_n and num_sampled[request] else 0
 
 

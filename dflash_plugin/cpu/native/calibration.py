@@ -9,10 +9,13 @@ from dflash_kernels.ledger import (
     CLASSES,
     COPY_CLASSES,
     DRAFT_BINS,
+    FIRST_RIVAL_CLASS,
     MEMORY,
     OWN_DECAY,
     PRIOR,
+    RIVAL_PRIOR,
     UNIT,
+    WAYS,
     Ledger,
 )
 from dflash_plugin.cpu.native.lang import Floats, Ints, helper
@@ -182,6 +185,70 @@ def place_bets(
         ledger.learnt,
         ledger.size,
         ledger.is_lattice,
+    )
+
+
+@Kernel
+def _weigh_rivals(
+    ids: Ints, edges: Floats, bets: Ints, tallies: Ints, first_chances: Floats, match_classes: Ints,
+    copy_priors: Floats, drafting: Ints, copies: Ints, matches: Ints, temperatures: Floats,
+    requests: int, nodes: int, first_rival: int, size: int,
+) -> None:  # fmt: skip
+    for request in range(requests):
+        req_idx = drafting[request]
+        if req_idx < 0:
+            continue
+        own_ids = ids + request * nodes * WAYS
+        own_edges = edges + request * nodes * WAYS * WAYS
+        for i in range(nodes * WAYS):
+            own_ids[i] = -1
+        for i in range(nodes * WAYS * WAYS):
+            own_edges[i] = 0.0
+        offset = CLASSES if temperatures[req_idx] > 0 else 0
+        for way in range(1, WAYS):
+            match = matches[way * requests + request]
+            if not match:
+                continue
+            copy = copies + (way * requests + request) * nodes
+            is_tied = 1 if match == matches[request] else 0
+            kind = FIRST_RIVAL_CLASS + ((way - 1) * 3 + min(match, 3) - 1) * 2 + is_tied + offset
+            prior = np.float32(RIVAL_PRIOR)
+            _place(bets + req_idx * 3 * size, size, first_rival + way - 1, copy[0], kind, prior)
+            first_fails = 1 - first_chances[req_idx * nodes]
+            own_ids[way] = copy[0]
+            own_edges[way] = min(prior * _ratio(tallies, kind) / first_fails, CEILING)
+            for step in range(1, nodes):
+                kind = match_classes[match + step] + ALONE
+                chance = copy_priors[kind] * _ratio(tallies, kind + offset)
+                own_ids[step * WAYS + way] = copy[step]
+                own_edges[(step * WAYS + way) * WAYS + way] = min(chance, CEILING)
+
+
+def weigh_rivals(
+    ids: Tensor,
+    edges: Tensor,
+    ledger: Ledger,
+    drafting: Tensor,
+    copies: Tensor,
+    matches: Tensor,
+    temperatures: Tensor,
+) -> None:
+    _weigh_rivals(
+        ids,
+        edges,
+        ledger.bets,
+        ledger.tallies,
+        ledger.copy_chances,
+        ledger.match_classes,
+        ledger.copy_priors,
+        drafting,
+        copies,
+        matches,
+        temperatures,
+        len(drafting),
+        ledger.nodes,
+        ledger.first_rival,
+        ledger.size,
     )
 
 

@@ -14,35 +14,48 @@ Tensor = torch.Tensor
 
 
 @helper
-def latest_match(text: Ints, length: int, most: int) -> tuple[int, int]:
-    """The size and end of the longest, then latest, earlier occurrence of the text's ending."""
-    best, best_end = 0, 0
+def _rank_ways(text: Ints, length: int, sizes: Ints, ends: Ints, ways: int) -> None:
+    """Fills in the best matches that differ in their next token, best first."""
+    for way in range(ways):
+        sizes[way] = 0
+        ends[way] = 0
     for end in range(length - 1, 0, -1):
-        if text[end - 1] == text[length - 1]:
-            size = 1
-            while size < min(most, end) and text[end - 1 - size] == text[length - 1 - size]:
-                size += 1
-            if size > best:
-                best, best_end = size, end
-                if size == most:
-                    break
-    return best, best_end
+        if text[end - 1] != text[length - 1]:
+            continue
+        size = 1
+        while size < min(MAX_MATCH, end) and text[end - 1 - size] == text[length - 1 - size]:
+            size += 1
+        place = ways - 1  # That of the way which this one would replace.
+        for way in range(ways):
+            if sizes[way] and text[ends[way]] == text[end]:
+                place = way
+        if size > sizes[place]:
+            while place > 0 and size > sizes[place - 1]:
+                sizes[place] = sizes[place - 1]
+                ends[place] = ends[place - 1]
+                place -= 1
+            sizes[place] = size
+            ends[place] = end
 
 
 @Kernel
 def _lookup(
     thread: int, threads: int, copies: Ints, matches: Ints, drafting: Ints, history: Ints,
-    lengths: Ints, requests: int, count: int, stride: int,
+    lengths: Ints, ways: int, requests: int, count: int, stride: int,
 ) -> None:  # fmt: skip
+    sizes, ends = heap_ints(ways), heap_ints(ways)
     for request in share(requests, thread, threads):
         req_idx = drafting[request]
-        text, length = (
-            history + req_idx * stride,
-            min(lengths[req_idx], stride) if req_idx >= 0 else 0,
-        )
-        matches[request], end = latest_match(text, length, MAX_MATCH)
-        for i in range(count):
-            copies[request * count + i] = text[end + i % (length - end)] if end else -1
+        text = history + req_idx * stride
+        length = min(lengths[req_idx], stride) if req_idx >= 0 else 0
+        _rank_ways(text, length, sizes, ends, ways)
+        for way in range(ways):
+            place, end = way * requests + request, ends[way]
+            matches[place] = sizes[way]
+            for i in range(count):
+                copies[place * count + i] = text[end + i % (length - end)] if end else -1
+    release(sizes)
+    release(ends)
 
 
 def lookup(
@@ -53,10 +66,10 @@ def lookup(
 
 @Kernel
 def _build_tree(
-    thread: int, threads: int, tokens: Ints, parents: Ints, probs: Floats, drafting: Ints,
-    branching: Ints, ids: Ints, edges: Floats, copies: Ints, copy_probs: Floats, p_min: float,
-    n_min: int, requests: int, nodes: int, max_depth: int, count: int, request_stride: int,
-    depth_stride: int, column_stride: int,
+    thread: int, threads: int, tokens: Ints, parents: Ints, probs: Floats, copied: Ints,
+    drafting: Ints, branching: Ints, ids: Ints, edges: Floats, copies: Ints, copy_probs: Floats,
+    p_min: float, n_min: int, ids_are_copies: int, requests: int, nodes: int, max_depth: int,
+    count: int, request_stride: int, depth_stride: int, column_stride: int,
 ) -> None:  # fmt: skip
     one, zero, columns = np.float32(1), np.float32(0), count + 1
     children, offers = heap_floats(nodes * columns), heap_floats(nodes)  # Path probabilities.
@@ -109,10 +122,12 @@ def _build_tree(
                 copies[request * nodes + step] if copying else ids[drafted]
             )
             parents[req_idx * nodes + row], probs[req_idx * nodes + row] = parent, prob
+            copied[req_idx * nodes + row] = 1 if copying or ids_are_copies else 0
         for row in range(size if deepest >= n_min else 0, nodes):
             tokens[request * nodes + row] = -1
             if req_idx >= 0:
                 parents[req_idx * nodes + row], probs[req_idx * nodes + row] = 0, 0.0
+                copied[req_idx * nodes + row] = 0
     release(children)
     release(offers)
     release(depths)
@@ -120,12 +135,13 @@ def _build_tree(
 
 
 def build_tree(
-    tokens: Tensor, parents: Tensor, probs: Tensor, drafting: Tensor, branching: Tensor,
-    ids: Tensor, edges: Tensor, copies: Tensor, copy_probs: Tensor, p_min: float, n_min: int,
+    tokens: Tensor, parents: Tensor, probs: Tensor, copied: Tensor, drafting: Tensor,
+    branching: Tensor, ids: Tensor, edges: Tensor, copies: Tensor, copy_probs: Tensor, p_min: float,
+    n_min: int, ids_are_copies: bool,
 ) -> None:  # fmt: skip
     _build_tree(
-        tokens, parents, probs, drafting, branching, ids, edges, copies, copy_probs, p_min, n_min,
-        *tokens.shape, *ids.shape[1:], *edges.stride()[:3],
+        tokens, parents, probs, copied, drafting, branching, ids, edges, copies, copy_probs, p_min,
+        n_min, ids_are_copies, *tokens.shape, *ids.shape[1:], *edges.stride()[:3],
     )  # fmt: skip
 
 
@@ -183,18 +199,20 @@ def lay_out_tree(
 def _walk_tree(
     emitted: Ints, num_emitted: Ints, paths: Ints, samples: Ints, positions: Ints,
     cu_num_logits: Ints, idx_mapping: Ints, prompt_lens: Ints, tokens: Ints, parents: Ints,
-    requests: int, width: int,
+    copied: Ints, num_copied: Ints, requests: int, width: int,
 ) -> None:  # fmt: skip
     for request in range(requests):
         req_idx, start = idx_mapping[request], cu_num_logits[request]
         rows = cu_num_logits[request + 1] - start if positions[start] >= prompt_lens[req_idx] else 1
         path, length = paths + req_idx * width, 1
+        num_copied[req_idx] = 0
         for i in range(width):
             path[i] = i
         for row in range(1, rows):
             node, last = req_idx * (width - 1) + row - 1, path[length - 1]
             if parents[node] == last and tokens[node] == samples[start + last]:
                 path[length], length = row, length + 1
+                num_copied[req_idx] += copied[node]
         for i in range(width):
             emitted[request * width + i] = samples[start + path[i]] if i < length else -1
         num_emitted[request] = length
@@ -203,7 +221,7 @@ def _walk_tree(
 def walk_tree(
     emitted: Tensor, num_emitted: Tensor, paths: Tensor, samples: Tensor, positions: Tensor,
     cu_num_logits: Tensor, idx_mapping: Tensor, prompt_lens: Tensor, tokens: Tensor,
-    parents: Tensor,
+    parents: Tensor, copied: Tensor, num_copied: Tensor,
 ) -> None:  # fmt: skip
     _walk_tree(
         emitted,
@@ -216,6 +234,8 @@ def walk_tree(
         prompt_lens,
         tokens,
         parents,
+        copied,
+        num_copied,
         *emitted.shape,
     )
 

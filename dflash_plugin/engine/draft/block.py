@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from vllm.config import VllmConfig
@@ -20,6 +21,33 @@ from dflash_plugin.engine.draft.loading import changed, draft_config
 from dflash_plugin.engine.draft.model import DFlashDraft
 
 Metadata = dict[str, AttentionMetadata]  # By layer name.
+
+
+class Members(NamedTuple):
+    """The requests of a draft pass, as the target's step has left them."""
+
+    idx_mapping: torch.Tensor
+    seq_lens: torch.Tensor
+    num_sampled: torch.Tensor
+    num_rejected: torch.Tensor
+    seq_lens_cpu_upper_bound: torch.Tensor
+
+    @classmethod
+    def first(
+        cls, count: int, batch: InputBatch, num_sampled: torch.Tensor, num_rejected: torch.Tensor
+    ) -> "Members":
+        bounds = batch.seq_lens_cpu_upper_bound[:count]
+        return cls(batch.idx_mapping[:count], batch.seq_lens, num_sampled, num_rejected, bounds)
+
+    def select(self, rows: list[int], index: torch.Tensor) -> "Members":
+        """`index` holds `rows` on the device."""
+        return Members(
+            idx_mapping=self.idx_mapping[index],
+            seq_lens=self.seq_lens[index],
+            num_sampled=self.num_sampled[index],
+            num_rejected=self.num_rejected[index],
+            seq_lens_cpu_upper_bound=self.seq_lens_cpu_upper_bound[rows],
+        )
 
 
 class BlockBuffers:
@@ -137,18 +165,15 @@ class BlockLayout:
             i: Paging.of(same[0], self._tables) for i, same in enumerate(self.attn_groups) if same
         }
 
-    def fill(
-        self,
-        batch: InputBatch,
-        num_reqs: int,
-        padded: int,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        anchors: torch.Tensor,
-        max_position: int,
-    ) -> None:
+    def gather_tables(self, members: Members, num_computed_tokens: torch.Tensor) -> None:
+        """For a pass that leaves out some of the batch. The target is done with its own tables."""
+        self._tables.gather_block_tables(
+            members.idx_mapping, len(members.idx_mapping), num_computed_tokens=num_computed_tokens
+        )
+
+    def fill(self, members: Members, padded: int, anchors: torch.Tensor, max_position: int) -> None:
         buffers = self._buffers
-        self._give_rows_to(num_reqs)
+        self._give_rows_to(len(members.idx_mapping))
         for group, paging in self.pagings.items():
             block_inputs(
                 ids=buffers.ids[:padded],
@@ -156,10 +181,10 @@ class BlockLayout:
                 slots=self._slots[group].view_as(buffers.ids)[:padded],
                 lengths=buffers.lengths[:padded],
                 drafting=buffers.drafting[:padded],
-                seq_lens=batch.seq_lens,
-                idx_mapping=batch.idx_mapping[:num_reqs],
-                num_sampled=num_sampled,
-                num_rejected=num_rejected,
+                seq_lens=members.seq_lens,
+                idx_mapping=members.idx_mapping,
+                num_sampled=members.num_sampled,
+                num_rejected=members.num_rejected,
                 anchors=anchors,
                 owned_pages=self._tables.num_blocks.gpu[group],
                 page_table=paging.page_table,
@@ -191,11 +216,12 @@ class BlockLayout:
         bounds = torch.full((padded,), self._target.max_model_len, dtype=torch.int32)
         return self._build(bounds, padded, for_capture=True)
 
-    def metadata_after(self, batch: InputBatch, num_reqs: int, padded: int) -> Metadata:
+    def metadata_after(self, members: Members, padded: int) -> Metadata:
         """For the blocks that follow the target's batch."""
         self._spread_over_rows(padded)
+        num_reqs = len(members.idx_mapping)
         if not self._is_static or self._built_for != (num_reqs, padded):
-            bounds = batch.seq_lens_cpu_upper_bound[:num_reqs] + self._rows
+            bounds = members.seq_lens_cpu_upper_bound + self._rows
             self._built = self._build(bounds.clamp(max=self._target.max_model_len), padded)
             self._built_for = (num_reqs, padded)
         return self._built

@@ -24,7 +24,7 @@ def _count_candidates(spec: DraftSpec, options: Options, head_rows: int) -> int:
 
 
 class Chooser:
-    """It writes into the speculator's `draft_tokens`, and its logits or confidences if wanted."""
+    """It writes into the speculator's `draft_tokens`, and its logits if they are wanted."""
 
     def __init__(
         self,
@@ -67,25 +67,11 @@ class Chooser:
         if self.builder is not None:
             edges = scores.exp()[:, :, None] if as_log_probs else scores.softmax(-1)
             self.builder.build(tokens, self._block.drafting[:num_reqs], ids, edges)
-            self._report_confidences(num_reqs)
         elif self._selector is not None:
             self._walk_lattice(tokens, ids, scores)
         else:
             tokens[:, : self._depth] = ids[:, :, 0]
         return ids[:, 0, 0]
-
-    def look_up(self, num_reqs: int) -> None:
-        """Propose without the draft."""
-        assert self.builder is not None
-        tokens = self._speculator.draft_tokens[:num_reqs]
-        self.builder.build_from_lookup(tokens, self._block.drafting[:num_reqs])
-
-    def _report_confidences(self, num_reqs: int) -> None:
-        """Adaptive verification ranks nodes by the running product of these."""
-        if self._speculator.enable_adaptive_verification:
-            probs = self._trees.probs[self._block.drafting[:num_reqs]]
-            before = torch.nn.functional.pad(probs[:, :-1], (1, 0), value=1).clamp(min=1e-30)
-            self._speculator.draft_token_confidence_probs[:num_reqs] = probs / before
 
     def _walk_lattice(self, tokens: torch.Tensor, ids: torch.Tensor, scores: torch.Tensor) -> None:
         draft_logits = self._speculator.draft_logits

@@ -1,15 +1,14 @@
 """One draft pass per step, for the whole batch."""
 
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import nn
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import BatchDescriptor, set_forward_context
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
@@ -26,28 +25,17 @@ from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import Trees
 from dflash_plugin.engine import start_up, upstream
 from dflash_plugin.engine.config import draft_of, is_gpu_path, options_of
-from dflash_plugin.engine.draft.block import BlockBuffers, BlockLayout, Metadata
+from dflash_plugin.engine.draft.block import BlockBuffers, BlockLayout, Members, Metadata
 from dflash_plugin.engine.draft.choice import Chooser
 from dflash_plugin.engine.draft.context import ContextWriter, order_taps
 from dflash_plugin.engine.draft.graphs import DraftGraphs
 from dflash_plugin.engine.draft.loading import load_draft, require_weights
 from dflash_plugin.engine.draft.model import DFlashDraft
+from dflash_plugin.engine.proposing import Proposing
 
 
-class StepPlan(NamedTuple):
-    """What the budget asks of the next proposal."""
-
-    runs_draft: bool = True  # Or lookup proposes alone.
-
-
-class Outcome(NamedTuple):
-    """What the last step's proposal was."""
-
-    has_proposed: bool = False  # By the draft or by lookup.
-    draft_seconds: float = 0.0  # On the host.
-
-
-class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
+class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
+    has_draft = True
     model: DFlashDraft
     graphs: DraftGraphs
 
@@ -64,7 +52,6 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
             self.options = self.options.plain()
         if is_gpu_path():
             start_up.check_kernels(vllm_config, spec, self.options, device)
-        self.use_acceptance_estimator = False  # It assumes a chain; we report probabilities.
         self.num_query_per_req = self.speculative_config.speculator_config.num_query_tokens
         self.draft_tokens.fill_(-1)
 
@@ -72,8 +59,7 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
         self.trees = Trees(self.max_num_reqs, self.num_speculative_steps, device)
         self.block = BlockBuffers(self.max_num_reqs, self.num_query_per_req, device)
         self.alarm = AcceptanceAlarm(self.texts)
-        self.outcome = Outcome()
-        self._plan = StepPlan()
+        self._num_computed_tokens = req_states.num_computed_tokens.gpu
         self._has_new_requests = True
         self._is_serving = False  # Until the first real request, all text is synthetic.
 
@@ -87,6 +73,11 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         self.chooser = Chooser(self, self.options, self.block, self.trees, self.texts)
+        self.builder = self.chooser.builder
+
+    @property
+    def is_on_trial(self) -> bool:
+        return not self.alarm.has_judged
 
     def check_local_argmax(self) -> None:
         """Greedy drafts are always reduced locally."""
@@ -144,8 +135,8 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
     @override
     def reset_state(self) -> None:
         self.alarm.reset()
-        if self.chooser.builder:
-            self.chooser.builder.ledger.reset()
+        if self.builder:
+            self.builder.ledger.reset()
         if self.chooser.head.shortlist:
             self.chooser.head.shortlist.reset()
 
@@ -156,12 +147,8 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
             self.reset_state()
         self._has_new_requests = True
         self.alarm.forget_request(req_index)
-        if self.chooser.builder:
-            self.chooser.builder.forget_request(req_index)
-
-    def follow(self, plan: StepPlan) -> None:
-        """vLLM calls `propose`, so the plan cannot be one of its arguments."""
-        self._plan = plan
+        if self.builder:
+            self.builder.forget_request(req_index)
 
     @override
     @torch.inference_mode()
@@ -185,35 +172,38 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
         is_profile: bool = False,
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
-        batch, num_reqs = input_batch, input_batch.num_reqs
+        batch, anchors = input_batch, last_sampled.flatten()
         taps = order_taps(self.model, aux_hidden_states, batch.num_tokens)
-        is_skipped = num_speculative_tokens == 0
         if dummy_run:  # As on an idle rank: the same work and collectives, and no writes.
-            num_reqs = self._count_dummy_requests(num_reqs, dp_sync_state)
-            num_sampled = torch.zeros_like(num_sampled)
+            num_reqs = self._count_dummy_requests(batch.num_reqs, dp_sync_state)
             is_skipped = dp_sync_state is not None and dp_sync_state.skip_drafts
-        else:
-            self.context.locate(batch, num_sampled, num_rejected, self.layout.pagings)
-            self._take_in(batch, temperature, seeds, self._plan.runs_draft and not is_skipped)
+            if skip_attn_for_dummy_run:  # The memory profile, before there is a cache.
+                self.model.project_context(torch.cat(taps, 1))
+                self._draft_with(None, num_reqs, CUDAGraphMode.NONE)
+            elif self.plan.runs_draft and not is_skipped:
+                idle = Members.first(num_reqs, batch, torch.zeros_like(num_sampled), num_rejected)
+                graph = self._choose_graph(num_reqs, dp_sync_state, is_profile)
+                self._run_pass(batch, taps, idle, anchors, graph)
+            return self.draft_tokens[:num_reqs]
 
-        if skip_attn_for_dummy_run:  # The memory profile, before there is a cache.
-            self.model.project_context(torch.cat(taps, 1))
-            self._draft_with(None, num_reqs, CUDAGraphMode.NONE)
-        elif is_skipped:
+        self.context.locate(batch, num_sampled, num_rejected, self.layout.pagings)
+        drafted, looked_up = self.plan.share_out(batch.req_ids, self.options.lookup)
+        if num_speculative_tokens == 0:
+            drafted, looked_up = [], []
+        self._take_in(batch, temperature, seeds, will_draft=bool(drafted))
+        if not drafted:
             self._write_context(batch, taps)
-            self._withdraw_proposals()
-        else:
-            graph = self._choose_graph(num_reqs, dp_sync_state, is_profile)
-            padded = num_reqs if graph is None else graph.num_reqs
-            anchors, limit = last_sampled.flatten(), self.context.max_position
-            self.layout.fill(batch, num_reqs, padded, num_sampled, num_rejected, anchors, limit)
-            if not self._plan.runs_draft:
-                self.outcome = self._propose_from_lookup(batch, taps, num_reqs)
-            elif graph is None:
-                self.outcome = self._propose_eagerly(batch, taps, num_reqs)
-            else:
-                self.outcome = self._propose_in_graph(batch, taps, num_reqs, graph)
-        return self.draft_tokens[:num_reqs]
+            return self.look_up_rows(batch, looked_up)
+
+        members = Members.first(batch.num_reqs, batch, num_sampled, num_rejected)
+        graph = self._choose_graph(len(drafted), dp_sync_state, is_profile)
+        if len(drafted) == batch.num_reqs:
+            return self._run_pass(batch, taps, members, anchors, graph)
+        index = async_tensor_h2d(drafted, self.device, torch.int64)
+        members = members.select(drafted, index)
+        self.layout.gather_tables(members, self._num_computed_tokens)
+        tokens = self._run_pass(batch, taps, members, anchors, graph)
+        return self.look_up_rows(batch, looked_up).index_copy_(0, index, tokens)
 
     def _count_dummy_requests(self, num_reqs: int, target_sync: DPSyncState | None) -> int:
         """A dummy batch may have more requests than the scheduler would ever give the draft."""
@@ -253,53 +243,40 @@ class Proposer(upstream.SpeculatorHooks, DraftModelSpeculator):
         follows_paths = self.options.tree_nodes > 0 and batch.num_draft_tokens > 0
         self.context.write(torch.cat(taps, 1), batch.num_tokens, follows_paths)
 
-    def _withdraw_proposals(self) -> None:
-        if self.outcome.has_proposed:
-            self.trees.probs.zero_()
-        self.outcome = Outcome()
-
-    def _propose_from_lookup(
-        self, batch: InputBatch, taps: list[torch.Tensor], num_reqs: int
-    ) -> Outcome:
-        self._write_context(batch, taps)
-        self.chooser.look_up(num_reqs)
-        return Outcome(has_proposed=True)
-
-    def _propose_eagerly(
-        self, batch: InputBatch, taps: list[torch.Tensor], num_reqs: int
-    ) -> Outcome:
-        self._write_context(batch, taps)
-        started = time.perf_counter()
-        metadata = self.layout.metadata_after(batch, num_reqs, num_reqs)
-        self._draft_with(metadata, num_reqs, CUDAGraphMode.NONE)
-        return self._finish_draft(started)
-
-    def _propose_in_graph(
+    def _run_pass(
         self,
         batch: InputBatch,
         taps: list[torch.Tensor],
-        num_reqs: int,
-        graph: BatchExecutionDescriptor,
-    ) -> Outcome:
-        if batch.num_tokens <= self.graphs.count_context_rows(graph.num_reqs):
+        members: Members,
+        anchors: torch.Tensor,
+        graph: BatchExecutionDescriptor | None,
+    ) -> torch.Tensor:
+        """Stores the whole batch's context, and returns the members' proposals."""
+        num_reqs = len(members.idx_mapping)
+        padded = num_reqs if graph is None else graph.num_reqs
+        if graph is not None and batch.num_tokens <= self.graphs.count_context_rows(padded):
             torch.cat(taps, 1, out=self.graphs.features[: batch.num_tokens])
-        else:  # A prompt.
+        else:
             self._write_context(batch, taps)
-        started = time.perf_counter()
-        if not self.layout.refreshes_in_graph:
-            self.layout.metadata_after(batch, num_reqs, graph.num_reqs)
-        self.graphs.run_fullgraph(graph)
-        return self._finish_draft(started)
+        with self.plan.draft_timer:
+            self.layout.fill(members, padded, anchors, self.context.max_position)
+            if graph is None:
+                metadata = self.layout.metadata_after(members, padded)
+                self._draft_with(metadata, num_reqs, CUDAGraphMode.NONE)
+            else:
+                if not self.layout.refreshes_in_graph:
+                    self.layout.metadata_after(members, padded)
+                self.graphs.run_fullgraph(graph)
+        self._poll_alarm()
+        return self.draft_tokens[:num_reqs]
 
-    def _finish_draft(self, started: float) -> Outcome:
-        seconds = time.perf_counter() - started
+    def _poll_alarm(self) -> None:
         rate = self.alarm.poll() if self._is_serving else None
         if rate is not None:
             start_up.warn_once_per_engine(
                 f"dflash-plugin: acceptance is near zero ({rate:.0%} of the draft's first tokens "
                 f"are right). {CAUSES}"
             )
-        return Outcome(has_proposed=True, draft_seconds=seconds)
 
     def _draft_with(self, metadata: Metadata | None, num_reqs: int, mode: CUDAGraphMode) -> None:
         tokens = num_reqs * self.num_query_per_req

@@ -191,7 +191,7 @@ def tolerance_of(runner: GPUModelRunner) -> float:
 
 
 def _measure_error(runner: GPUModelRunner, layers: TargetLayers) -> float:
-    with runner.eplb.suppress(), upstream.verifying_every_draft(runner):
+    with runner.eplb.suppress():
         return TreeProof(runner, layers).measure_error()
 
 

@@ -87,6 +87,7 @@ class TreeSampler(upstream.SamplerHooks, RejectionSampler):
             emitted=emitted,
             num_emitted=num_emitted,
             paths=trees.paths,
+            num_copied=trees.num_copied,
             samples=samples,
             positions=positions,
             cu_num_logits=cu_num_logits,
@@ -94,6 +95,7 @@ class TreeSampler(upstream.SamplerHooks, RejectionSampler):
             prompt_lens=sampler.req_states.prefill_len.gpu,
             tokens=sampler.req_states.draft_tokens,
             parents=trees.parents,
+            copied=trees.copied,
         )
 
         if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):

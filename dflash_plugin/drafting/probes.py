@@ -1,0 +1,37 @@
+"""Steps at another width than the best, without which a wrong cost would stay wrong."""
+
+import numpy as np
+
+_FIRST_STRIDES = (1, 0, 2, 0, 3, 1)  # The first choices at a size of batch.
+_SHARE = 0.003  # Of the time, lost to probes.
+_SHORTEST_WAIT = 12
+_LONGEST_WAIT = 256
+_PLAIN_EVERY = 5  # Such a probe verifies nothing, to show what plain decoding would cost.
+
+
+class Probes:
+    """For batches of about one size."""
+
+    def __init__(self) -> None:
+        self._made = 0
+        self._wait = 0
+
+    def choose(self, rates: np.ndarray, stride: int) -> int:
+        """The best of a menu's choices, or now and then another. Call for timed steps only."""
+        best, widest = int(rates.argmax()), len(rates) - 1
+        self._wait -= 1
+        if self._wait > 0 or widest == 0:
+            return best
+        self._made += 1
+        if self._made <= len(_FIRST_STRIDES):
+            return min(_FIRST_STRIDES[self._made - 1] * stride, widest)
+
+        if best == 0 or (best < widest and self._made % 2 == 0):
+            probe = min(best + stride, widest)
+        elif self._made % _PLAIN_EVERY == 0:
+            probe = 0
+        else:
+            probe = max(best - stride, 0)
+        loss = rates[best] / rates[probe] - 1
+        self._wait = int(np.clip(loss / _SHARE, _SHORTEST_WAIT, _LONGEST_WAIT))
+        return probe

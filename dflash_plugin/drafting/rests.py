@@ -1,0 +1,73 @@
+"""When the draft pass rests: for a whole batch, or for one request in it.
+
+A pass is judged by its payoff: what it gains beyond its cost, as a share of that cost. A payoff of
+0 breaks even, and one of -1 gains nothing. Only a pass shows that, so every rest ends in a retry.
+"""
+
+import numpy as np
+
+_CLEAR_LOSS = -0.15  # A rest on every dip of a noisy mean would lose more than it saved.
+_CLEAR_GAIN = 0.5
+_JUDGE_EVERY = 4  # Steps, while the gain is clear.
+_RETRY_SHARE = 0.003  # Of the time, spent on passes that are not expected to pay.
+_LONGEST_REST = 400
+_MEMORY = 32  # Requests' steps in the mean payoff.
+_MEMORY_AFTER_REST = 3  # The mean is stale by then.
+
+_OWN_LOSS = -0.5  # One request's payoff is noisier, and its share of the cost less sure.
+_OWN_TRIAL = 8  # Steps.
+_OWN_REST = 96
+
+
+class BatchRests:
+    """For batches of about one size."""
+
+    def __init__(self) -> None:
+        self._payoff = _CLEAR_GAIN
+        self._judged = _MEMORY // 4
+        self._passes = 0
+        self._rest = 0
+
+    def wants_draft(self) -> bool:
+        """Call once in each step."""
+        self._rest -= 1
+        return self._rest < 0
+
+    def is_due(self) -> bool:
+        """Call once for each pass that could be judged."""
+        self._passes += 1
+        return self._payoff <= _CLEAR_GAIN or self._passes % _JUDGE_EVERY == 0
+
+    def judge(self, payoff: float, requests: int, retry_cost: float) -> None:
+        """`retry_cost` is that of a pass for the whole batch, as a share of a step without one."""
+        was_resting = self._payoff < _CLEAR_LOSS
+        memory = _MEMORY_AFTER_REST if was_resting else min(self._judged, _MEMORY)
+        self._payoff += requests / (requests + memory) * (payoff - self._payoff)
+        self._judged += requests
+        self._rest = 0
+        if self._payoff < _CLEAR_LOSS:
+            self._rest = min(int(-self._payoff * retry_cost / _RETRY_SHARE), _LONGEST_REST)
+
+
+class RequestRests:
+    def __init__(self, max_num_reqs: int) -> None:
+        self._surplus = np.zeros(max_num_reqs)  # Tokens beyond what would be a clear loss.
+        self._judged = np.zeros(max_num_reqs, dtype=np.int64)
+        self._returns_at = np.zeros(max_num_reqs, dtype=np.int64)
+
+    def add_request(self, req_idx: int) -> None:
+        self._surplus[req_idx] = 0
+        self._judged[req_idx] = 0
+        self._returns_at[req_idx] = 0
+
+    def are_resting(self, step: int, req_idx: np.ndarray) -> np.ndarray:
+        return self._returns_at[req_idx] > step
+
+    def judge(self, step: int, req_idx: np.ndarray, gains: np.ndarray, costs: np.ndarray) -> None:
+        """Both are in tokens: what the pass added for each request, and what it cost the batch."""
+        surplus = self._surplus[req_idx] * (1 - 1 / _OWN_TRIAL) + gains - (1 + _OWN_LOSS) * costs
+        judged = self._judged[req_idx] + 1
+        leaves = (surplus < 0) & (judged >= _OWN_TRIAL)
+        self._surplus[req_idx] = np.where(leaves, 0, surplus)
+        self._judged[req_idx] = np.where(leaves, 0, judged)
+        self._returns_at[req_idx[leaves]] = step + _OWN_REST

@@ -1,0 +1,1 @@
+"""Applies the budget of `drafting/` to the engine's steps."""

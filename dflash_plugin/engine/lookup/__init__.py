@@ -1,0 +1,1 @@
+"""Serving with no draft: lookup proposes alone."""

@@ -1,0 +1,75 @@
+"""Settles the options for a `--speculative-config` that names no draft."""
+
+from dataclasses import asdict, replace
+
+from typing_extensions import override
+from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from dflash_plugin.drafting.options import (
+    FULL,
+    LOOKUP_DEPTH,
+    MAX_NODES,
+    PLAIN,
+    check_options,
+    is_settled,
+)
+from dflash_plugin.engine import slots
+from dflash_plugin.engine.config import FitsTheEngine, prepare_platform, proof_mode
+from dflash_plugin.engine.hand_over import reason_in_settings
+from dflash_plugin.engine.log import logger
+
+
+class LookupConfig(FitsTheEngine, SpeculatorConfig):
+    base_method = "dflash"
+    speculator_class = "dflash_plugin.engine.lookup.proposer.LookupProposer"
+    supported_options = frozenset({"speculator_options"})
+    prefer_dense_token_history = True
+
+    @classmethod
+    @override
+    def apply_options(cls, spec: SpeculativeConfig) -> None:
+        given = check_options(spec.speculator_options)
+        proof_mode()  # A bad value should not wait for the weights.
+        if spec.num_speculative_tokens is None:
+            spec.num_speculative_tokens = LOOKUP_DEPTH
+        if reason := reason_in_settings(spec):
+            return _hand_over(spec, reason)
+        depth = given.get("depth", spec.num_speculative_tokens)
+        _check(spec, depth)
+
+        overrides = {**given, "depth": depth}
+        if overrides.pop("preset", "full") == "full":
+            preset = replace(FULL, tree_nodes=depth)
+        else:
+            preset = replace(PLAIN, one_state=bool(given.get("tree_nodes")))
+        if not slots.can_keep_one_state(spec.target_model_config, depth):
+            overrides["one_state"] = False
+        options = replace(preset, **overrides)
+        nodes = slots.count_wanted(spec.target_model_config, options)
+        if not is_settled(spec.speculator_options):  # `reserve_slots` may raise it.
+            spec.num_speculative_tokens = min(nodes, depth)
+        spec.speculator_options = asdict(options)
+        SpeculatorConfig.configure(spec)
+        prepare_platform(spec, options, nodes, narrows_crowds=False)
+
+
+def _check(spec: SpeculativeConfig, depth: int) -> None:
+    if not 0 < depth <= MAX_NODES:
+        raise ValueError(f"num_speculative_tokens is {depth}; set it from 1 to {MAX_NODES}.")
+    methods = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
+    for key, wanted in methods.items():
+        if (given := getattr(spec, key)) != wanted:
+            raise ValueError(f"{key} is {given!r}, which needs a draft. Leave it out, or add one.")
+
+
+def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
+    logger.warning(
+        "dflash-plugin hands over to vLLM's ngram, because %s. speculator_options is ignored.",
+        reason,
+    )
+    spec.method = spec.model = "ngram"
+    spec.speculator_options = None
+    spec.prompt_lookup_min = spec.prompt_lookup_max = None
+    NgramSpeculatorConfig.configure(spec)

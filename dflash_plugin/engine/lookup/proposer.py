@@ -1,0 +1,92 @@
+"""Proposes from each request's own text. It has no weights, no cache and no taps."""
+
+import torch
+from typing_extensions import override
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.attention.backend import AttentionMetadata
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.dp_utils import DPSyncState
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.states import RequestState
+
+from dflash_plugin.drafting.texts import Texts
+from dflash_plugin.drafting.trees import TreeBuilder, Trees
+from dflash_plugin.engine import start_up, upstream
+from dflash_plugin.engine.config import is_gpu_path, options_of
+from dflash_plugin.engine.proposing import Proposing
+
+
+class LookupProposer(Proposing, BaseSpeculator):
+    has_draft = False
+    builder: TreeBuilder
+
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
+        self.options = options_of(vllm_config.speculative_config)
+        if is_gpu_path():
+            start_up.check_kernels(vllm_config, None, self.options, device)
+        max_num_reqs = vllm_config.scheduler_config.max_num_seqs
+        temperatures = torch.zeros(max_num_reqs, device=device)
+        self.texts = Texts(req_states.all_token_ids.gpu, req_states.total_len.gpu, temperatures)
+        self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
+        self.builder = TreeBuilder(self.trees, self.texts, self.options, 1, is_lattice=True)
+        self.draft_attn_layer_names = set()
+        self._has_new_requests = True
+        self._is_serving = False  # Until the first real request, all text is synthetic.
+        start_up.announce_lookup(self.options, self.trees.nodes)
+
+    @property
+    def is_on_trial(self) -> bool:
+        return False
+
+    @override
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        """Its few kernels are launched while the target runs."""
+
+    @override
+    def capture(self) -> None:
+        """It has no graphs."""
+
+    @override
+    def reset_state(self) -> None:
+        self.builder.ledger.reset()
+
+    @override
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        if not self._is_serving and not upstream.is_warm_up(new_req_data.req_id):
+            self._is_serving = True
+            self.reset_state()
+        self._has_new_requests = True
+        self.builder.forget_request(req_index)
+
+    @override
+    @torch.inference_mode()
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, AttentionMetadata],
+        slot_mappings: dict[str, torch.Tensor],
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        last_sampled: torch.Tensor,
+        next_prefill_tokens: torch.Tensor,
+        temperature: torch.Tensor,
+        seeds: torch.Tensor,
+        dp_sync_state: DPSyncState | None = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        mm_inputs: tuple[list[torch.Tensor], torch.Tensor] | None = None,
+        is_profile: bool = False,
+        num_speculative_tokens: int | None = None,
+    ) -> torch.Tensor:
+        if dummy_run or num_speculative_tokens == 0:
+            return self.look_up_rows(input_batch, [])
+        if self._has_new_requests:  # vLLM moves this buffer when it adds a request.
+            self.texts.temperatures.copy_(temperature)
+            self._has_new_requests = False
+        shares = self.plan.share_out(input_batch.req_ids, has_lookup=True)
+        return self.look_up_rows(input_batch, [*shares.drafted, *shares.looked_up])

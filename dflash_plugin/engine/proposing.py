@@ -1,0 +1,44 @@
+"""What the runner and the budget need of a proposer, with a draft or without."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from dflash_plugin.drafting.options import Options
+from dflash_plugin.drafting.texts import Texts
+from dflash_plugin.drafting.trees import TreeBuilder, Trees
+from dflash_plugin.engine.step_plan import StepPlan
+
+
+class Proposing(ABC):
+    has_draft: ClassVar[bool]
+    options: Options
+    texts: Texts
+    trees: Trees
+    builder: TreeBuilder | None  # None for plain DFlash.
+    draft_attn_layer_names: set[str]
+    plan = StepPlan()
+
+    @property
+    @abstractmethod
+    def is_on_trial(self) -> bool:
+        """Whether the draft must run, for the alarm to judge it."""
+
+    def follow(self, plan: StepPlan) -> None:
+        """vLLM calls `propose`, so the plan cannot be one of its arguments."""
+        self.plan = plan
+
+    def look_up_rows(self, batch: InputBatch, rows: list[int]) -> torch.Tensor:
+        """The batch's proposals: lookup's for `rows`, and none for the others."""
+        if len(rows) == batch.num_reqs:
+            assert self.builder is not None
+            return self.builder.look_up(batch.idx_mapping)
+        tokens = batch.idx_mapping.new_full((batch.num_reqs, self.trees.nodes), -1)
+        if rows:
+            assert self.builder is not None
+            index = async_tensor_h2d(rows, tokens.device, torch.int64)
+            tokens.index_copy_(0, index, self.builder.look_up(batch.idx_mapping[index]))
+        return tokens

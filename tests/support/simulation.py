@@ -1,0 +1,117 @@
+"""A seeded machine whose costs the budget is not told, and traffic for it."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from dflash_plugin.drafting.budget import Budget, Timing
+from dflash_plugin.drafting.menus import Batch
+from dflash_plugin.drafting.outlook import Proposals
+
+NODES = 31
+LADDER = (0, 1, 3, 7, 15, 31)
+GOOD, USELESS = 0.75, 0.002  # The first node's usual chance.
+_LAG = 2  # The steps by which a GPU's readings trail the host.
+
+
+def dense(rows):
+    """The weights take as long to read as 150 rows take to multiply."""
+    return 0.006 * np.hypot(1, rows / 150)
+
+
+def experts(rows):
+    """Each row reads 8 of 256."""
+    return 0.003 + 0.011 * (1 - (1 - 8 / 256) ** rows) + rows * 1.2e-5
+
+
+def stepped(rows):
+    return 0.004 + 0.003 * np.ceil(rows / 64)
+
+
+def few_free_rows(rows):
+    return 0.012 + 0.0015 * max(rows - 6, 0)
+
+
+class Result(NamedTuple):
+    rate: float  # Tokens per second, at the machine's usual pace.
+    drafted: np.ndarray  # The share of steps in which each request was in the draft pass.
+    widths: np.ndarray  # Their means.
+    estimate: float  # Of the speed-up.
+
+
+class Machine:
+    def __init__(self, by_rows, lags=False, slow_pace=1.0, draft_per_context=1e-5):
+        self.budget = Budget(128, NODES, has_draft=True, has_lookup=False)
+        self._by_rows = by_rows
+        self._lags = lags
+        self._slow_pace = slow_pace
+        self._draft_per_context = draft_per_context
+        self._noise = np.random.default_rng(0)
+        self._is_slow = False
+
+    def _seconds(self, contexts, widths, is_drafted):
+        """Of verifying, and of drafting."""
+        one_row = self._by_rows(1)
+        verify = self._by_rows(len(widths) + widths.sum())
+        verify += one_row * (0.004 * contexts.sum() + 0.0004 * widths @ contexts)
+        if not is_drafted.any():
+            return verify, 0.0
+        draft = 0.12 * one_row * np.hypot(1, is_drafted.sum() / 10)
+        return verify, draft + self._draft_per_context * contexts[is_drafted].sum()
+
+    def _propose(self, first_chances):
+        """Some passages are harder than others."""
+        first = first_chances * self._noise.uniform(0.7, 1.3, len(first_chances))
+        return first[:, None] * (1 + np.arange(NODES)) ** (first[:, None] - 1.6)
+
+    def _clock(self):
+        self._is_slow ^= self._noise.random() < 0.03
+        stall = 20 if self._noise.random() < 0.01 else 1
+        return self._noise.uniform(0.95, 1.05) * stall * (self._slow_pace if self._is_slow else 1)
+
+    def fixed_rate(self, phases, contexts, width):
+        """With width 0, that of plain decoding."""
+        widths, is_drafted = np.full(len(contexts), width), np.full(len(contexts), width > 0)
+        chances = np.repeat(np.ravel(phases), 500)
+        tokens = len(contexts) * (1 + self._propose(chances)[:, :width].sum(1).mean())
+        return tokens / sum(self._seconds(np.array(contexts), widths, is_drafted))
+
+    def serve(self, phases, contexts, steps, lifetime=300):
+        """Each of `phases` is the first node's chance, for all requests or for each."""
+        budget, count, in_flight = self.budget, len(contexts), deque()
+        batch = Batch(
+            req_idx=np.arange(count),
+            contexts=np.array(contexts),
+            limits=np.full(count, NODES),
+            speculates=np.ones(count, dtype=bool),
+            ladder=LADDER if self._lags else None,
+        )
+        probs = np.zeros((count, NODES))
+        tokens = elapsed = clocked = plain = drafted = all_widths = 0
+        for step in range(steps):
+            plan = budget.plan(batch, None if self._lags else Proposals(probs, 0 * probs))
+            budget.commit(plan)
+            for req_idx in range(count):
+                if step == 0 or (step + 37 * req_idx) % lifetime == 0:
+                    budget.add_request(req_idx)
+            accepted = probs[np.arange(NODES) < plan.widths[:, None]].sum()
+            chances = np.broadcast_to(phases[step * len(phases) // steps], count)
+            probs = self._propose(chances) * plan.is_drafted()[:, None]
+            verify, draft = self._seconds(batch.contexts, plan.widths, plan.is_drafted())
+            pace = self._clock()
+            timing = Timing((verify + draft) * pace, draft * pace)
+            in_flight.append((plan, timing, Proposals(probs, 0 * probs), accepted))
+            if len(in_flight) >= (_LAG if self._lags else 1):
+                done, timing, proposals, its_accepted = in_flight.popleft()
+                times = budget.observe(done, timing)
+                if timing.seconds < 10 * (verify + draft):
+                    clocked += timing.seconds
+                    plain += times.step_seconds + its_accepted * times.token_seconds
+                if self._lags:
+                    budget.learn(done, proposals)
+            tokens += count + accepted
+            elapsed += verify + draft
+            drafted += plan.is_drafted()
+            all_widths += plan.widths
+        return Result(tokens / elapsed, drafted / steps, all_widths / steps, plain / clocked)
