@@ -33,7 +33,7 @@ class Row(NamedTuple):
     first_token_ms: float
     per_token_ms: float
     tokens_per_step: float
-    estimated_speed_up: float | None  # By the plugin's budget.
+    estimated_speed_up: float | None = None  # By the plugin's budget.
 
 
 def _hardware() -> dict[str, Any]:
@@ -100,10 +100,10 @@ class Report:
         for key, runs in sorted(groups.items(), key=lambda item: item[0][1:]):
             speeds = [run["tokens_per_second"] for run in runs]
             spread = (max(speeds) - min(speeds)) / 2 if len(runs) > 1 else None
-            means = (statistics.mean(run[name] for run in runs) for name in _FIGURES)
+            means = {name: statistics.mean(run[name] for run in runs) for name in _FIGURES}
             estimates = [run.get("estimated_speed_up") or 0 for run in runs]
             estimate = statistics.mean(estimates) if all(estimates) else None
-            rows.append(Row(*key, spread, *means, estimate))
+            rows.append(Row(*key, spread, **means, estimated_speed_up=estimate))
         return rows
 
     def table(self) -> str:

@@ -77,7 +77,7 @@ class Costs:
         self.most_rows = 0  # In any pass so far.
 
     def of_rows(self, rows: np.ndarray | int) -> np.ndarray:
-        return np.interp(rows, _KNOTS, self._at_knots)
+        return np.asarray(np.interp(rows, _KNOTS, self._at_knots))
 
     def of(self, load: Load) -> float:
         prices = self.prices

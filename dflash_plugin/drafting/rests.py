@@ -11,11 +11,13 @@ _CLEAR_GAIN = 0.5
 _JUDGE_EVERY = 4  # Steps, while the gain is clear.
 _RETRY_SHARE = 0.003  # Of the time, spent on passes that are not expected to pay.
 _LONGEST_REST = 400
+_WAIT_FOR_VERDICT = 3  # Steps after a retry, as a GPU's proposals arrive late.
 _MEMORY = 32  # Requests' steps in the mean payoff.
 _MEMORY_AFTER_REST = 3  # The mean is stale by then.
 
-_OWN_LOSS = -0.5  # One request's payoff is noisier, and its share of the cost less sure.
-_OWN_TRIAL = 8  # Steps.
+_OWN_LOSS = -0.3  # One request's payoff is noisier, and its share of the cost less sure.
+_OWN_TRIAL = 8  # Passes that are judged.
+_OWN_RETRIAL = 2  # The same, after a rest.
 _OWN_REST = 96
 
 
@@ -31,7 +33,11 @@ class BatchRests:
     def wants_draft(self) -> bool:
         """Call once in each step."""
         self._rest -= 1
-        return self._rest < 0
+        if self._rest >= 0:
+            return False
+        if self._payoff < _CLEAR_LOSS:
+            self._rest = _WAIT_FOR_VERDICT
+        return True
 
     def is_due(self) -> bool:
         """Call once for each pass that could be judged."""
@@ -69,5 +75,5 @@ class RequestRests:
         judged = self._judged[req_idx] + 1
         leaves = (surplus < 0) & (judged >= _OWN_TRIAL)
         self._surplus[req_idx] = np.where(leaves, 0, surplus)
-        self._judged[req_idx] = np.where(leaves, 0, judged)
+        self._judged[req_idx] = np.where(leaves, _OWN_TRIAL - _OWN_RETRIAL, judged)
         self._returns_at[req_idx[leaves]] = step + _OWN_REST

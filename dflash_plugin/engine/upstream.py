@@ -61,7 +61,7 @@ def patch_missing_draft(choose: Callable[[SpeculativeConfig], type]) -> None:
 
     def default_model(cls: type, spec: SpeculativeConfig) -> str | None:
         if cls is not DFlashSpeculatorConfig:
-            return super(DFlashSpeculatorConfig, cls).default_model(spec)  # type: ignore[arg-type]
+            return super(DFlashSpeculatorConfig, cls).default_model(spec)
         if spec.num_speculative_tokens is None:
             return None
         return spec.get_subfolder_checkpoint("dflash", required=False) or None

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shlex
 import subprocess
 import sys
 from importlib import metadata
@@ -173,3 +174,34 @@ def test_running_the_kernels():
         text=True,
     )
     assert run.returncode == 0 and "equal their references" in run.stdout
+
+
+def offers(capsys, target):
+    assert main(["doctor", "--json", str(target)]) == 0
+    findings = json.loads(capsys.readouterr().out)["findings"]
+    return [f for f in findings if f["check"] in ("lookup", "published", "distill")]
+
+
+def test_a_target_alone_is_offered_lookup_and_distill_in_commands_that_keep_its_name(
+    capsys, tmp_path
+):
+    (folder := tmp_path / "my 'own' $model").mkdir()
+    written(folder / "config.json", SMOL)
+    lookup, distill = offers(capsys, folder)
+    *_, model, flag, speculative = shlex.split(lookup["fix"])
+    assert (model, flag) == (str(folder), "--speculative-config")
+    assert "model" not in json.loads(speculative)
+    assert str(folder) in shlex.split(distill["fix"]) and "no published" in distill["message"]
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen3-8B", "qwen3-8b-FP8", "models--Qwen--Qwen3-8B/snapshots/0a1b"]
+)
+def test_a_target_alone_is_offered_its_published_draft(name, capsys, tmp_path):
+    (folder := tmp_path / name).mkdir(parents=True)
+    _, published, _ = offers(capsys, written(folder / "config.json", SMOL))
+    assert json.loads(shlex.split(published["fix"])[-1])["model"] == "z-lab/Qwen3-8B-DFlash-b16"
+
+
+def test_a_target_that_cannot_be_read_is_offered_nothing(capsys, tmp_path):
+    assert levels(examine(capsys, tmp_path)) == {"target": "error"}

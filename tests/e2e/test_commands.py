@@ -85,6 +85,22 @@ def test_an_interrupted_bench_keeps_its_finished_rows(deployment, tmp_path):
     assert "| 1 | 0 | plugin |" in output and (tmp_path / "bench.png").exists()
 
 
+def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
+    target, _, *flags = deployment
+    flags += ["--skip", "plain", "ngram", "--result-dir", str(tmp_path), "--repeats", "1"]
+    assert main(["bench", target, *flags, "--output-len", "150", "--top-p", "0.9"]) == 0
+    (run,) = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert run["system"] == "plugin" and "model" not in run["speculative_config"]
+    assert run["tokens_per_step"] > 1.2 and run["top_p"] == 0.9
+    assert f"| {run['estimated_speed_up']:.2f}x |" in (tmp_path / "bench.md").read_text()
+
+
+def test_check_with_no_draft(deployment, capsys):
+    target, _, *flags = deployment
+    assert main(["check", target, *flags]) == 0
+    assert "FAULT" not in (output := capsys.readouterr().out) and "identical" in output
+
+
 def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):
     fault = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 5}
     assert main(["check", *deployment, "--speculative-config", json.dumps(fault)]) == 1

@@ -13,8 +13,10 @@ from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.server import StepCounter
 from tests.support.answers import count_branches
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
+from tests.support.graph_ranks import graph_environment
 from tests.support.oracles import AuthorsOracle, assert_greedy
 from tests.support.pairs import tiny_pair
+from tests.support.rehearsal import HOST_TENSORS
 from tests.support.serving import complete, serve, together
 from tests.support.tiny_models import DEPTH, VOCAB, prompts
 
@@ -156,6 +158,51 @@ def test_two_data_ranks(flags, options, tmp_path):
     )
     if options == PLAIN:
         assert_authors_proposals(pair, first + second)
+
+
+def assert_budgeted_on_graphs(steps):
+    """Each of `steps` holds every rank's record of it."""
+    decoding = [step for step in steps if not any(rank["prefills"] for rank in step)]
+    widths = set()
+    for step in decoding:
+        (rows,) = {rows for rank in step for rows in rank["rows"]}
+        widths.add(rows - 1)
+        assert all(rank["on_graph"] for rank in step)
+    assert len(widths) >= 3
+    for step in steps:
+        assert all(set(rank["waits"]) <= HOST_TENSORS for rank in step)
+
+
+def test_the_gpus_budget_on_two_tensor_ranks_with_skewed_timings(tmp_path):
+    pair, options = tiny_pair("dense"), TREES | {"budget": "auto"}
+    flags, environment = ("-tp", "2", "--max-num-seqs", "4"), graph_environment(tmp_path)
+    with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
+        counter = StepCounter(server)
+        outputs = together(*(partial(complete, server, prompt, 100) for prompt in PROMPTS))
+        for output in (*outputs, complete(server, PROMPTS[0], 100)):
+            assert_greedy(pair.target, output)
+        assert counter.tokens_per_step() > 2 and counter.estimated_speed_up() > 1.5
+    first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "0-1")
+    assert [step["rows"] for step in first] == [step["rows"] for step in second]
+    assert_budgeted_on_graphs(list(zip(first, second, strict=True)))
+
+
+def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
+    pair, options = tiny_pair("moe"), TREES | {"budget": "auto"}
+    flags = (*DP, "--enable-expert-parallel", "--max-num-seqs", "4")
+    environment = graph_environment(tmp_path)
+    with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
+        run_uneven_loads(server, pair)
+        assert_greedy(pair.target, on_rank(server, 1, PROMPTS[2], 200))
+        assert_greedy(pair.target, on_rank(server, 0, PROMPTS[2], 60))
+        assert server.metrics("dflash:rested_steps_total")[0] > 10
+    steps = list(zip(steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0"), strict=False))
+    steps = [step for step in steps if not all(rank["idle"] for rank in step)]
+    assert_budgeted_on_graphs(steps)
+    assert all(first["drafts"] == second["drafts"] for first, second in steps)
+    # An idle rank follows the busy one, whatever its own clock would choose.
+    assert any(first["idle"] and not first["drafts"] for first, _ in steps)
+    assert any(second["idle"] and second["drafts"] and second["rows"][0] > 4 for _, second in steps)
 
 
 def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():

@@ -98,8 +98,8 @@ def test_the_whole_block_lies_in_reserved_pages(case):
         watch_draft_writes(e)
         layout, fill = e.runner.speculator.layout, e.runner.speculator.layout.fill
 
-        def checked_fill(batch, requests, *args):
-            fill(batch, requests, *args)
+        def checked_fill(members, requests, *args):
+            fill(members, requests, *args)
             slots = next(iter(layout.slot_mappings(requests).values())).view(requests, -1)
             assert (slots[e.runner.speculator.block.drafting[:requests] >= 0] >= PAGE).all()
 

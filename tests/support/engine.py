@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from prometheus_client import REGISTRY
 
 from tests.support.tiny_models import DEPTH, MAX_LENGTH
 
@@ -22,6 +23,11 @@ TINY = dict(
 def dflash(draft, options=PLAIN, depth=DEPTH, **more):
     config = {"method": "dflash", "model": str(draft), "num_speculative_tokens": depth}
     return config | ({} if options is None else {"speculator_options": options}) | more
+
+
+def no_draft(depth=7, **options):
+    options = {"lookup": True, **options}
+    return {"method": "dflash", "num_speculative_tokens": depth, "speculator_options": options}
 
 
 def greedy(tokens=40, **more):
@@ -71,6 +77,11 @@ def keep_the_drafts_probabilities(monkeypatch):
     monkeypatch.setattr("dflash_plugin.drafting.trees.settle_bets", lambda *_: None)
 
 
+def _read_counters():
+    samples = (sample for family in REGISTRY.collect() for sample in family.samples)
+    return {(each.name, tuple(each.labels.items())): each.value for each in samples}
+
+
 class Engine:
     def __init__(self, llm, log):
         self.llm, self.log = llm, log
@@ -78,6 +89,7 @@ class Engine:
         self.runner = self.core.model_executor.driver_worker.worker.model_runner
         self._proposals, self._steps = defaultdict(dict), defaultdict(list)
         self._trees = defaultdict(dict)
+        self._counted_before = _read_counters()
         if self.runner.speculator is not None:
             self._propose, self.runner.speculator.propose = (
                 self.runner.speculator.propose,
@@ -135,6 +147,14 @@ class Engine:
 
     def metric(self, name):
         return sum(m.value for m in self.llm.get_metrics() if m.name == f"vllm:{name}")
+
+    def own_metric(self, name, **labels):
+        """A `dflash:` counter, since this engine started. They last as long as the process."""
+        return sum(
+            value - self._counted_before.get(key, 0)
+            for key, value in _read_counters().items()
+            if key[0] == f"dflash:{name}_total" and labels.items() <= dict(key[1]).items()
+        )
 
     def said(self, text):
         return [line for line in self.log if text in line]

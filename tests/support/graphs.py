@@ -15,9 +15,11 @@ from dflash_plugin.cpu import tape
 
 class Graph(tape.Tape):
     replays = 0
+    all_replays = 0  # Of every graph in this process.
 
     def replay(self):
         self.replays += 1
+        Graph.all_replays += 1
         super().replay()
 
 
@@ -79,3 +81,20 @@ def use_graph_stand_in(monkeypatch):
     monkeypatch.setattr(cudagraph_utils, "capture_pool", lambda *_: nullcontext())
     monkeypatch.setattr(cudagraph_utils, "current_stream", lambda: None)
     monkeypatch.setattr("vllm.v1.worker.gpu.model_runner.lock_workspace", lambda: None)
+
+
+def count_steps_off_graphs(e):
+    """A list that gains each step's rows by request, if it has no prompt and replays no graph."""
+    runner, missed = e.runner, []
+    execute = runner.execute_model
+
+    def watched(*args, **kwargs):
+        before = Graph.all_replays
+        output = execute(*args, **kwargs)
+        state = runner.execute_model_state
+        if state and not state.input_batch.has_prefill and Graph.all_replays == before:
+            missed.append(state.input_batch.num_scheduled_tokens.tolist())
+        return output
+
+    runner.execute_model = watched
+    return missed

@@ -13,6 +13,13 @@ from dflash_plugin.cpu import tape
 
 _HOST_READS = {"tolist", "item", "numpy", "cpu", "nonzero"}
 _HOST_READS |= {"__int__", "__bool__", "__float__", "__index__"}
+# On the CPU every tensor is the host's. These functions read ones that are so on a GPU as well.
+HOST_TENSORS = {
+    "BlockLayout._build",
+    "AcceptanceAlarm.poll",
+    "start_copy",
+    "agree_across_data_ranks",
+}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 

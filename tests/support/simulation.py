@@ -33,6 +33,18 @@ def few_free_rows(rows):
     return 0.012 + 0.0015 * max(rows - 6, 0)
 
 
+def cheap_draft(one_row, contexts):
+    return 0.12 * one_row * np.hypot(1, len(contexts) / 10) + 1e-5 * contexts.sum()
+
+
+def draft_bound_by_compute(one_row, contexts):
+    return 0.001 + 0.0008 * len(contexts)
+
+
+def draft_with_dear_attention(one_row, contexts):
+    return cheap_draft(one_row, contexts) + 1e-4 * contexts.sum()
+
+
 class Result(NamedTuple):
     rate: float  # Tokens per second, at the machine's usual pace.
     drafted: np.ndarray  # The share of steps in which each request was in the draft pass.
@@ -41,12 +53,12 @@ class Result(NamedTuple):
 
 
 class Machine:
-    def __init__(self, by_rows, lags=False, slow_pace=1.0, draft_per_context=1e-5):
+    def __init__(self, by_rows, lags=False, slow_pace=1.0, draft=cheap_draft):
         self.budget = Budget(128, NODES, has_draft=True, has_lookup=False)
         self._by_rows = by_rows
         self._lags = lags
         self._slow_pace = slow_pace
-        self._draft_per_context = draft_per_context
+        self._draft = draft
         self._noise = np.random.default_rng(0)
         self._is_slow = False
 
@@ -57,8 +69,7 @@ class Machine:
         verify += one_row * (0.004 * contexts.sum() + 0.0004 * widths @ contexts)
         if not is_drafted.any():
             return verify, 0.0
-        draft = 0.12 * one_row * np.hypot(1, is_drafted.sum() / 10)
-        return verify, draft + self._draft_per_context * contexts[is_drafted].sum()
+        return verify, self._draft(one_row, contexts[is_drafted])
 
     def _propose(self, first_chances):
         """Some passages are harder than others."""

@@ -1,0 +1,30 @@
+"""Timings that a test chooses. A tiny model's real ones are all overhead and noise."""
+
+from dataclasses import dataclass
+
+from dflash_plugin.drafting.budget import Timing
+from dflash_plugin.engine.budget.meters import Meter
+
+
+@dataclass
+class Prices:
+    """As shares of a step of one row."""
+
+    free_rows: int
+    row: float
+    draft: float
+
+
+def price_steps(monkeypatch, **given):
+    """Each timing still arrives when the meter has it. Change the result to change the machine."""
+    prices, timings = Prices(**given), Meter.timings
+
+    def priced(meter):
+        for plan, real in timings(meter):
+            rows = plan.batch.load(plan.widths).rows if len(plan.widths) else 0
+            verify = 1 + prices.row * max(rows - prices.free_rows, 0)
+            draft = prices.draft if real.draft_seconds else 0
+            yield plan, Timing((verify + draft) / 100, draft / 100)
+
+    monkeypatch.setattr(Meter, "timings", priced)
+    return prices

@@ -1,0 +1,105 @@
+"""A vLLM plugin that puts every rank of a server on the graph stand-in, each with its own clock."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from dflash_plugin.cpu import tape
+from tests.support.graphs import Graph, use_graph_stand_in
+from tests.support.rehearsal import HostWaits
+from tests.support.serving import ROOT
+
+
+def graph_environment(folder):
+    """For `serve`. Each rank writes its steps to a file in `folder`."""
+    (metadata := folder / "graph_ranks-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: graph_ranks\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[vllm.general_plugins]\ngraph_ranks = {__name__}:install\n"
+    )
+    return {
+        "PYTHONPATH": f"{ROOT}:{folder}",
+        "PROBE_FOLDER": str(folder),
+        "DFLASH_PLUGIN_CPU_PATH": "gpu",
+    }
+
+
+def _on_tapes(collective):
+    """A tape would start gloo's work, and not wait for it."""
+
+    def recorded(communicator, tensor, *args):
+        if not tape.is_recording():
+            return collective(communicator, tensor, *args)
+        with tape.paused():
+            result = collective(communicator, tensor.clone(), *args)
+        tape.launch(lambda: result.copy_(collective(communicator, tensor.clone(), *args)), ())
+        return result
+
+    return recorded
+
+
+def _record_steps(monkeypatch):
+    from dflash_plugin.engine.runner import TreeRunner
+    from tests.support.clocks import price_steps
+
+    prices = price_steps(monkeypatch, free_rows=16, row=0.5, draft=0.1)
+    execute, sample = TreeRunner.execute_model, TreeRunner.sample_tokens
+
+    def write(runner, record):
+        parallel = runner.parallel_config
+        name = f"{parallel.data_parallel_index}-{parallel.rank % parallel.tensor_parallel_size}"
+        if name != "0-0":  # Left to itself, this rank would verify nothing and never draft.
+            prices.free_rows = 1
+            prices.row = 3
+            prices.draft = 20
+        with (Path(os.environ["PROBE_FOLDER"]) / name).open("a") as file:
+            print(json.dumps(record), file=file)
+
+    def recorded_execute(runner, *args, **kwargs):
+        before = Graph.all_replays
+        with HostWaits() as waits:
+            output = execute(runner, *args, **kwargs)
+        if (
+            runner.execute_model_state
+            and runner.cudagraph_manager
+            and runner.cudagraph_manager.graphs
+        ):
+            batch = runner.execute_model_state.input_batch
+            record = {
+                "idle": kwargs.get("dummy_run", False),
+                "prefills": bool(batch.has_prefill),
+                "rows": batch.num_scheduled_tokens.tolist(),
+                "on_graph": Graph.all_replays > before,
+                "drafts": runner.speculator.plan.runs_draft,
+                "waits": sorted(waits.functions | later_waits),
+            }
+            write(runner, record)
+        return output
+
+    later_waits = set()
+
+    def recorded_sample(runner, *args):
+        with HostWaits() as waits:
+            output = sample(runner, *args)
+        if runner.cudagraph_manager.graphs:
+            later_waits.update(waits.functions)
+        return output
+
+    monkeypatch.setattr(TreeRunner, "execute_model", recorded_execute)
+    monkeypatch.setattr(TreeRunner, "sample_tokens", recorded_sample)
+
+
+@cache
+def install():
+    monkeypatch = pytest.MonkeyPatch()
+    use_graph_stand_in(monkeypatch)
+    monkeypatch.setattr("dflash_kernels.checks.replace_faulty", lambda *_: {})
+
+    from dflash_plugin.cpu.communicator import GlooCommunicator
+
+    for name in ("all_reduce", "all_gather"):
+        monkeypatch.setattr(GlooCommunicator, name, _on_tapes(getattr(GlooCommunicator, name)))
+    _record_steps(monkeypatch)
