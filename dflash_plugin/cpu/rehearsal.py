@@ -4,6 +4,7 @@ from dflash_plugin.cpu.worker import CpuWorker  # Its stand-ins for streams must
 
 # isort: split
 import torch
+from vllm.model_executor.warmup import kernel_warmup
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -45,4 +46,5 @@ class RehearsalWorker(CpuWorker, TreeWorker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # Triton's interpreter cannot compile kernels ahead. The warm-up's requests still run.
         self.model_runner.jit_warmup_registry.warmup = lambda: None
+        kernel_warmup.qwen_triton_warmup = lambda *_: None  # Its kernels insist on a GPU.
         return TreeWorker.compile_or_warm_up_model(self)

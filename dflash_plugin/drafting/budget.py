@@ -19,7 +19,7 @@ from dflash_plugin.drafting.outlook import Outlook, Proposals
 from dflash_plugin.drafting.probes import Probes
 from dflash_plugin.drafting.rests import BatchRests, RequestRests
 
-_LEAST_PASSES = 2  # That the draft is judged by. A first run says little.
+_LEAST_PASSES = 8  # Before the draft is judged. Until then, the cost of rows is a guess.
 _FEW_ROWS = 8
 
 

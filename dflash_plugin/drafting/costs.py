@@ -94,8 +94,9 @@ class Costs:
         self._latest.append((load, seconds))
         self._unfitted.append((seconds, *load))
         self.observations += 1
+        is_new = self.observations <= _FIRST_PASSES or load.rows > self.most_rows
         self.most_rows = max(self.most_rows, load.rows)
-        if self.observations <= _FIRST_PASSES or len(self._unfitted) > _REFIT_PASSES:
+        if is_new or len(self._unfitted) > _REFIT_PASSES:
             self._fit()
 
     def _fit(self) -> None:

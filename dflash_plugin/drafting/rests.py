@@ -8,6 +8,7 @@ import numpy as np
 
 _CLEAR_LOSS = -0.15  # A rest on every dip of a noisy mean would lose more than it saved.
 _CLEAR_GAIN = 0.5
+_MOST_PAYOFF = 2.0  # A higher mean would be slow to notice that the draft has stopped paying.
 _JUDGE_EVERY = 4  # Steps, while the gain is clear.
 _RETRY_SHARE = 0.003  # Of the time, spent on passes that are not expected to pay.
 _LONGEST_REST = 400
@@ -49,6 +50,7 @@ class BatchRests:
         was_resting = self._payoff < _CLEAR_LOSS
         memory = _MEMORY_AFTER_REST if was_resting else min(self._judged, _MEMORY)
         self._payoff += requests / (requests + memory) * (payoff - self._payoff)
+        self._payoff = min(self._payoff, _MOST_PAYOFF)
         self._judged += requests
         self._rest = 0
         if self._payoff < _CLEAR_LOSS:

@@ -39,6 +39,8 @@ def split_groups(
     So the target's groups are cut down towards the draft's. The draft's own stays whole.
     """
     drafts = [g for g in groups if any(layers[name].is_draft for name in g.layer_names)]
+    if not drafts:
+        return groups
     least = max(len(group.layer_names) for group in drafts)
     size = max(len(group.layer_names) for group in groups)
     size //= max(n for n in range(1, _MAX_SPLIT + 1) if size % n == 0 and size // n >= least)

@@ -62,12 +62,12 @@ class Counts:
     chain_requests: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class ReportedOutput(ModelRunnerOutput):
     dflash: StepReport | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False, eq=False)
 class CountedStats(SchedulerStats):
     dflash: Counts | None = None
 

@@ -74,7 +74,7 @@ def test_a_load_that_returns_is_not_learnt_again():
 
 
 def test_a_prompt_in_the_step_does_not_make_nodes_look_cheap():
-    machine, contexts = cpu_like(), np.full(8, 0.2)
+    machine, contexts = Machine(simulation.few_free_rows), np.full(8, 0.2)
     machine.serve([0.95], contexts, 400)
     probs = np.tile(0.95 * 0.9 ** np.arange(NODES), (8, 1))
 

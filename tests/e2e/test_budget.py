@@ -41,11 +41,12 @@ def test_it_moves_between_graphs_as_rows_get_dear_and_rests_the_draft(family, mo
         assert usual_width(e, alone) >= 7 and e.tokens_per_step(alone) > 2.5
         crowd = e.generate(prompts(7, 14, 30, 11), greedy(120))
         assert usual_width(e, crowd) in (1, 3)
-        assert e.own_metric("rested_steps") == 0
+        rests = e.own_metric("rested_steps")  # Lookup alone is at times as good.
+        assert rests < e.own_metric("steps") / 5
 
         prices.draft = 8
         rested = e.generate(prompts(8, 15, 31, 12), greedy(200))
-        assert e.own_metric("rested_steps") > 20
+        assert e.own_metric("rested_steps") - rests > len(e.widths(rested[0])) / 3
         assert not off_graphs
     for output in (*alone, *crowd, *rested):
         assert_greedy(pair.text_model, output)
@@ -81,9 +82,9 @@ def test_opted_out_requests_keep_the_batch_on_graphs(options):
         off_graphs = count_steps_off_graphs(e)
         outputs = e.generate(prompts(7, 14, 30), [greedy(90), greedy(20, **OPTED_OUT), greedy(90)])
         assert e.tokens_per_step(outputs[1:2]) == 1 and e.tokens_per_step(outputs[::2]) > 1.5
-        assert not off_graphs
         (alone,) = e.generate(prompts(9), greedy(20, **OPTED_OUT))
-        assert set(e.widths(alone)) == {0}
+        assert options == PLAIN or set(e.widths(alone)) == {0}  # Plain DFlash has one width.
+        assert not off_graphs
     for output in (*outputs, alone):
         assert_greedy(pair.target, output)
 
@@ -111,7 +112,8 @@ def test_the_gpus_kernels_go_on_with_lookup_while_the_draft_rests(monkeypatch):
     pair = tiny_pair("dense")
     price_steps(monkeypatch, free_rows=8, row=0.5, draft=50)
     with engine(pair.target, dflash(pair.draft, AUTO | {"tree_nodes": 3}, depth=3)) as e:
-        e.generate(prompts(9), greedy(240))  # The alarm must have judged the draft.
+        for prompt in prompts(9, 10, 11):  # The alarm must have judged the draft.
+            e.generate([prompt], greedy(240))
         for op in (lookup, weigh_rivals, build_tree, walk_tree):
             monkeypatch.setattr(op, "implementation", op.triton)
         rested, copied = e.own_metric("rested_steps"), e.own_metric("accepted_lookup_tokens")

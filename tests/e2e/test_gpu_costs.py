@@ -21,7 +21,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_neither_an_arrival_nor_a_step_waits_for_the_device(case, monkeypatch):
-    """On the CPU all tensors are the host's, so this lists the two that are so on a GPU as well."""
+    """On the CPU all tensors are the host's, so this lists those that are so on a GPU as well."""
     rehearse_gpu(monkeypatch)
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, CASES[case]), enforce_eager=True) as e:
@@ -29,7 +29,8 @@ def test_neither_an_arrival_nor_a_step_waits_for_the_device(case, monkeypatch):
         with HostWaits() as waits:
             e.generate(prompts(7, 14, 60), [greedy(10), greedy(10, presence_penalty=1), greedy(4)])
     # The CPU's shortlist is not the GPU's, which the next test runs.
-    assert waits.functions == {"BlockLayout._build", "AcceptanceAlarm.poll"}
+    late_copies = {"start_copy"} if case == "full" else set()
+    assert waits.functions == {"BlockLayout._build", "AcceptanceAlarm.poll"} | late_copies
 
 
 def test_the_gpus_shortlist_does_not_wait_for_the_device():
@@ -60,8 +61,8 @@ def test_plain_dflash_makes_few_launches_outside_its_graphs(case, monkeypatch):
         assert not e.runner.speculator.alarm.has_judged  # It still watches.
         with (launches := Launches()).counting(monkeypatch):
             e.llm.llm_engine.step()
-    # The clamp; the walk; the context's and the block's inputs; the taps; the alarm's counts.
-    assert launches.names == ["clamp_", "kernel", "kernel", "kernel", "cat", "copy_"]
+    # The clamp; the walk; the context's inputs; the taps; the block's inputs; the alarm's counts.
+    assert launches.names == ["clamp_", "kernel", "kernel", "cat", "kernel", "copy_"]
 
 
 def test_a_prompt_costs_no_tree_launch_and_a_tree_beside_it_is_attended_once(monkeypatch):

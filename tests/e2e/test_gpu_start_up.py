@@ -213,7 +213,7 @@ def test_the_budget_needs_no_more_than_a_fixed_width_does(gpu, monkeypatch, argu
 
     from dflash_plugin.cpu.attention import PagedBuilder
 
-    if "enforce_eager" not in arguments:
+    if not arguments:  # The stand-in cannot replay vLLM's LoRA layers for the CPU.
         use_graph_stand_in(monkeypatch)
     # As FlashAttention 2 and Hopper's MLA kernels are.
     monkeypatch.setattr(PagedBuilder, "_cudagraph_support", AttentionCGSupport.UNIFORM_BATCH)

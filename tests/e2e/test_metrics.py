@@ -31,7 +31,9 @@ def test_accepted_tokens_are_credited_to_their_source(source):
         copied = e.own_metric("accepted_lookup_tokens")
         assert drafted + copied == count_accepted(e, outputs)
         assert (drafted > 0, copied > 0) == (source != "lookup", source != "draft")
-        assert e.own_metric("verified_rows") == sum(sum(e.widths(output)) for output in outputs)
+        # The step that asynchronous scheduling runs after the last may not have been read.
+        unread = sum(sum(e.widths(output)) for output in outputs) - e.own_metric("verified_rows")
+        assert unread in (0, e.runner.speculator.trees.nodes)
         on_chains = len(PROMPTS) if source == "draft" else 0
         assert e.own_metric("chain_requests", reason="options") == on_chains
         assert e.own_metric("chain_requests") == on_chains

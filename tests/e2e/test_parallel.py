@@ -193,7 +193,8 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
     environment = graph_environment(tmp_path)
     with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
         run_uneven_loads(server, pair)
-        assert_greedy(pair.target, on_rank(server, 1, PROMPTS[2], 200))
+        for prompt in PROMPTS:  # The draft cannot rest until the alarm has judged it.
+            assert_greedy(pair.target, on_rank(server, 1, prompt, 200))
         assert_greedy(pair.target, on_rank(server, 0, PROMPTS[2], 60))
         assert server.metrics("dflash:rested_steps_total")[0] > 10
     steps = list(zip(steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0"), strict=False))

@@ -98,8 +98,16 @@ def install():
     use_graph_stand_in(monkeypatch)
     monkeypatch.setattr("dflash_kernels.checks.replace_faulty", lambda *_: {})
 
+    from vllm import forward_context
+
     from dflash_plugin.cpu.communicator import GlooCommunicator
 
+    # The ranks' sizes are in the host's memory on a GPU too, and a graph bakes them in.
+    for owner, name in (
+        (forward_context.DPMetadata, "make"),
+        (forward_context, "_compute_sp_num_tokens"),
+    ):
+        monkeypatch.setattr(owner, name, tape.paused()(getattr(owner, name)))
     for name in ("all_reduce", "all_gather"):
         monkeypatch.setattr(GlooCommunicator, name, _on_tapes(getattr(GlooCommunicator, name)))
     _record_steps(monkeypatch)

@@ -31,9 +31,11 @@ def _capturing(graph, *_, **__):
 
 def use_graph_stand_in(monkeypatch):
     """Engines started after this capture the target and the draft as they would on a GPU."""
+    import torch._inductor.decomposition  # It reads every operator, and we replace one.
     import vllm.v1.worker.cpu.shm  # noqa: F401
     from triton.runtime.interpreter import InterpretedFunction
     from vllm.config import CUDAGraphMode
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.v1.worker.gpu import cudagraph_utils
 
     from dflash_plugin.cpu.experts import PackedExperts
@@ -42,6 +44,7 @@ def use_graph_stand_in(monkeypatch):
     from dflash_plugin.cpu.worker import CpuWorker
 
     launch, update_config = InterpretedFunction.run, PortableCpuPlatform.check_and_update_config
+    set_defaults = PortableCpuPlatform.apply_config_platform_defaults
     run_experts = PackedExperts.__call__
     warm_up = CpuWorker.compile_or_warm_up_model
 
@@ -52,10 +55,14 @@ def use_graph_stand_in(monkeypatch):
         """A GPU's routing reads nothing on the host."""
         tape.launch(partial(run_experts, experts, **arguments), list(arguments.values()))
 
+    def ask_for_graphs(config):
+        set_defaults(config)
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        config.compilation_config.decode_cudagraph_capture_request_sizes = [1, 4]
+
     def with_graphs(config):
         update_config(config)
         config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-        config.compilation_config.decode_cudagraph_capture_request_sizes = [1, 4]
 
     def warm_up_and_capture(worker):
         times = warm_up(worker)
@@ -63,10 +70,14 @@ def use_graph_stand_in(monkeypatch):
         return times
 
     # A graph sees the kernels inside an operator, and a tape does not.
-    monkeypatch.setattr(torch.ops.vllm, "cpu_gdn_attention_core", dispatch, raising=False)
+    gdn_attention.register_cpu_gdn_attention_ops()
+    monkeypatch.setattr(torch.ops.vllm, "cpu_gdn_attention_core", dispatch)
     monkeypatch.setattr(PackedExperts, "__call__", recorded_experts)
     monkeypatch.setattr(InterpretedFunction, "run", recorded_launch)
     monkeypatch.setattr(PortableCpuPlatform, "check_and_update_config", staticmethod(with_graphs))
+    monkeypatch.setattr(
+        PortableCpuPlatform, "apply_config_platform_defaults", staticmethod(ask_for_graphs)
+    )
     monkeypatch.setattr(
         PortableCpuPlatform, "support_static_graph_mode", staticmethod(lambda: True)
     )

@@ -122,10 +122,12 @@ class Planner:
         runs_draft = decision.runs_draft and is_needed
         if not is_needed or not (runs_draft or self._proposer.options.lookup):
             step.skip_drafts = True  # Data-parallel ranks skip only if all of them want to.
-        report.has_rested = self._proposer.has_draft and is_needed and not decision.runs_draft
+        resting = frozenset(decoding[place] for place in decision.resting)
+        if self._proposer.has_draft and is_needed:
+            report.has_rested = not runs_draft or counts.keys() <= resting | opted_out
         return step, StepPlan(
             runs_draft=runs_draft,
-            resting=frozenset(decoding[place] for place in decision.resting),
+            resting=resting,
             opted_out=opted_out,
             draft_timer=self._steering.meter.timing_draft() if self._steering else nullcontext(),
         )
