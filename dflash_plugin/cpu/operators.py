@@ -37,6 +37,11 @@ def supply_extension() -> None:
         )
 
 
+def hide_amx() -> None:
+    """On a processor that has it, vLLM would pack weights for kernels that the wheel lacks."""
+    torch.cpu._is_amx_tile_supported = lambda: False
+
+
 def supply_device_functions() -> None:
     """Triton's interpreter lacks libdevice, whose log1p vLLM needs to verify sampled drafts."""
     from vllm.triton_utils import tl, tldevice

@@ -64,3 +64,10 @@ def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
         assert not e.said("which is slower")  # No tape was given up.
         assert max(e.widths(outputs[0])) == TREES["tree_nodes"]
         assert not e.said("verifies chains, not trees")
+
+
+def test_a_bfloat16_model_loads_on_a_processor_with_amx(monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: True)
+    pair = tiny_pair("dense")
+    with engine(pair.target, dflash(pair.draft), dtype="bfloat16") as e:
+        assert e.tokens_per_step(e.generate(prompts(9), greedy(30))) > 2

@@ -31,7 +31,7 @@ def _capturing(graph, *_, **__):
 
 def use_graph_stand_in(monkeypatch):
     """Engines started after this capture the target and the draft as they would on a GPU."""
-    import torch._inductor.decomposition  # It reads every operator, and we replace one.
+    import vllm.compilation.backends  # Inductor reads every operator, and we replace one.
     import vllm.v1.worker.cpu.shm  # noqa: F401
     from triton.runtime.interpreter import InterpretedFunction
     from vllm.config import CUDAGraphMode
