@@ -48,7 +48,7 @@ class PlainTime(NamedTuple):
 
 
 def _draft_load(contexts: np.ndarray) -> Load:
-    return Load(len(contexts), float(contexts.sum()), rows=len(contexts))
+    return Load(len(contexts), sum(contexts.tolist()), rows=len(contexts))
 
 
 class FixedBudget:
@@ -140,10 +140,10 @@ class Budget(FixedBudget):
 
     def plan(self, batch: Batch, proposals: Proposals | None) -> Plan:
         step, size = self._step + 1, max(len(batch.req_idx), 1).bit_length()
-        widths = np.zeros(0, dtype=np.int64)
-        if len(batch.req_idx):
+        widths = np.zeros(len(batch.req_idx), dtype=np.int64)
+        is_drafted = self._holds_draft[batch.req_idx]
+        if len(widths) and (self._has_lookup or any(is_drafted.tolist())):
             menu = make_menu(self._expect(batch, proposals), batch, self._costs)
-            is_drafted = self._holds_draft[batch.req_idx]
             rates = menu.rates(self._draft_cost(batch.contexts[is_drafted]))
             rates = rates[: self._count_in_reach(menu)]
             if batch.prompt_rows:
@@ -223,5 +223,5 @@ class Budget(FixedBudget):
     def _own_draft_costs(self, contexts: np.ndarray) -> np.ndarray:
         """What the pass would save without each of its requests."""
         costs, count = self._draft_costs, len(contexts)
-        for_row = float(costs.of_rows(count) - costs.of_rows(count - 1))
+        for_row = costs.of_rows(count) - costs.of_rows(count - 1)
         return (costs.prices.request + for_row + costs.prices.context * contexts) * costs.pace()

@@ -5,6 +5,7 @@ from the one before it far more than how long it took. Costs are right in propor
 `pace` turns them into seconds.
 """
 
+from bisect import bisect_right
 from collections import deque
 from statistics import median
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _KNOTS = np.array(
     [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1 << 20]
 )
 _SPANS = np.diff(_KNOTS)
+_STARTS = _KNOTS[:-1].tolist()
 _DECAY = 0.999
 _LEVEL_WEIGHT = 0.05  # Of a pass's own time, beside its ratio to the last one's.
 _SMOOTHING = 0.05  # Of the belief that a row costs as much as the rows before it.
@@ -70,21 +72,30 @@ class Costs:
         self._moments = np.zeros(size)
         self._weights = np.zeros(size)
         self._at_knots = np.zeros(len(_KNOTS))
+        self._lines = [(0.0, 0.0)] * len(_SPANS)  # Each span's cost at its start, and its slope.
         self._latest: deque[tuple[Load, float]] = deque(maxlen=3)
         self._unfitted: list[tuple[float, ...]] = []  # After the last pass that was fitted.
         self.prices = _Prices()
         self.observations = 0
         self.most_rows = 0  # In any pass so far.
 
-    def of_rows(self, rows: np.ndarray | int) -> np.ndarray:
-        return np.asarray(np.interp(rows, _KNOTS, self._at_knots))
+    def of_each(self, rows: np.ndarray) -> np.ndarray:
+        return np.interp(rows, _KNOTS, self._at_knots)
+
+    def of_rows(self, rows: int) -> float:
+        """Several are needed in every step, and numpy is slow for one number."""
+        if rows < 1:
+            return 0.0
+        span = bisect_right(_STARTS, rows) - 1
+        at_start, slope = self._lines[span]
+        return at_start + slope * (rows - _STARTS[span])
 
     def of(self, load: Load) -> float:
         prices = self.prices
         cost = prices.start + prices.request * load.requests + prices.context * load.context
         if load.has_nodes:
             cost += prices.has_nodes + prices.attended * load.attended
-        return max(cost + float(self.of_rows(load.rows)), 1e-9)
+        return max(cost + self.of_rows(load.rows), 1e-9)
 
     def pace(self) -> float:
         """Seconds for each unit of cost, at present. A pass must have been observed."""
@@ -117,7 +128,9 @@ class Costs:
         bends = self._bends(shortest=passes[:, 0].min())
         self._weights = _solve_nonnegative(self._gram + _SMOOTHING * bends.T @ bends, self._moments)
         self.prices = _Prices(*self._weights[:_NUM_PRICES].tolist())
-        self._at_knots[1:] = np.cumsum(self._weights[_NUM_PRICES:] * _SPANS)
+        slopes = self._weights[_NUM_PRICES:]
+        self._at_knots[1:] = np.cumsum(slopes * _SPANS)
+        self._lines = list(zip(self._at_knots[:-1].tolist(), slopes.tolist(), strict=True))
 
     def _bends(self, shortest: float) -> np.ndarray:
         """For each inner knot, the share of a pass that its change of slope amounts to."""

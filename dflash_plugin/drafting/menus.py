@@ -28,16 +28,18 @@ class Batch:
     padding: int = 0  # The requests that fill up a graph.
 
     def load(self, widths: np.ndarray) -> Load:
-        requests, nodes = len(widths), int(widths.sum())
+        requests, nodes = len(widths), sum(widths.tolist())
+        if not nodes:
+            return self.plain_load()
         rows = requests + nodes
         if self.padding:
             rows += self.padding * (1 + int(widths.max()))
         attended = float(widths @ self.contexts)
-        return Load(requests, float(self.contexts.sum()), attended, nodes > 0, rows)
+        return Load(requests, sum(self.contexts.tolist()), attended, True, rows)
 
     def plain_load(self) -> Load:
         requests = len(self.contexts)
-        return Load(requests, float(self.contexts.sum()), rows=requests + self.padding)
+        return Load(requests, sum(self.contexts.tolist()), rows=requests + self.padding)
 
 
 class Menu(ABC):
@@ -63,7 +65,7 @@ class _OwnWidths(Menu):
         chances = probs[owners, nodes]
         first_row = self._requests + batch.prompt_rows
         rows = np.arange(first_row, first_row + len(owners) + 1)
-        by_rows = costs.of_rows(rows)
+        by_rows = costs.of_each(rows)
         attention = costs.prices.attended * batch.contexts[owners]
         if self._requests > 1:
             per_row = (by_rows[-1] - by_rows[0]) / max(len(owners), 1) + 1e-12
@@ -93,7 +95,7 @@ class _OneWidth(Menu):
         self._rungs = rungs = np.array(batch.ladder[: widest_of_use + 1])
         plain = batch.plain_load()
         self.rows = plain.rows * (1 + rungs)
-        by_rows = costs.of_rows(batch.prompt_rows + self.rows)
+        by_rows = costs.of_each(batch.prompt_rows + self.rows)
         by_rows -= costs.of_rows(batch.prompt_rows + plain.rows)
         for_nodes = costs.prices.has_nodes + costs.prices.attended * plain.context * rungs
         self.tokens = np.concatenate([[self._requests], by_node]).cumsum()[rungs]
@@ -105,6 +107,8 @@ class _OneWidth(Menu):
 
 
 def within_limits(probs: np.ndarray, batch: Batch) -> np.ndarray:
+    if min(batch.limits.tolist()) >= probs.shape[1]:
+        return probs
     return np.where(np.arange(probs.shape[1]) < batch.limits[:, None], probs, 0)
 
 

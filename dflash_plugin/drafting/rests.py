@@ -7,13 +7,16 @@ A pass is judged by its payoff: what it gains beyond its cost, as a share of tha
 import numpy as np
 
 _CLEAR_LOSS = -0.15  # A rest on every dip of a noisy mean would lose more than it saved.
+_WORTH_RETURNING = 0.1  # And a return on every lucky retry would too.
 _CLEAR_GAIN = 0.5
 _MOST_PAYOFF = 2.0  # A higher mean would be slow to notice that the draft has stopped paying.
 _JUDGE_EVERY = 4  # Steps, while the gain is clear.
 _RETRY_SHARE = 0.003  # Of the time, spent on passes that are not expected to pay.
+_LEAST_RETRY_LOSS = 0.3  # Near break-even, neither choice gains enough to hurry.
 _LONGEST_REST = 400
 _WAIT_FOR_VERDICT = 3  # Steps after a retry, as a GPU's proposals arrive late.
 _MEMORY = 32  # Requests' steps in the mean payoff.
+_FIRST_MEMORY = 8  # Also after a return.
 _MEMORY_AFTER_REST = 3  # The mean is stale by then.
 
 _OWN_LOSS = -0.3  # One request's payoff is noisier, and its share of the cost less sure.
@@ -27,7 +30,8 @@ class BatchRests:
 
     def __init__(self) -> None:
         self._payoff = _CLEAR_GAIN
-        self._judged = _MEMORY // 4
+        self._judged = _FIRST_MEMORY
+        self._is_resting = False
         self._passes = 0
         self._rest = 0
 
@@ -36,7 +40,7 @@ class BatchRests:
         self._rest -= 1
         if self._rest >= 0:
             return False
-        if self._payoff < _CLEAR_LOSS:
+        if self._is_resting:
             self._rest = _WAIT_FOR_VERDICT
         return True
 
@@ -47,14 +51,16 @@ class BatchRests:
 
     def judge(self, payoff: float, requests: int, retry_cost: float) -> None:
         """`retry_cost` is that of a pass for the whole batch, as a share of a step without one."""
-        was_resting = self._payoff < _CLEAR_LOSS
-        memory = _MEMORY_AFTER_REST if was_resting else min(self._judged, _MEMORY)
+        memory = _MEMORY_AFTER_REST if self._is_resting else min(self._judged, _MEMORY)
         self._payoff += requests / (requests + memory) * (payoff - self._payoff)
         self._payoff = min(self._payoff, _MOST_PAYOFF)
         self._judged += requests
+        self._is_resting = self._payoff < (_WORTH_RETURNING if self._is_resting else _CLEAR_LOSS)
         self._rest = 0
-        if self._payoff < _CLEAR_LOSS:
-            self._rest = min(int(-self._payoff * retry_cost / _RETRY_SHARE), _LONGEST_REST)
+        if self._is_resting:
+            loss = retry_cost * max(-self._payoff, _LEAST_RETRY_LOSS)
+            self._rest = min(int(loss / _RETRY_SHARE), _LONGEST_REST)
+            self._judged = _FIRST_MEMORY
 
 
 class RequestRests:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
+from operator import attrgetter
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -74,14 +75,14 @@ class CountedStats(SchedulerStats):
 
 _Extended = TypeVar("_Extended", ReportedOutput, CountedStats)
 _STOCK_FIELDS = {
-    ReportedOutput: [each.name for each in fields(ModelRunnerOutput)],
-    CountedStats: [each.name for each in fields(SchedulerStats)],
+    ReportedOutput: attrgetter(*(each.name for each in fields(ModelRunnerOutput))),
+    CountedStats: attrgetter(*(each.name for each in fields(SchedulerStats))),
 }
 
 
 def extend(stock: object, kind: type[_Extended], ours: StepReport | Counts) -> _Extended:
     """vLLM's records have slots, so ours goes in a copy."""
-    return kind(*(getattr(stock, name) for name in _STOCK_FIELDS[kind]), ours)
+    return kind(*_STOCK_FIELDS[kind](stock), ours)
 
 
 class Tally:
@@ -121,6 +122,6 @@ class Tally:
             verified_rows=report.verified_rows,
             seconds=report.seconds,
             plain_seconds=report.plain_seconds + accepted * report.token_seconds,
-            chain_requests=dict(Counter(report.chain_reasons)),
+            chain_requests=dict(Counter(report.chain_reasons)) if report.chain_reasons else {},
         )
         return extend(stats, CountedStats, counts)

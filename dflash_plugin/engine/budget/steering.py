@@ -31,7 +31,7 @@ class Steering:
         self._config = config
         self.budget = budget
         self.meter = meter
-        self._plan: Plan | None = None
+        self._plan: Plan | None = None  # Of this step, if its proposals must be fetched.
 
     @property
     def _is_in_lockstep(self) -> bool:
@@ -62,20 +62,21 @@ class Steering:
         if isinstance(budget, Budget):
             for earlier, timing in meter.timings():
                 report.add_time(timing.seconds, budget.observe(earlier, timing))
-        for earlier, proposals in meter.earlier_proposals():
-            budget.learn(earlier, proposals)
+        for earlier, arrived in meter.earlier_proposals():
+            budget.learn(earlier, arrived)
 
-        plan = budget.plan(batch, meter.current_proposals())
+        proposals = meter.current_proposals()
+        plan = budget.plan(batch, proposals)
         if must_draft:
             plan.runs_draft = True
             plan.is_resting[:] = False
-        width = int(plan.widths.max(initial=0))
+        width = max(plan.widths.tolist(), default=0)
         if self._is_in_lockstep:
             plan, width = self._agree(plan, width)
         budget.commit(plan)
         if isinstance(budget, Budget):
             meter.time_step(plan)
-        self._plan = plan
+        self._plan = plan if proposals is None else None
         resting = plan.is_resting.nonzero()[0].tolist()
         return Decision(plan.widths.tolist(), width, plan.runs_draft, resting)
 
