@@ -25,7 +25,8 @@ SYSTEMS: dict[str, dict[str, Any] | None] = {
     BASELINE: None,
     "built-in": {},
     "plain": {"speculator_options": {"preset": "plain"}},
-    "full": {"speculator_options": {"preset": "full"}},
+    # On random weights, `auto` would verify nothing.
+    "full": {"speculator_options": {"preset": "full", "budget": "fixed"}},
 }
 SETTLING_STEPS, ROUNDS, STEPS_PER_ROUND = 8, 5, 10
 SPARE_TOKENS = 256  # Of KV cache for each request: its output and its block.

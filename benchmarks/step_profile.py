@@ -28,6 +28,7 @@ TREE_KERNELS = (
     "lookup",
     "settle_bets",
     "place_bets",
+    "weigh_rivals",
     "build_tree",
     "lay_out_tree",
     "walk_tree",
@@ -89,13 +90,15 @@ def draft_pass(e, length):
     (group,) = proposer.layout.pagings
     manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
 
-    def look():
+    def timed(num_reqs):
+        seconds = seconds_of(lambda: draft(num_reqs))
         pages = [page for pages in manager.req_to_blocks.values() for page in pages]
-        seen.append((proposer.outcome.draft_seconds, sum(not page.is_null for page in pages)))
+        seen.append((seconds, sum(not page.is_null for page in pages)))
 
-    e.before_each_step(look)
+    draft, proposer.draft = proposer.draft, timed
     prompt = torch.randint(100, 40000, (length,), generator=torch.manual_seed(0)).tolist()
     e.generate([prompt], greedy(64, logprobs=None, temperature=1.5, seed=0))
+    proposer.draft = draft
     times, held = zip(*seen[-32:], strict=True)
     return 1000 * sorted(times)[8], max(held)
 

@@ -38,6 +38,7 @@ class Plan:
 class Timing(NamedTuple):
     seconds: float  # Of a whole step.
     draft_seconds: float  # Of its draft pass, or 0.
+    upkeep_seconds: float = 0.0  # Of planning, lookup and the draft's context, which never rest.
 
 
 class PlainTime(NamedTuple):
@@ -166,21 +167,26 @@ class Budget(FixedBudget):
     def observe(self, plan: Plan, timing: Timing) -> PlainTime:
         """From how long the step of `plan` took."""
         batch, seconds = plan.batch, timing.seconds - timing.draft_seconds
+        without_upkeep = PlainTime(seconds - timing.upkeep_seconds, 0.0)
         if not len(batch.req_idx):
-            return PlainTime(seconds, 0.0)
+            return without_upkeep
         load = batch.load(plan.widths)
         if not batch.prompt_rows:
             self._costs.observe(load, seconds)
         if not self._costs.observations:
-            return PlainTime(seconds, 0.0)
+            return without_upkeep
 
         pace = self._costs.pace()
         if timing.draft_seconds and not batch.prompt_rows:
             drafted = _draft_load(batch.contexts[plan.is_drafted()])
             self._draft_costs.observe(drafted, timing.draft_seconds / pace)
         plain = self._costs.of(batch.plain_load())
-        for_nodes = self._costs.of(load) - plain
-        return PlainTime(max(seconds - pace * for_nodes, 0.0), pace * plain / load.requests)
+        for_nodes = pace * (self._costs.of(load) - plain)
+        upkeep = 0.0 if batch.prompt_rows else timing.upkeep_seconds  # A prompt's is unusual.
+        return PlainTime(
+            step_seconds=max(without_upkeep.step_seconds - for_nodes, 0.0),
+            token_seconds=max(pace * plain - upkeep, 0.0) / load.requests,
+        )
 
     def _count_in_reach(self, menu: Menu) -> int:
         """The cost of far more rows than were ever timed is a guess, and may be a dear one."""

@@ -15,6 +15,7 @@ class StepPlan(NamedTuple):
     runs_draft: bool = True
     resting: frozenset[str] = frozenset()  # Requests that stay out of the draft pass.
     opted_out: frozenset[str] = frozenset()
+    timer: AbstractContextManager[None] = nullcontext()  # For all of `propose`.
     draft_timer: AbstractContextManager[None] = nullcontext()
 
     def share_out(self, req_ids: list[str], has_lookup: bool) -> Shares:

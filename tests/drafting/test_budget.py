@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dflash_plugin.drafting.budget import Budget, Timing
 from dflash_plugin.drafting.menus import Batch
 from dflash_plugin.drafting.outlook import Proposals
 from tests.support import simulation
@@ -50,6 +51,16 @@ def test_it_estimates_its_speed_up(requests, draft, lags):
     result = machine.serve(DRAFTS[draft], contexts, 600)
     speed_up = result.rate / machine.fixed_rate(DRAFTS[draft], contexts, 0)
     assert result.estimate == pytest.approx(speed_up, rel=0.15)
+
+
+def test_its_own_upkeep_is_no_part_of_plain_decoding():
+    budget = Budget(1, NODES, has_draft=False, has_lookup=True)
+    batch = Batch(np.arange(1), np.ones(1), np.full(1, NODES), np.ones(1, bool))
+    nothing = np.zeros((1, NODES))
+    for _ in range(10):
+        plan = budget.plan(batch, Proposals(nothing, nothing))
+        plain = budget.observe(plan, Timing(0.010, draft_seconds=0, upkeep_seconds=0.002))
+    assert plain == pytest.approx((0.008, 0.008))
 
 
 @on_both_devices

@@ -36,11 +36,20 @@ class HostEvent:
         return 1000 * (end_event.seconds - self.seconds)
 
 
+_Span = tuple[Event, Event]
+
+
+def _seconds(span: _Span | None) -> float:
+    return span[0].elapsed_time(span[1]) / 1000 if span else 0.0
+
+
 @dataclass
 class _Step:
     plan: Plan
     start: Event
-    draft: tuple[Event, Event] | None = None
+    planned: Event
+    proposing: _Span | None = None
+    draft: _Span | None = None  # Within `proposing`.
 
 
 def start_copy(tensor: torch.Tensor) -> np.ndarray:
@@ -68,18 +77,25 @@ class Meter(ABC):
             self._running = None
         while self._ended and self._ended[0][1].query():
             step, end = self._ended.popleft()
-            draft_ms = step.draft[0].elapsed_time(step.draft[1]) if step.draft else 0.0
-            ms = step.start.elapsed_time(end)
-            if ms > draft_ms:
-                yield step.plan, Timing(ms / 1000, draft_ms / 1000)
+            whole, draft = _seconds((step.start, end)), _seconds(step.draft)
+            upkeep = _seconds((step.start, step.planned)) + _seconds(step.proposing) - draft
+            if whole > draft:
+                yield step.plan, Timing(whole, draft, upkeep)
 
     def time_step(self, plan: Plan) -> None:
         assert self._now is not None
-        self._running = _Step(plan, self._now)
+        self._running = _Step(plan, self._now, self._mark())
 
     def ignore_step(self) -> None:
         """Its time is not what such a step costs."""
         self._running = None
+
+    @contextmanager
+    def timing_proposals(self) -> Iterator[None]:
+        start = self._mark()
+        yield
+        if self._running:
+            self._running.proposing = (start, self._mark())
 
     @contextmanager
     def timing_draft(self) -> Iterator[None]:

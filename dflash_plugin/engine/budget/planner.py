@@ -5,7 +5,6 @@ so any prefix of a tree may be kept.
 """
 
 import copy
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -125,11 +124,15 @@ class Planner:
         resting = frozenset(decoding[place] for place in decision.resting)
         if self._proposer.has_draft and is_needed:
             report.has_rested = not runs_draft or counts.keys() <= resting | opted_out
+        if not (self._steering and self._is_auto):
+            return step, StepPlan(runs_draft, resting, opted_out)
+        meter = self._steering.meter
         return step, StepPlan(
             runs_draft=runs_draft,
             resting=resting,
             opted_out=opted_out,
-            draft_timer=self._steering.meter.timing_draft() if self._steering else nullcontext(),
+            timer=meter.timing_proposals(),
+            draft_timer=meter.timing_draft(),
         )
 
     def _note_opt_outs(self, step: SchedulerOutput) -> None:

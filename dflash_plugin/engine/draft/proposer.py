@@ -32,6 +32,7 @@ from dflash_plugin.engine.draft.graphs import DraftGraphs
 from dflash_plugin.engine.draft.loading import load_draft, require_weights
 from dflash_plugin.engine.draft.model import DFlashDraft
 from dflash_plugin.engine.proposing import Proposing
+from dflash_plugin.engine.step_plan import Shares
 
 
 class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
@@ -186,17 +187,30 @@ class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
                 self._run_pass(batch, taps, idle, anchors, graph)
             return self.draft_tokens[:num_reqs]
 
-        self.context.locate(batch, num_sampled, num_rejected, self.layout.pagings)
-        drafted, looked_up = self.plan.share_out(batch.req_ids, self.options.lookup)
+        shares = self.plan.share_out(batch.req_ids, self.options.lookup)
         if num_speculative_tokens == 0:
-            drafted, looked_up = [], []
-        self._take_in(batch, temperature, seeds, will_draft=bool(drafted))
-        if not drafted:
-            self._write_context(batch, taps)
-            return self.look_up_rows(batch, looked_up)
+            shares = Shares([], [])
+        with self.plan.timer:
+            self.context.locate(batch, num_sampled, num_rejected, self.layout.pagings)
+            self._take_in(batch, temperature, seeds, will_draft=bool(shares.drafted))
+            if not shares.drafted:
+                self._write_context(batch, taps)
+                return self.look_up_rows(batch, shares.looked_up)
+            members = Members.first(batch.num_reqs, batch, num_sampled, num_rejected)
+            graph = self._choose_graph(len(shares.drafted), dp_sync_state, is_profile)
+            return self._propose_for(shares, batch, taps, members, anchors, graph)
 
-        members = Members.first(batch.num_reqs, batch, num_sampled, num_rejected)
-        graph = self._choose_graph(len(drafted), dp_sync_state, is_profile)
+    def _propose_for(
+        self,
+        shares: Shares,
+        batch: InputBatch,
+        taps: list[torch.Tensor],
+        members: Members,
+        anchors: torch.Tensor,
+        graph: BatchExecutionDescriptor | None,
+    ) -> torch.Tensor:
+        """`members` is the whole batch, of which the pass may take only some."""
+        drafted, looked_up = shares
         if len(drafted) == batch.num_reqs:
             return self._run_pass(batch, taps, members, anchors, graph)
         index = async_tensor_h2d(drafted, self.device, torch.int64)

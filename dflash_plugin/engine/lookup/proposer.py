@@ -89,4 +89,5 @@ class LookupProposer(Proposing, BaseSpeculator):
             self.texts.temperatures.copy_(temperature)
             self._has_new_requests = False
         shares = self.plan.share_out(input_batch.req_ids, has_lookup=True)
-        return self.look_up_rows(input_batch, [*shares.drafted, *shares.looked_up])
+        with self.plan.timer:
+            return self.look_up_rows(input_batch, [*shares.drafted, *shares.looked_up])

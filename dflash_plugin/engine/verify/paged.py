@@ -1,7 +1,8 @@
 """Trees on ordinary attention over a paged cache, beside the layer's own backend."""
 
+import copy
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import (
     AttentionBackend,
+    AttentionImpl,
     AttentionMetadata,
     AttentionType,
     CommonAttentionMetadata,
@@ -88,6 +90,11 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     """`backend`, with a builder that hands the batch to each of its layers that is masked."""
 
     class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        @cached_property
+        def _impls(self) -> list[AttentionImpl]:
+            layers = self.vllm_config.compilation_config.static_forward_context
+            return [layers[name].impl for name in self.layer_names]
+
         @override
         def build(
             self,
@@ -95,12 +102,12 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             common_attn_metadata: CommonAttentionMetadata,
             fast_build: bool = False,
         ) -> AttentionMetadata:
-            layers = self.vllm_config.compilation_config.static_forward_context
-            forwards = [layers[name].impl.forward for name in self.layer_names]
+            forwards = [impl.forward for impl in self._impls]
             masked = [forward for forward in forwards if isinstance(forward, _MaskedForward)]
             batch = common_attn_metadata
             if masked:
-                batch = batch.replace(seq_lens=masked[0].tree.stock_seq_lens[: batch.num_reqs])
+                batch = copy.copy(batch)
+                batch.seq_lens = masked[0].tree.stock_seq_lens[: batch.num_reqs]
             for forward in masked:
                 forward.batch = batch
                 forward.seq_lens = common_attn_metadata.seq_lens
