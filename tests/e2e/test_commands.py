@@ -45,6 +45,7 @@ def interrupt_at(marker, *arguments, env=ENV):
     return output
 
 
+@pytest.mark.usefixtures("smol_files")
 def test_demo_streams_an_answer_and_leaves_nothing_after_ctrl_c():
     users = {k: v for k, v in ENV.items() if not k.startswith(("OMP_", "VLLM_", "TRITON_"))}
     output = interrupt_at("Timing", "demo", env=users)

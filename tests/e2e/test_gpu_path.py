@@ -142,6 +142,7 @@ def test_all_this_holds_on_the_interpreter():
     assert run.returncode == 0 and f"{len(CASES) + 2} passed" in run.stdout, run.stdout[-6000:]
 
 
+@pytest.mark.usefixtures("smol_files")
 def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_path():
     """Its worker, memory profile, kernel checks, proof, warm-up and Triton's kernels.
 

@@ -68,6 +68,7 @@ def reachable_paths(manager, with_trees, with_chains, tokens, parents):
 
 @pytest.mark.parametrize("parser", [None, "Letters", "LettersOrCall"])
 @pytest.mark.parametrize("backend", ["xgrammar", "guidance", "outlines"])
+@pytest.mark.usefixtures("smol_files")
 def test_on_random_trees_from_a_requests_start_to_its_end(backend, parser, capfd):
     from vllm.v1.structured_output import StructuredOutputManager
 

@@ -75,6 +75,7 @@ def assert_drafts_as(oracle, pair, running):
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the starter draft")
+@pytest.mark.usefixtures("smol_files")
 def test_the_starter_with_a_smaller_vocabulary_takes_the_recorded_steps(tmp_path):
     draft = changed(STARTER, tmp_path, {"vocab_size": 49152 - 512})
     rows = [json.loads(line) for line in (STARTER / "reference.jsonl").read_text().splitlines()]

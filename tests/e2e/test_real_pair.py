@@ -11,6 +11,7 @@ from tests.support.engine import PLAIN, dflash, engine, greedy
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import BUNDLED, SHARED, SMOL, STARTER
 
+pytestmark = pytest.mark.usefixtures("smol_files")
 REAL = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
 OWN_PROMPTS = read_prompts(BUILT_IN)[1:4]
 needs_starter = pytest.mark.skipif(not SHARED.exists(), reason="needs the starter draft")

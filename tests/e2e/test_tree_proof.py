@@ -63,6 +63,7 @@ def test_a_planted_fault_leads_to_chains(fault, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "cache"), [("bfloat16", "auto"), ("float16", "fp8")])
+@pytest.mark.usefixtures("smol_files")
 def test_on_a_real_model_each_fault_stands_out_from_rounding(dtype, cache, monkeypatch):
     from dflash_plugin.engine.verify.proof import TreeProof, tolerance_of
 

@@ -41,12 +41,17 @@ def _on_tapes(collective):
     return recorded
 
 
+def _has_started(runner):
+    return bool(runner.cudagraph_manager and runner.cudagraph_manager.graphs)
+
+
 def _record_steps(monkeypatch):
     from dflash_plugin.engine.runner import TreeRunner
     from tests.support.clocks import price_steps
 
     prices = price_steps(monkeypatch, free_rows=16, row=0.5, draft=0.1)
     execute, sample = TreeRunner.execute_model, TreeRunner.sample_tokens
+    later_waits = set()  # Of sampling and proposing, in the steps so far.
 
     def write(runner, record):
         parallel = runner.parallel_config
@@ -62,11 +67,7 @@ def _record_steps(monkeypatch):
         before = Graph.all_replays
         with HostWaits() as waits:
             output = execute(runner, *args, **kwargs)
-        if (
-            runner.execute_model_state
-            and runner.cudagraph_manager
-            and runner.cudagraph_manager.graphs
-        ):
+        if runner.execute_model_state and _has_started(runner):
             batch = runner.execute_model_state.input_batch
             record = {
                 "idle": kwargs.get("dummy_run", False),
@@ -79,12 +80,10 @@ def _record_steps(monkeypatch):
             write(runner, record)
         return output
 
-    later_waits = set()
-
     def recorded_sample(runner, *args):
         with HostWaits() as waits:
             output = sample(runner, *args)
-        if runner.cudagraph_manager.graphs:
+        if _has_started(runner):
             later_waits.update(waits.functions)
         return output
 
