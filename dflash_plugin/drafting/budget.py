@@ -179,7 +179,8 @@ class Budget(FixedBudget):
         pace = self._costs.pace()
         if timing.draft_seconds and not batch.prompt_rows:
             drafted = _draft_load(batch.contexts[plan.is_drafted()])
-            self._draft_costs.observe(drafted, timing.draft_seconds / pace)
+            if drafted.requests:  # Or it ran only for a text that had ended.
+                self._draft_costs.observe(drafted, timing.draft_seconds / pace)
         plain = self._costs.of(batch.plain_load())
         for_nodes = pace * (self._costs.of(load) - plain)
         upkeep = 0.0 if batch.prompt_rows else timing.upkeep_seconds  # A prompt's is unusual.

@@ -211,7 +211,7 @@ def test_lookup_copies_more_than_the_drafts_block(options):
 
 
 def test_a_crowd_shares_the_rows_that_can_be_recorded(monkeypatch):
-    monkeypatch.setattr("dflash_plugin.engine.slots._RECORDED_ROWS", 26)
+    monkeypatch.setattr("dflash_plugin.engine.slots.MOST_ROWS", 26)
     pair = tiny_pair("hybrid")
     expected = plain_decoding(pair.target)
     with engine(pair.target, dflash(pair.draft, TREES)) as e:

@@ -79,7 +79,7 @@ class Meter(ABC):
             step, end = self._ended.popleft()
             whole, draft = _seconds((step.start, end)), _seconds(step.draft)
             upkeep = _seconds((step.start, step.planned)) + _seconds(step.proposing) - draft
-            if whole > draft:
+            if whole > draft >= 0:  # The fit divides by these.
                 yield step.plan, Timing(whole, draft, upkeep)
 
     def time_step(self, plan: Plan) -> None:

@@ -118,7 +118,7 @@ class Planner:
         report.opted_out = opted_out
         step = _cut(step, widths)
         is_needed = len(decoding) < len(counts) or any(batch.speculates.tolist())
-        runs_draft = decision.runs_draft and is_needed
+        runs_draft = decision.runs_draft
         if not is_needed or not (runs_draft or self._proposer.options.lookup):
             step.skip_drafts = True  # Data-parallel ranks skip only if all of them want to.
         resting = frozenset(decoding[place] for place in decision.resting)
