@@ -37,9 +37,10 @@ def supply_extension() -> None:
         )
 
 
-def hide_amx() -> None:
-    """On a processor that has it, vLLM would pack weights for kernels that the wheel lacks."""
+def hide_bfloat16_units() -> None:
+    """On a processor that has them, vLLM would pack weights for kernels that the wheel lacks."""
     torch.cpu._is_amx_tile_supported = lambda: False
+    torch.cpu._is_avx512_bf16_supported = lambda: False
 
 
 def supply_device_functions() -> None:

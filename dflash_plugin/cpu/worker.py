@@ -41,7 +41,7 @@ class CpuWorker(CPUWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         operators.supply_extension()
         operators.supply_device_functions()
-        operators.hide_amx()
+        operators.hide_bfloat16_units()
         parallel = vllm_config.parallel_config
         parallel.assigned_physical_gpu_ids = None  # Or each rank would need its own NUMA node.
         super().__init__(vllm_config, *args, **kwargs)

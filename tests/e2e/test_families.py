@@ -66,8 +66,9 @@ def test_trees_and_lookup_give_plain_decodings_text_and_logprobs(family):
         assert not e.said("verifies chains, not trees")
 
 
-def test_a_bfloat16_model_loads_on_a_processor_with_amx(monkeypatch):
+def test_a_bfloat16_hybrid_loads_on_a_processor_with_units_for_it(monkeypatch):
     monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: True)
-    pair = tiny_pair("dense")
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+    pair = tiny_pair("hybrid")
     with engine(pair.target, dflash(pair.draft), dtype="bfloat16") as e:
         assert e.tokens_per_step(e.generate(prompts(9), greedy(30))) > 2

@@ -146,7 +146,8 @@ def test_all_this_holds_on_the_interpreter():
 def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_path():
     """Its worker, memory profile, kernel checks, proof, warm-up and Triton's kernels.
 
-    The interpreter takes seconds for each row's sample, so the tree is smaller than the preset's.
+    The interpreter takes seconds for each row's sample, so the tree is smaller than the preset's,
+    and the budget would rightly verify none of it.
     """
     questions = read_prompts(BUILT_IN)[1:3]
     base = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
@@ -160,15 +161,14 @@ def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_p
         str(64 << 20),
     )
     gpu_path = {"DFLASH_PLUGIN_CPU_PATH": "gpu", "DFLASH_PLUGIN_CPU_KERNELS": "interpret"}
-    with serve(
-        SMOL, dflash(BUNDLED, {"preset": "full", "tree_nodes": 5}, 7), *flags, **gpu_path
-    ) as server:
+    options = {"preset": "full", "tree_nodes": 5, "budget": "fixed"}
+    with serve(SMOL, dflash(BUNDLED, options, 7), *flags, **gpu_path) as server:
         counter = StepCounter(server)
         for wanted in expected:
             answer = complete(server, wanted.prompt_token_ids, 6)
             assert answer.outputs[0].token_ids == list(wanted.outputs[0].token_ids)
         assert counter.tokens_per_step() > 1.5
-        assert "tree_nodes=5, lookup=true, budget=auto" in server.log
+        assert "tree_nodes=5, lookup=true, budget=fixed" in server.log
         assert "has proved trees" in server.log and "failed its check" not in server.log
 
 
