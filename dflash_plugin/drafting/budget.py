@@ -167,7 +167,7 @@ class Budget(FixedBudget):
     def observe(self, plan: Plan, timing: Timing) -> PlainTime:
         """From how long the step of `plan` took."""
         batch, seconds = plan.batch, timing.seconds - timing.draft_seconds
-        without_upkeep = PlainTime(seconds - timing.upkeep_seconds, 0.0)
+        without_upkeep = PlainTime(max(seconds - timing.upkeep_seconds, 0.0), 0.0)
         if not len(batch.req_idx):
             return without_upkeep
         load = batch.load(plan.widths)

@@ -103,7 +103,7 @@ class Tally:
         if report.num_copied is not None:
             copied = report.num_copied[report.idx_mapping].tolist()
             for req_id, count in zip(output.req_ids, copied, strict=True):
-                if count and is_counted(req_id):
+                if count > 0 and is_counted(req_id):
                     self._copied += count
 
     def add_to(self, stats: SchedulerStats) -> CountedStats:
