@@ -40,9 +40,11 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET")
     parser.add_argument("draft", metavar="DRAFT", nargs="?", help="default: lookup, with no draft")
     parser.add_argument(
-        "--num-speculative-tokens", type=positive, metavar="K",
+        "--num-speculative-tokens",
+        type=positive,
+        metavar="K",
         help=f"default: as the draft was trained, or {LOOKUP_DEPTH} with none",
-    )  # fmt: skip
+    )
     parser.add_argument(
         "--speculative-config", type=speculative_settings, default={}, metavar="JSON",
         help="more keys for the plugin's, such as speculator_options",

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class HostEvent:
 
 
 _Span = tuple[Event, Event]
+_Part = Literal["proposing", "draft"]  # The draft pass lies within proposing.
 
 
 def _seconds(span: _Span | None) -> float:
@@ -48,8 +49,7 @@ class _Step:
     plan: Plan
     start: Event
     planned: Event
-    proposing: _Span | None = None
-    draft: _Span | None = None  # Within `proposing`.
+    spans: dict[_Part, _Span] = field(default_factory=dict)
 
 
 def start_copy(tensor: torch.Tensor) -> np.ndarray:
@@ -77,8 +77,10 @@ class Meter(ABC):
             self._running = None
         while self._ended and self._ended[0][1].query():
             step, end = self._ended.popleft()
-            whole, draft = _seconds((step.start, end)), _seconds(step.draft)
-            upkeep = _seconds((step.start, step.planned)) + _seconds(step.proposing) - draft
+            whole = _seconds((step.start, end))
+            planning = _seconds((step.start, step.planned))
+            draft = _seconds(step.spans.get("draft"))
+            upkeep = planning + _seconds(step.spans.get("proposing")) - draft
             if whole > draft >= 0:  # The fit divides by these.
                 yield step.plan, Timing(whole, draft, upkeep)
 
@@ -91,18 +93,11 @@ class Meter(ABC):
         self._running = None
 
     @contextmanager
-    def timing_proposals(self) -> Iterator[None]:
+    def timing(self, part: _Part) -> Iterator[None]:
         start = self._mark()
         yield
         if self._running:
-            self._running.proposing = (start, self._mark())
-
-    @contextmanager
-    def timing_draft(self) -> Iterator[None]:
-        start = self._mark()
-        yield
-        if self._running:
-            self._running.draft = (start, self._mark())
+            self._running.spans[part] = (start, self._mark())
 
     @abstractmethod
     def current_proposals(self) -> Proposals | None:

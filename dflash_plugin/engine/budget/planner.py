@@ -131,8 +131,8 @@ class Planner:
             runs_draft=runs_draft,
             resting=resting,
             opted_out=opted_out,
-            timer=meter.timing_proposals(),
-            draft_timer=meter.timing_draft(),
+            timer=meter.timing("proposing"),
+            draft_timer=meter.timing("draft"),
         )
 
     def _note_opt_outs(self, step: SchedulerOutput) -> None:

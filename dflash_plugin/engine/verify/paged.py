@@ -1,6 +1,5 @@
 """Trees on ordinary attention over a paged cache, beside the layer's own backend."""
 
-import copy
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -106,8 +105,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             masked = [forward for forward in forwards if isinstance(forward, _MaskedForward)]
             batch = common_attn_metadata
             if masked:
-                batch = copy.copy(batch)
-                batch.seq_lens = masked[0].tree.stock_seq_lens[: batch.num_reqs]
+                batch = batch.replace(seq_lens=masked[0].tree.stock_seq_lens[: batch.num_reqs])
             for forward in masked:
                 forward.batch = batch
                 forward.seq_lens = common_attn_metadata.seq_lens
