@@ -3,17 +3,17 @@
 It reads the JSON itself because transformers' config classes rewrite the window keys.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dflash_plugin.checkpoint import architectures, source
 from dflash_plugin.checkpoint.architectures import BUILT_IN_ALIASES, DFLASH, DFLASH2
-from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
+from dflash_plugin.checkpoint.errors import BuiltInOnly
 from dflash_plugin.checkpoint.fields import refuse
 from dflash_plugin.checkpoint.rope import OUR_TYPES, read_rope, rope_parameters, rotated_share
-from dflash_plugin.checkpoint.schema import TopLevel, Transformer
-from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
+from dflash_plugin.checkpoint.schema import LatentKeys, TopLevel, Transformer
+from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Latent, Layer
 from dflash_plugin.checkpoint.tensors import with_stored_head_size
 from dflash_plugin.checkpoint.unknown_keys import name_doubtful
 
@@ -96,11 +96,15 @@ class _Parser:
         self._prefix = "transformer_layer_config." if self._is_speculators else ""
         body = (self._top.transformer_layer_config or {}) if self._is_speculators else raw
         self._body = Transformer.read(_with_defaults(body), origin, self._prefix)
+        self._latent: LatentKeys | None = None
+        if self._method.attention_mode == "mla":
+            self._latent = LatentKeys.read(body, origin, self._prefix)
         self._ignored: list[str] = []
 
     def parse(self) -> ParsedConfig:
-        self._refuse_latent_attention()
         spec = self._spec()
+        if self._latent:
+            spec = self._with_latent_attention(spec, self._latent)
         self._note_unknown_keys(spec)
         return ParsedConfig(
             spec=spec,
@@ -145,6 +149,7 @@ class _Parser:
             keeps_own_head=top.has_own_lm_head,
             dflash2=self._dflash2() if self._is_dflash2 else None,
             quantization=top.quantization_config or None,
+            tap_stream=method.aux_hidden_stream,
         )
 
     def _required(self, key: str) -> int:
@@ -153,16 +158,27 @@ class _Parser:
             refuse(self._origin, place + key, None, "set as it was in training")
         return value
 
-    def _refuse_latent_attention(self) -> None:
-        if self._method.attention_mode == "mla":
-            raise DraftError(
-                f"{self._origin}: attention_mode is 'mla'. Neither this plugin nor vLLM's own "
-                "DFlash serves a draft with latent attention (MLA). Use a draft with ordinary "
-                "attention."
-            )
+    def _with_latent_attention(self, spec: DraftSpec, keys: LatentKeys) -> DraftSpec:
+        of_ordinary_attention = {
+            "attention_sink_bias": spec.sinks or None,
+            "attention_value_scale": None if spec.value_scale == 1 else spec.value_scale,
+            "partial_rotary_factor": spec.rope.get("partial_rotary_factor"),
+        }
+        for key, value in of_ordinary_attention.items():
+            if value is not None:
+                refuse(self._origin, key, value, "left out, since attention_mode is 'mla'")
+        latent = Latent(
+            q_lora_rank=keys.q_lora_rank,
+            kv_lora_rank=keys.kv_lora_rank,
+            qk_nope_head_dim=keys.qk_nope_head_dim,
+            v_head_dim=keys.v_head_dim,
+        )
+        return replace(spec, latent=latent, neox=not keys.rope_interleave)
 
     def _kv_heads(self) -> int:
         heads = self._body.num_attention_heads
+        if self._latent:
+            return heads
         kv_heads = self._body.num_key_value_heads or heads
         if heads % kv_heads:
             wanted = f"a divisor of num_attention_heads ({heads})"
@@ -170,6 +186,8 @@ class _Parser:
         return kv_heads
 
     def _head_size(self) -> int:
+        if self._latent:
+            return self._latent.qk_rope_head_dim
         size = self._body.head_dim or self._body.hidden_size // self._body.num_attention_heads
         if size % 2 or not size:
             refuse(self._origin, f"{self._prefix}head_dim", size, "a positive even number")
@@ -273,11 +291,13 @@ class _Parser:
         top, body = dict(self._top.other_keys), dict(self._body.other_keys)
         if not self._is_speculators:  # The two have read the same level.
             top, body = {}, {key: value for key, value in body.items() if key in top}
-        if body.get("v_head_dim") == spec.head_size:
+        if spec.latent:
+            body = {key: body[key] for key in body if key not in LatentKeys.model_fields}
+        elif body.get("v_head_dim") == spec.head_size:
             del body["v_head_dim"]
         if not self._is_dflash2:
             top |= self._method.model_dump(include=set(_DFLASH2_KEYS), exclude_none=True)
-        if self._method.attention_mode not in (None, "gqa", "mha"):
+        if self._method.attention_mode not in (None, "gqa", "mha", "mla"):
             top["attention_mode"] = self._method.attention_mode
         self._ignored += name_doubtful(top)
         self._ignored += name_doubtful(body, self._prefix)

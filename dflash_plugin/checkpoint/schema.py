@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AfterValidator, AliasChoices, Field
 
 from dflash_plugin.checkpoint.fields import (
     LayerCount,
@@ -13,6 +13,7 @@ from dflash_plugin.checkpoint.fields import (
     TokenCount,
     Width,
 )
+from dflash_plugin.checkpoint.spec import TapStream
 
 Count = Annotated[int, Field(ge=1, le=1 << 23)]
 TokenId = Annotated[int, Field(ge=0, le=1 << 23)]
@@ -83,6 +84,20 @@ class Transformer(Section):
     is_neox_style: bool = _named("is_neox_style", "rope_is_neox_style", default=True)
 
 
+class LatentKeys(Section):
+    """Beside `Transformer`'s, where `attention_mode` is "mla"."""
+
+    q_lora_rank: Width | None = None
+    kv_lora_rank: Width
+    qk_nope_head_dim: Width
+    qk_rope_head_dim: Annotated[Width, Field(multiple_of=2)]
+    qk_head_dim: Width | None = None  # The sum of those two.
+    v_head_dim: Width
+    rope_interleave: bool = True
+    mla_use_nope: Literal[False] = False
+    mla_use_output_gate: Literal[False] = False
+
+
 class Method(Section):
     """Under `dflash_config` in newer files, and at the top level in older ones."""
 
@@ -97,7 +112,8 @@ class Method(Section):
     output_multiplier: Positive | None = None
     final_logit_softcapping: float | None = None
     use_aux_hidden_state: bool = True
-    attention_mode: str | None = None
+    attention_mode: Annotated[str, AfterValidator(str.lower)] | None = None
+    aux_hidden_stream: TapStream | None = None
     projector_type: str | None = None
     conv_kernel_size: Count | None = None
     conv_group_size: Count | None = None

@@ -1,7 +1,12 @@
 """What a draft is, whatever layout it came in."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+# What a target with attention residuals, such as Kimi-K3, gives at a tap: the running sum of its
+# layers, or the mixture that its next layer reads.
+TapStream = Literal["prefix", "attn_res"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,16 @@ class DFlash2:
     conv_group_size: int
     selector_rank: int
     selector_top_k: int
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention (MLA), by its config's names. The draft's `head_size` is what rotates."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    v_head_dim: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,8 @@ class DraftSpec:
     keeps_own_head: bool = False
     dflash2: DFlash2 | None = None
     quantization: dict[str, Any] | None = None
+    latent: Latent | None = None
+    tap_stream: TapStream | None = None  # None leaves it to vLLM.
 
     @property
     def architecture(self) -> str:
@@ -57,6 +74,21 @@ class DraftSpec:
     def trained_depth(self) -> int:
         """The draft tokens in a block of the size that it was trained with."""
         return self.block_size - (not self.sample_from_anchor)
+
+    @property
+    def softmax_scale(self) -> float:
+        if self.latent is None:
+            return self.head_size**-0.5
+        # As in DeepSeek-V3, YaRN also sharpens the part of a score that does not rotate.
+        stretch = math.log(max(self.rope.get("factor", 1), 1))
+        gain = 1 + 0.1 * self.rope.get("mscale_all_dim", 0) * stretch
+        return gain**2 / math.sqrt(self.latent.qk_nope_head_dim + self.head_size)
+
+    def count_cached_values(self, ranks: int) -> int:
+        """For one token in one layer, on each tensor-parallel rank."""
+        if self.latent:
+            return self.latent.kv_lora_rank + self.head_size
+        return 2 * max(self.kv_heads // ranks, 1) * self.head_size
 
     def to_config(self) -> dict[str, Any]:
         """The `config.json` of the z-lab layout, which parses back to this spec."""
@@ -72,6 +104,8 @@ class DraftSpec:
             "input_embedding_scale": self.embedding_scale,
             "output_multiplier": None if self.logit_scale == 1 else self.logit_scale,
             "final_logit_softcapping": self.softcap,
+            "attention_mode": "mla" if self.latent else None,
+            "aux_hidden_stream": self.tap_stream,
             **(vars(self.dflash2) if self.dflash2 else {}),
         }
         config = {
@@ -104,4 +138,8 @@ class DraftSpec:
             "quantization_config": self.quantization,
             "dflash_config": {key: value for key, value in nested.items() if value is not None},
         }
+        if self.latent:
+            del config["is_neox_style"]
+            config |= vars(self.latent)
+            config |= {"qk_rope_head_dim": self.head_size, "rope_interleave": not self.neox}
         return {key: value for key, value in config.items() if value is not None}

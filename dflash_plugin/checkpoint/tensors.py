@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
-from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.checkpoint.spec import DraftSpec, Latent
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -31,9 +31,51 @@ def canonical_name(name: str) -> str | None:
     return None if _UNUSED.fullmatch(name) else name.replace("_codebook.weight", "_codebook")
 
 
-def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
-    hidden, inner = spec.hidden_size, spec.intermediate_size
+def _grouped_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
+    hidden = spec.hidden_size
     queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    projections = {
+        "q": (queries, hidden),
+        "k": (keys, hidden),
+        "v": (keys, hidden),
+        "o": (hidden, queries),
+    }
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, shape in projections.items():
+        shapes[f"{name}_proj.weight"] = shape
+        if spec.bias:
+            shapes[f"{name}_proj.bias"] = shape[:1]
+    if spec.sinks:
+        shapes["attention_sink_bias"] = (spec.heads,)
+    return shapes
+
+
+def _latent_shapes(spec: DraftSpec, latent: Latent) -> dict[str, tuple[int, ...]]:
+    hidden, rank = spec.hidden_size, latent.kv_lora_rank
+    queries = spec.heads * (latent.qk_nope_head_dim + spec.head_size)
+    shapes: dict[str, tuple[int, ...]] = {
+        "kv_a_proj_with_mqa.weight": (rank + spec.head_size, hidden),
+        "kv_a_layernorm.weight": (rank,),
+        "kv_b_proj.weight": (spec.heads * (latent.qk_nope_head_dim + latent.v_head_dim), rank),
+        "o_proj.weight": (hidden, spec.heads * latent.v_head_dim),
+    }
+    with_bias = ["kv_a_proj_with_mqa", "o_proj"]
+    if latent.q_lora_rank is None:
+        shapes["q_proj.weight"] = (queries, hidden)
+    else:
+        shapes["q_a_proj.weight"] = (latent.q_lora_rank, hidden)
+        shapes["q_a_layernorm.weight"] = (latent.q_lora_rank,)
+        shapes["q_b_proj.weight"] = (queries, latent.q_lora_rank)
+        with_bias.append("q_a_proj")
+    if spec.bias:
+        shapes |= {f"{name}.bias": shapes[f"{name}.weight"][:1] for name in with_bias}
+    return shapes
+
+
+def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
+    """A work folder of `distill` holds its optimizer's state in this order."""
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    gains = () if spec.latent else _HEAD_GAINS
     shapes: dict[str, tuple[int, ...]] = {
         "fc.weight": (hidden, len(spec.taps or spec.layers) * spec.tap_width),
         "hidden_norm.weight": (hidden,),
@@ -42,24 +84,13 @@ def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm.weight": (hidden,),
         "post_attention_layernorm.weight": (hidden,),
-        "self_attn.q_norm.weight": (spec.head_size,),
-        "self_attn.k_norm.weight": (spec.head_size,),
+        **{f"self_attn.{name}": (spec.head_size,) for name in gains},
         "mlp.gate_proj.weight": (inner, hidden),
         "mlp.up_proj.weight": (inner, hidden),
         "mlp.down_proj.weight": (hidden, inner),
     }
-    attention = {
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
-        "o": (hidden, queries),
-    }
-    for name, shape in attention.items():
-        layer[f"self_attn.{name}_proj.weight"] = shape
-        if spec.bias:
-            layer[f"self_attn.{name}_proj.bias"] = shape[:1]
-    if spec.sinks:
-        layer["self_attn.attention_sink_bias"] = (spec.heads,)
+    attention = _latent_shapes(spec, spec.latent) if spec.latent else _grouped_shapes(spec)
+    layer |= {f"self_attn.{name}": shape for name, shape in attention.items()}
     if second := spec.dflash2:
         taps, groups = second.conv_kernel_size, hidden // second.conv_group_size
         for name in ("attention_conv", "mlp_conv"):

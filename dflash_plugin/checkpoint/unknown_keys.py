@@ -24,7 +24,7 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-_HARMLESS_VALUES = {"mlp_bias": False, "use_qk_norm": True, "qk_norm": True}
+_HARMLESS_VALUES = {"mlp_bias": False, "fc_norm": False, "use_qk_norm": True, "qk_norm": True}
 
 
 def name_doubtful(keys: dict[str, Any], prefix: str = "") -> list[str]:

@@ -26,6 +26,7 @@ class LatentMetadata:
 
 class LatentBuilder(PagedBuilder):
     query_len_support = QueryLenSupport.VARLEN
+    supports_non_causal_multi_token_decode = False  # As FlashAttention's and FlashMLA's.
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -40,10 +41,18 @@ class LatentImpl(MLAAttentionImpl):
     can_return_lse_for_decode = True
 
     def __init__(
-        self, *, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, **_: Any
+        self,
+        *,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_lora_rank: int,
+        sliding_window: int | None,
+        **_: Any,
     ) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self._rank = kv_lora_rank
+        self._window = sliding_window or 0
 
     def do_kv_cache_update(
         self,
@@ -80,6 +89,7 @@ class LatentImpl(MLAAttentionImpl):
             starts=batch.query_start_loc,
             seq_lens=batch.seq_lens,
             scale=self.scale,
+            window=self._window,
             scales=scales,
             value_offset=0,
             lse=lse,
@@ -103,14 +113,3 @@ class LatentBackend(PagedBackend):
     @classmethod
     def is_mla(cls) -> bool:
         return True
-
-
-class NoPrefillBackend:
-    """vLLM's layer builds one of these, and calls it only for rows that are not decodes."""
-
-    def __init__(self, **_: Any) -> None:
-        pass
-
-    @staticmethod
-    def get_name() -> str:
-        return "CPU"

@@ -41,7 +41,7 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
-        from dflash_plugin.cpu.mla import NoPrefillBackend
+        from dflash_plugin.engine.draft.model.latent import NoPrefillBackend
 
         return NoPrefillBackend
 

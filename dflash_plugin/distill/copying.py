@@ -54,6 +54,8 @@ class _Plan:
 
 
 def can_copy(spec: DraftSpec) -> bool:
+    if spec.latent:
+        return False
     mixes_rows = spec.dflash2 is not None and spec.dflash2.conv_kernel_size > 1
     has_room = len(spec.layers) > 1 and spec.head_size >= 8 and _Plan(spec).groups > 1
     return mixes_rows and has_room and spec.bias and not spec.sample_from_anchor

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from dflash_plugin.checkpoint.spec import DraftSpec, Layer
+from dflash_plugin.checkpoint.spec import DraftSpec, Latent, Layer
 
 Context = list[tuple[Tensor, Tensor]]  # Each layer's keys and values: [texts, heads, tokens, size].
 
@@ -50,42 +50,74 @@ class TorchDraft:
             [*(pair if self.spec.neox else [torch.stack(pair, -1).flatten(-2)]), rest], -1
         )
 
-    def _heads(self, name: str, part: str, x: Tensor, positions: Tensor) -> Tensor:
-        """Queries, keys or values, as [texts, heads, tokens, size]."""
-        x = self._linear(f"{name}.{part}_proj", x).unflatten(-1, (-1, self.spec.head_size))
-        if part == "v":
-            return (x * self.spec.value_scale).transpose(1, 2)
-        return self._rotate(self._norm(f"{name}.{part}_norm", x), positions).transpose(1, 2)
+    def _split(self, name: str, x: Tensor, heads: int) -> Tensor:
+        return self._linear(name, x).unflatten(-1, (heads, -1))
+
+    def _queries(self, name: str, x: Tensor, positions: Tensor) -> Tensor:
+        """[texts, heads, tokens, size]"""
+        spec = self.spec
+        if spec.latent:
+            return self._latent_queries(name, x, positions, spec.latent).transpose(1, 2)
+        queries = self._norm(f"{name}.q_norm", self._split(f"{name}.q_proj", x, spec.heads))
+        return self._rotate(queries, positions).transpose(1, 2)
+
+    def _keys_and_values(self, name: str, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is [texts, KV heads, tokens, size]."""
+        spec = self.spec
+        if spec.latent:
+            keys, values = self._expand_latents(name, x, positions, spec.latent)
+        else:
+            keys = self._norm(f"{name}.k_norm", self._split(f"{name}.k_proj", x, spec.kv_heads))
+            keys = self._rotate(keys, positions)
+            values = self._split(f"{name}.v_proj", x, spec.kv_heads) * spec.value_scale
+        return keys.transpose(1, 2), values.transpose(1, 2)
+
+    def _latent_queries(self, name: str, x: Tensor, positions: Tensor, sizes: Latent) -> Tensor:
+        if sizes.q_lora_rank is None:
+            queries = self._split(f"{name}.q_proj", x, self.spec.heads)
+        else:
+            narrow = self._norm(f"{name}.q_a_layernorm", self._linear(f"{name}.q_a_proj", x))
+            queries = self._split(f"{name}.q_b_proj", narrow, self.spec.heads)
+        still, turning = queries.split([sizes.qk_nope_head_dim, self.spec.head_size], -1)
+        return torch.cat([still, self._rotate(turning, positions)], -1)
+
+    def _expand_latents(
+        self, name: str, x: Tensor, positions: Tensor, sizes: Latent
+    ) -> tuple[Tensor, Tensor]:
+        """Every head's key and value. Serving keeps only the latent, and never expands it."""
+        heads = self.spec.heads
+        compressed = self._linear(f"{name}.kv_a_proj_with_mqa", x)
+        latent, turning = compressed.split([sizes.kv_lora_rank, self.spec.head_size], -1)
+        latent = self._norm(f"{name}.kv_a_layernorm", latent)
+        expanded = self._split(f"{name}.kv_b_proj", latent, heads)
+        still, values = expanded.split([sizes.qk_nope_head_dim, sizes.v_head_dim], -1)
+        turned = self._rotate(turning[:, :, None], positions).expand(-1, -1, heads, -1)
+        return torch.cat([still, turned], -1), values
 
     def context(self, states: Tensor) -> Context:
         """From the target's taps, [texts, tokens, taps, width]."""
         x = self._norm("hidden_norm", self._linear("fc", states.flatten(2).float()))
         positions = torch.arange(x.shape[1], device=x.device)[None]
         names = (f"layers.{index}.self_attn" for index in range(len(self.spec.layers)))
-        return [
-            (self._heads(name, "k", x, positions), self._heads(name, "v", x, positions))
-            for name in names
-        ]
+        return [self._keys_and_values(name, x, positions) for name in names]
 
     def _attend(
         self, name: str, x: Tensor, positions: Tensor, stored: tuple[Tensor, Tensor], bias: Tensor
     ) -> Tensor:
         """A row reads the context and its own block. `x` is [texts, anchors, rows, hidden]."""
         spec, blocks, length = self.spec, x.shape[1:3], stored[0].shape[2]
-        q, k, v = (
-            self._heads(name, part, x.flatten(1, 2), positions.flatten(1))
-            .unflatten(2, blocks)
-            .unflatten(1, (spec.kv_heads, -1))
-            for part in "qkv"
-        )  # [texts, KV heads, group, anchors, rows, size]
-        q = q * spec.head_size**-0.5
+        x, positions = x.flatten(1, 2), positions.flatten(1)
+        heads = (self._queries(name, x, positions), *self._keys_and_values(name, x, positions))
+        # [texts, KV heads, group, anchors, rows, size]
+        q, k, v = (part.unflatten(2, blocks).unflatten(1, (spec.kv_heads, -1)) for part in heads)
+        q = q * spec.softmax_scale
         scores = [(q.flatten(2, 4) @ stored[0].mT).unflatten(2, q.shape[2:5]), q @ k.mT]
         if spec.sinks:
             sinks = self.tensors[f"{name}.attention_sink_bias"].view(spec.kv_heads, -1, 1, 1, 1)
             scores.append(sinks.expand_as(q[..., :1]))
         weights = torch.cat(scores, -1).add_(bias[:, None, None]).softmax(-1)
         on_context, on_block, _ = weights.split([length, blocks[1], int(spec.sinks)], -1)
-        mixed = (on_context.flatten(2, 4) @ stored[1]).view(q.shape) + on_block @ v
+        mixed = (on_context.flatten(2, 4) @ stored[1]).unflatten(2, q.shape[2:5]) + on_block @ v
         mixed = mixed.permute(0, 3, 4, 1, 2, 5).flatten(3)
         return self._linear(f"{name}.o_proj", mixed)
 
@@ -93,6 +125,8 @@ class TorchDraft:
         """-inf where a row may not read the context, its block or the sink."""
         earlier = torch.arange(length, device=positions.device).expand(*positions.shape[:2], -1)
         distance = positions[..., None] - torch.cat([earlier, positions], -1)[:, :, None]
+        if self.spec.latent and not layer.causal:  # All rows have the last one's window.
+            distance = distance[:, :, -1:].expand_as(distance)
         hidden = distance.abs() >= (layer.window or torch.inf)
         hidden[..., :length] |= (earlier >= positions[..., :1])[:, :, None]
         if layer.causal:

@@ -1,12 +1,13 @@
 """The architecture of the draft to train."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
 from dflash_plugin.checkpoint.pair import check_pair
 from dflash_plugin.checkpoint.parse import parse_draft, read_draft
-from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
+from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Latent, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 from dflash_plugin.distill.errors import DistillError, SettingsError
 from dflash_plugin.distill.settings import Settings
@@ -16,9 +17,11 @@ _TAPS = 5
 _KEYS = (
     "num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads",
     "head_dim", "attention_bias", "rope_parameters", "is_causal", "layer_types", "sliding_window",
-    "block_size", "target_layer_ids", "mask_token_id", "sample_from_anchor",
+    "block_size", "target_layer_ids", "mask_token_id", "sample_from_anchor", "attention_mode",
 )  # fmt: skip
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_GROUPED_KEYS = ("num_key_value_heads", "head_dim")
+_LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
 def _default(target: TargetSpec, text: Any, mask_id: int, dflash2: bool) -> DraftSpec:
@@ -48,13 +51,41 @@ def _default(target: TargetSpec, text: Any, mask_id: int, dflash2: bool) -> Draf
     )
 
 
+def _with_latent_attention(spec: DraftSpec) -> DraftSpec:
+    """A GPU's MLA kernels take only DeepSeek-V3's sizes, which the published drafts also have."""
+    latent = Latent(
+        q_lora_rank=1536 if spec.hidden_size >= _LARGE else None,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+    )
+    return replace(spec, latent=latent, head_size=64, kv_heads=spec.heads, neox=False, bias=False)
+
+
+def _check_keys(spec: DraftSpec, changes: dict[str, Any]) -> None:
+    keys: tuple[str, ...] = _KEYS
+    if spec.dflash2:
+        keys += _DFLASH2_KEYS
+    if spec.latent:
+        keys = (*(key for key in keys if key not in _GROUPED_KEYS), *_LATENT_KEYS)
+    unknown = min(set(changes) - set(keys), default=None)
+    if unknown is None:
+        return
+    message = f"--draft-config has {unknown!r}. It takes {', '.join(keys)}."
+    if unknown in _DFLASH2_KEYS:
+        message += " That one needs --kind dflash2."
+    elif unknown in _LATENT_KEYS:
+        message += ' That one needs "attention_mode": "mla".'
+    raise SettingsError(message)
+
+
 def _changed(spec: DraftSpec, changes: dict[str, Any]) -> DraftSpec:
-    keys = _KEYS + _DFLASH2_KEYS * bool(spec.dflash2)
-    if unknown := set(changes) - set(keys):
-        hint = " That one needs --kind dflash2." * (min(unknown) in _DFLASH2_KEYS)
-        raise SettingsError(
-            f"--draft-config has {min(unknown)!r}. It takes {', '.join(keys)}.{hint}"
-        )
+    mode = str(changes.get("attention_mode", "gqa")).lower()
+    if mode not in ("gqa", "mha", "mla"):
+        raise SettingsError(f'--draft-config: attention_mode is {mode!r}; use "gqa" or "mla".')
+    if mode == "mla":
+        spec = _with_latent_attention(spec)
+    _check_keys(spec, changes)
     config = spec.to_config()
     del config["layer_types"]
     nested = {

@@ -257,6 +257,8 @@ def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
 
 
 def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) -> Options:
+    if draft.latent:  # Both layouts compute the same, so the layers' own backends decide.
+        return options
     layers, layout = layers_of(draft, options), options.block_layout
     if layout == "auto":  # Left to choose a backend, vLLM takes one that can do `block`.
         backend = spec.attention_backend

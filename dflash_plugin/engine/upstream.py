@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.mamba.abstract import MambaBase
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
     from vllm.v1.attention.backend import AttentionMetadataBuilder
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
@@ -394,6 +395,28 @@ def fused_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
     _custom_ops.rms_norm(out, x, weight, eps)
     return out
+
+
+def fused_rotary(rotary: RotaryEmbedding, positions: Tensor, heads: Tensor) -> None:
+    """In place, in one kernel. Remove this when `fused_rms_norm` goes."""
+    from vllm import _custom_ops
+
+    _custom_ops.rotary_embedding(
+        positions, heads, None, rotary.head_size, rotary.cos_sin_cache, rotary.is_neox_style
+    )
+
+
+def write_latents(layer: MLAAttention, latents: Tensor, keys: Tensor, slots: Tensor) -> None:
+    """In whatever format its cache has. Remove this when the layer's scale is public."""
+    layer.update_kv_cache(
+        kv_c_normed=latents,
+        k_pe=keys,
+        kv_cache=layer.kv_cache,
+        slot_mapping=slots,
+        attn_metadata=None,
+        kv_cache_dtype=layer.kv_cache_dtype,
+        k_scale=layer._k_scale,
+    )
 
 
 class WorkerHooks(ABC):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError, OtherMethod
 from dflash_plugin.checkpoint.parse import parse_draft, read_draft
-from dflash_plugin.checkpoint.spec import DFlash2, Layer
+from dflash_plugin.checkpoint.spec import DFlash2, Latent, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, default_taps, fit_to_target
 from tests.support.checkpoints import as_speculators
 from tests.support.pairs import SHARED
@@ -235,6 +235,14 @@ def test_any_value_anywhere_parses_or_is_refused_by_name(data, config, value):
 
 
 PUBLISHED = {
+    "Kimi-K3.1-DFlash2-Preview": dict(
+        layers=(Layer(1024, True),) * 5,
+        latent=Latent(q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, v_head_dim=128),
+        head_size=64,
+        neox=False,
+        tap_stream="attn_res",
+        softmax_scale=pytest.approx(1.34657**2 / 192**0.5, rel=1e-5),
+    ),
     "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": dict(
         layers=(Layer(1024, False),) * 5, sinks=True, value_scale=0.612, block_size=8
     ),
@@ -269,8 +277,6 @@ PUBLISHED = {
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
 def test_published_configs():
     paths = {path.stem: str(path) for path in (SHARED / "configs" / "drafts").iterdir()}
-    with pytest.raises(DraftError, match="MLA"):
-        read_draft(paths.pop("Kimi-K3.1-DFlash2-Preview"))
     specs = {name: read_draft(path) for name, path in paths.items()}
     assert {
         name: {key: getattr(spec, key) for key in PUBLISHED[name]} for name, spec in specs.items()

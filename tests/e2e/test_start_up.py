@@ -55,7 +55,7 @@ def test_bad_options(pair, options, message):
     [
         ({"target_layer_ids": [0, 4]}, {}, "taps layer 4, but the target has 4"),
         ({"mask_token_id": 128}, {}, "mask_token_id 128 is outside the target's 128 ids"),
-        ({"attention_mode": "mla"}, {}, "MLA"),
+        ({"attention_mode": "mla"}, {}, "kv_lora_rank is missing"),
         ({}, {"intermediate_size": 64}, r"down_proj.weight has shape \[64, 128\]"),
     ],
 )

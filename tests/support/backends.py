@@ -42,7 +42,7 @@ def _triton_mla(impl, query, cache, metadata, layer):
     own = SimpleNamespace(
         kv_lora_rank=layer.kv_lora_rank,
         scale=impl.scale,
-        decode_sliding_window=None,
+        decode_sliding_window=layer.sliding_window,
         dcp_world_size=1,
         _sm_count=1,
     )
@@ -73,7 +73,9 @@ def use_mla_of_one_width(monkeypatch, interprets=False):
             block_table=batch.block_table_tensor[:num_decodes],
             seq_lens=batch.seq_lens[:num_decodes],
         )
-        metadata.uniform = SimpleNamespace(decode=decode, rows=rows, max_seq_len=1, causal=True)
+        metadata.uniform = SimpleNamespace(
+            decode=decode, rows=rows, max_seq_len=1, causal=batch.causal
+        )
         return metadata
 
     def attend_on_triton(impl, query, cache, metadata, layer):
@@ -86,4 +88,5 @@ def use_mla_of_one_width(monkeypatch, interprets=False):
     monkeypatch.setattr(LatentBuilder, "query_len_support", QueryLenSupport.UNIFORM)
     monkeypatch.setattr(LatentBuilder, "build", split_and_build)
     if interprets:
+        monkeypatch.setattr(LatentBuilder, "supports_non_causal_multi_token_decode", True)
         monkeypatch.setattr(LatentImpl, "forward_mqa", attend_on_triton)

@@ -79,6 +79,7 @@ class TorchOracle:
     def __init__(self, target_folder, draft_folder, spec=None, tensors=None):
         spec, mask = spec or read_draft(str(draft_folder)), draft_folder / "mask_embedding.pt"
         tensors = tensors or load_file(draft_folder / "model.safetensors")
+        tensors = {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
         mask_embedding = read_mask_embedding(mask, spec) if mask.exists() else None
         self.target_folder, target = target_folder, load_target(target_folder)
         shared = target.get_input_embeddings().weight, target.get_output_embeddings().weight

@@ -11,8 +11,14 @@ from tests.support import checkpoints, tiny_models
 
 _HERE = Path(__file__).parent
 _TRAINER = sorted((_HERE.parents[1] / "dflash_plugin" / "distill").glob("*.py"))
-_RECIPE = b"".join(path.read_bytes() for path in (_HERE / "tiny_models.py", *_TRAINER))
-_CACHE = _HERE.parents[1] / ".pytest_cache" / "models" / hashlib.sha256(_RECIPE).hexdigest()[:12]
+
+
+def _digest(paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+_TARGETS = _HERE.parents[1] / ".pytest_cache" / "models" / _digest([_HERE / "tiny_models.py"])
+_DRAFTS = _TARGETS / _digest(_TRAINER)
 _WRAPPERS = {
     "kimi": ("mla", tiny_models.wrap_as_kimi),
     "vision": ("hybrid", tiny_models.wrap_with_vision),
@@ -31,11 +37,12 @@ class Pair(NamedTuple):
 
 
 def _built(name, build):
-    folder, partial = _CACHE / name, _CACHE / f"{name}.partial"
-    _CACHE.mkdir(parents=True, exist_ok=True)
-    with FileLock(_CACHE / f"{name}.lock"):
+    cache = _DRAFTS if "draft" in name else _TARGETS
+    folder, partial = cache / name, cache / f"{name}.partial"
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / f"{name}.lock"):
         if not folder.exists():
-            for left in _CACHE.glob(f"{name}.partial*"):
+            for left in cache.glob(f"{name}.partial*"):
                 shutil.rmtree(left)
             build(partial)
             partial.rename(folder)
@@ -62,6 +69,26 @@ def weak_draft(family):
         tiny_models.train_draft(tiny_pair(family).target, folder, steps=30, kind="dflash2")
 
     return _built(f"{family}-weak-draft", build)
+
+
+def latent_draft():
+    """For the MLA target, with the layers of Kimi-K3's draft: two-sided, and one with a window."""
+    config = dict(
+        attention_mode="mla",
+        q_lora_rank=48,
+        kv_lora_rank=32,
+        qk_nope_head_dim=16,
+        qk_rope_head_dim=8,
+        v_head_dim=24,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=24,
+    )
+    config |= {k: v for k, v in tiny_models.DRAFT_CONFIG.items() if k != "num_key_value_heads"}
+
+    def build(folder):
+        tiny_models.train_draft(tiny_target("mla"), folder, kind="dflash2", draft_config=config)
+
+    return _built("latent-draft", build)
 
 
 def for_the_built_in(draft):

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.block_inputs import block_inputs
+from dflash_plugin.drafting.options import Options
 from dflash_plugin.engine import upstream
 from dflash_plugin.engine.cache_groups import Paging, groups_of
 from dflash_plugin.engine.config import options_of
@@ -60,6 +61,17 @@ class BlockBuffers:
         self.drafting = torch.full((max_num_reqs,), -1, dtype=torch.int64, device=device)
 
 
+def _choose_layout(draft: DFlashDraft, options: Options) -> Literal["block", "rows"]:
+    """vLLM has chosen the backends by now."""
+    refusing = [attention.attn for attention in draft.attentions if not attention.takes_blocks]
+    if options.block_layout == "auto":
+        return "rows" if refusing else "block"
+    if options.block_layout == "block" and refusing:
+        backend = refusing[0].attn_backend.get_name()
+        raise ValueError(f'block_layout is "block", which {backend} cannot attend in. Use "auto".')
+    return options.block_layout
+
+
 class BlockLayout:
     """`block` makes each request one sequence. `rows` makes each of its rows one."""
 
@@ -78,7 +90,8 @@ class BlockLayout:
         self._target = config.model_config  # vLLM may yet lower its max_model_len.
         self._mask_id = draft.spec.mask_id
         self._rows = buffers.ids.shape[1]
-        self._by_rows = options_of(config.speculative_config).block_layout == "rows"
+        self.name = _choose_layout(draft, options_of(config.speculative_config))
+        self._by_rows = self.name == "rows"
         self._sequences_per_req = self._rows if self._by_rows else 1
         layers = [attention.attn for attention in draft.attentions]
         names = [layer.layer_name for layer in layers]
@@ -119,8 +132,9 @@ class BlockLayout:
         """vLLM sizes metadata builders by the target's batch; the block's may be larger."""
         max_num_reqs, scheduler = len(self._buffers.ids), config.scheduler_config
         graph_sizes = config.compilation_config.decode_cudagraph_capture_request_sizes or []
+        own = draft_config(config)
         return changed(
-            draft_config(config),
+            own,
             scheduler_config=changed(
                 scheduler,
                 max_num_seqs=max_num_reqs * self._sequences_per_req,
@@ -134,9 +148,8 @@ class BlockLayout:
                     size * self._sequences_per_req for size in graph_sizes
                 ],
             ),
-            speculative_config=changed(
-                config.speculative_config, num_speculative_tokens=max(self._rows - 1, 1)
-            ),
+            # A builder reserves room for a whole block in each sequence that may speculate.
+            speculative_config=None if self._by_rows else own.speculative_config,
         )
 
     def _make_buffers(self, device: torch.device) -> None:

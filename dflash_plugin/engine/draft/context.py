@@ -1,16 +1,12 @@
-"""Stores the draft's context: keys and values made from the target's hidden states."""
-
-from functools import cached_property
+"""Stores the draft's context: what its layers cache, made from the target's hidden states."""
 
 import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from dflash_kernels.context_inputs import context_inputs
-from dflash_kernels.paged import PagedCaches
-from dflash_kernels.store_context import store_context
 from dflash_plugin.drafting.trees import Trees
-from dflash_plugin.engine.cache_groups import Paging, groups_of, has_plain_cache
+from dflash_plugin.engine.cache_groups import Paging, groups_of
 from dflash_plugin.engine.draft.model import DFlashDraft
 
 
@@ -38,21 +34,13 @@ class ContextWriter:
     ) -> None:
         self._draft = draft
         self._trees = trees
-        self._layers = [attention.attn for attention in draft.attentions]
-        self._groups = groups_of([layer.layer_name for layer in self._layers], cache_config)
-        self._cos_sin = draft.attentions[0].rotary_emb.cos_sin_cache
-        self.max_position = len(self._cos_sin) - 1
+        groups = groups_of([each.attn.layer_name for each in draft.attentions], cache_config)
+        draft.context_store.bind(groups)
+        self.max_position = len(draft.attentions[0].rotary_emb.cos_sin_cache) - 1
         with draft.device:
             self._rows = torch.zeros(max_tokens, dtype=torch.int64)
             self._positions = torch.zeros(max_tokens, dtype=torch.int64)
-            self._slots = torch.full((max(self._groups) + 1, max_tokens), -1)
-
-    @cached_property
-    def _caches(self) -> PagedCaches | None:
-        """vLLM binds the caches after this is made. A quantized one is the backend's to write."""
-        if not all(map(has_plain_cache, self._layers)):
-            return None
-        return PagedCaches([layer.kv_cache for layer in self._layers], self._groups)
+            self._slots = torch.full((max(groups) + 1, max_tokens), -1)
 
     def locate(
         self,
@@ -80,24 +68,8 @@ class ContextWriter:
 
     def write(self, features: torch.Tensor, tokens: int, follows_paths: bool) -> None:
         """`features` holds the joined taps of the target's rows, in its first `tokens` rows."""
-        spec = self._draft.spec
         if follows_paths:
             features = features.index_select(0, self._rows[:tokens])
-        kv = self._draft.project_context(features[:tokens])
-        store_context(
-            kv=kv,
-            key_norms=self._draft.key_norms,
-            cos_sin=self._cos_sin,
-            positions=self._positions[:tokens],
-            slots=self._slots,
-            caches=self._caches,
-            eps=spec.eps,
-            value_scale=spec.value_scale,
-            neox=spec.neox,
-        )
-        if self._caches is None:
-            for index, (layer, group) in enumerate(zip(self._layers, self._groups, strict=True)):
-                keys, values = kv[:, index].unbind(1)
-                slots = self._slots[group, :tokens]
-                layer.impl.do_kv_cache_update(layer, keys, values, layer.kv_cache, slots)
+        projected = self._draft.project_context(features[:tokens])
+        self._draft.context_store.store(projected, self._positions[:tokens], self._slots)
         self._slots[:, :tokens].fill_(-1)

@@ -24,12 +24,20 @@ def changed(config: Any, **values: Any) -> Any:
     return config
 
 
+def _inherited_cache_dtype(config: VllmConfig) -> str:
+    """Formats such as fp8_ds_mla are for sparse MLA's kernels alone."""
+    dtype = config.cache_config.cache_dtype
+    return "auto" if dtype.endswith("_mla") else dtype
+
+
 def draft_config(config: VllmConfig) -> VllmConfig:
     """The engine's config as the draft's layers and attention backends should see it."""
     spec = config.speculative_config
     is_two_sided = not all(layer.causal for layer in draft_of(spec).layers)
+    rows = spec.speculator_config.num_query_tokens
     return changed(
         config,
+        speculative_config=changed(spec, num_speculative_tokens=max(rows - 1, 1)),
         model_config=changed(config.model_config, dtype=spec.draft_model_config.dtype),
         attention_config=changed(
             config.attention_config,
@@ -38,7 +46,7 @@ def draft_config(config: VllmConfig) -> VllmConfig:
         ),
         cache_config=changed(
             config.cache_config,
-            cache_dtype=spec.kv_cache_dtype or config.cache_config.cache_dtype,
+            cache_dtype=spec.kv_cache_dtype or _inherited_cache_dtype(config),
             sliding_window=None,
         ),
         load_config=get_draft_load_config(config),

@@ -1,6 +1,7 @@
 """One draft pass per step, for the whole batch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -112,7 +113,8 @@ class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
         )
         self.attn_groups = self.layout.attn_groups
         self.context = ContextWriter(self.model, self.trees, kv_cache_config, self.max_num_tokens)
-        start_up.announce(self.model, self.options, self.trees.nodes, kv_cache_config)
+        settled = replace(self.options, block_layout=self.layout.name)
+        start_up.announce(self.model, settled, self.trees.nodes, kv_cache_config)
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:

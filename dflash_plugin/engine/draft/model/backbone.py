@@ -5,71 +5,20 @@ from torch import nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.activation import get_act_and_mul_fn
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
     MergedColumnParallelLinear,
-    QKVParallelLinear,
     ReplicatedLinear,
     RowParallelLinear,
 )
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.engine.config import draft_of, layers_of, options_of
 from dflash_plugin.engine.draft.model.dflash2 import BlockConv, Selector
+from dflash_plugin.engine.draft.model.grouped import GroupedAttention
+from dflash_plugin.engine.draft.model.latent import LatentAttention
 from dflash_plugin.engine.draft.model.rotary import make_rotary
-
-
-class BlockAttention(nn.Module):
-    def __init__(
-        self,
-        config: VllmConfig,
-        spec: DraftSpec,
-        layer: Layer,
-        rotary: RotaryEmbedding,
-        prefix: str,
-    ) -> None:
-        super().__init__()
-        self.causal = layer.causal
-        self.head_size = spec.head_size
-        self.value_scale = spec.value_scale
-        shared = {"bias": spec.bias, "quant_config": config.quant_config, "return_bias": False}
-        self.qkv_proj = QKVParallelLinear(
-            spec.hidden_size,
-            spec.head_size,
-            spec.heads,
-            spec.kv_heads,
-            **shared,
-            prefix=f"{prefix}.qkv_proj",
-        )
-        self.o_proj = RowParallelLinear(
-            spec.heads * spec.head_size, spec.hidden_size, **shared, prefix=f"{prefix}.o_proj"
-        )
-        self.heads, self.kv_heads = self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads
-        self.q_norm = RMSNorm(spec.head_size, spec.eps)
-        self.k_norm = RMSNorm(spec.head_size, spec.eps)
-        self.rotary_emb = rotary
-        self.attention_sink_bias = make_attention_sink(self.heads) if spec.sinks else None
-        self.attn = Attention(
-            self.heads,
-            spec.head_size,
-            spec.head_size**-0.5,
-            self.kv_heads,
-            cache_config=config.cache_config,
-            quant_config=config.quant_config,
-            per_layer_sliding_window=layer.window,
-            sinks=self.attention_sink_bias,
-            prefix=f"{prefix}.attn",
-        )
-
-    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        heads = self.qkv_proj(x).unflatten(1, (-1, self.head_size))
-        q, k, v = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
-        q, k = self.rotary_emb(positions, self.q_norm(q).flatten(1), self.k_norm(k).flatten(1))
-        v = v if self.value_scale == 1 else v * self.value_scale
-        return self.o_proj(self.attn(q, k, v.flatten(1)))
 
 
 class GatedMLP(nn.Module):
@@ -102,7 +51,8 @@ class DraftLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps)
-        self.self_attn = BlockAttention(config, spec, layer, rotary, f"{prefix}.self_attn")
+        attention = LatentAttention if spec.latent else GroupedAttention
+        self.self_attn = attention(config, spec, layer, rotary, f"{prefix}.self_attn")
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps)
         self.mlp = GatedMLP(config, spec, f"{prefix}.mlp")
         block = config.speculative_config.speculator_config.num_query_tokens

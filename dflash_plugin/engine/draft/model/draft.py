@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -24,18 +23,18 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
+from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.stored import read_mask_embedding
 from dflash_plugin.checkpoint.tensors import ServingCheck, canonical_name
 from dflash_plugin.engine import upstream
 from dflash_plugin.engine.config import PluginConfig, draft_of
-from dflash_plugin.engine.draft.model.backbone import Backbone, BlockAttention
+from dflash_plugin.engine.draft.model.attention import ContextStore, DraftAttention
+from dflash_plugin.engine.draft.model.backbone import Backbone
+from dflash_plugin.engine.draft.model.grouped import GroupedAttention, KeyValueStore
+from dflash_plugin.engine.draft.model.latent import LatentAttention, LatentStore
 
-_STACKED = WeightsMapper(
-    orig_to_new_stacked={
-        **{f".{part}_proj": (".qkv_proj", part) for part in "qkv"},
-        **{f".{part}_proj": (".gate_up_proj", i) for i, part in enumerate(("gate", "up"))},
-    }
-)
+_MLP = {".gate_proj": (".gate_up_proj", 0), ".up_proj": (".gate_up_proj", 1)}
+_QKV = {f".{part}_proj": (".qkv_proj", part) for part in "qkv"}
 
 
 def _with_rows(table: torch.Tensor, count: int) -> torch.Tensor:
@@ -43,6 +42,13 @@ def _with_rows(table: torch.Tensor, count: int) -> torch.Tensor:
     if len(table) >= count:
         return table[:count]
     return F.pad(table, (0, 0, 0, count - len(table)))
+
+
+def _make_store(spec: DraftSpec, backbone: Backbone) -> ContextStore:
+    modules = list(backbone.modules())
+    if spec.latent:
+        return LatentStore(spec, [x for x in modules if isinstance(x, LatentAttention)])
+    return KeyValueStore(spec, [x for x in modules if isinstance(x, GroupedAttention)])
 
 
 class DFlashDraft(nn.Module):
@@ -66,9 +72,12 @@ class DFlashDraft(nn.Module):
         self._quant_config = vllm_config.quant_config
         self._block = speculative.speculator_config.num_query_tokens
         first_layer = speculative.target_model_config.get_total_num_hidden_layers()
-        map_draft_quant_config(self._quant_config, _STACKED, "model", first_layer, len(spec.layers))
+        self._stacked = WeightsMapper(orig_to_new_stacked=_MLP if spec.latent else _MLP | _QKV)
+        map_draft_quant_config(
+            self._quant_config, self._stacked, "model", first_layer, len(spec.layers)
+        )
         self.model = Backbone(vllm_config=vllm_config, first_layer=first_layer, prefix="model")
-        self.attentions = [x for x in self.model.modules() if isinstance(x, BlockAttention)]
+        self.attentions = [x for x in self.model.modules() if isinstance(x, DraftAttention)]
         self.dtype, self.device = self.model.norm.weight.dtype, self.model.norm.weight.device
 
         # These two are the target's unless the checkpoint turns out to have its own.
@@ -86,13 +95,7 @@ class DFlashDraft(nn.Module):
             max(self.vocab_size, spec.draft_vocab_size), None, spec.logit_scale, soft_cap=cap
         )
 
-        self.key_norms = torch.empty(len(spec.layers), spec.head_size)
-        self.context_proj = None
-        if all(type(a.qkv_proj.quant_method) is UnquantizedLinearMethod for a in self.attentions):
-            width = len(spec.layers) * 2 * self.attentions[0].kv_heads * spec.head_size
-            self.context_proj = ReplicatedLinear(
-                spec.hidden_size, width, spec.bias, return_bias=False, prefix="context_proj"
-            )
+        self.context_store = _make_store(spec, self.model)
 
     def _own_head(self) -> ParallelLMHead:
         quant_config = self._quant_config if self.spec.keeps_own_head else None
@@ -120,7 +123,7 @@ class DFlashDraft(nn.Module):
             if check:
                 check.finish()
 
-        AutoWeightsLoader(self.model).load_weights(of_backbone(), mapper=_STACKED)
+        AutoWeightsLoader(self.model).load_weights(of_backbone(), mapper=self._stacked)
         self._load_mask_embedding(outer.get("embed_tokens.weight"))
         offsets = outer.pop("d2t", None)
         if any(name.startswith("lm_head.") for name in outer):
@@ -166,25 +169,14 @@ class DFlashDraft(nn.Module):
 
     @torch.no_grad()
     def process_weights_after_loading(self) -> None:
-        """Gather all layers' context weights. vLLM calls this after any load."""
-        self.key_norms.copy_(torch.stack([a.k_norm.weight for a in self.attentions]))
-        if self.context_proj is not None:
-            queries = self.attentions[0].heads * self.spec.head_size
-            for name, fused in self.context_proj.named_parameters():
-                fused.copy_(
-                    torch.cat([getattr(a.qkv_proj, name)[queries:] for a in self.attentions])
-                )
+        """vLLM calls this after any load."""
+        self.context_store.gather_weights()
 
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
-        """Joined taps -> [tokens, layers, 2, KV heads, head size], before norm and rotary."""
+        """From the joined taps to what `context_store` stores."""
         mixed, norm = self.model.fc(features.to(self.dtype)), self.model.hidden_norm
         context = upstream.fused_rms_norm(mixed, norm.weight, norm.variance_epsilon)
-        if self.context_proj is not None:
-            kv = self.context_proj(context)
-        else:  # Quantized rows cannot be cut out and joined.
-            queries = self.attentions[0].heads * self.spec.head_size
-            kv = torch.cat([a.qkv_proj(context)[:, queries:] for a in self.attentions], 1)
-        return kv.view(len(context), len(self.attentions), 2, -1, self.spec.head_size)
+        return self.context_store.project(context)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         embeddings = self.embed_tokens(input_ids).to(self.dtype)
