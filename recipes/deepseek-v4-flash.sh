@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
-# DeepSeek-V4-Flash with Red Hat's draft. vLLM hands out the mean of this model's four residual
-# streams. The draft is reported to read all four, and if so it is refused with that reason.
-# Hardware (estimated from the weights): four 141 GB GPUs.
+# DeepSeek-V4-Flash with Red Hat's draft, which reads all four residual streams.
+# To serve with lookup alone, add --speculative-config '{"model": null}'.
+# Hardware: 4 x 141 GB.
 # Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
 # Flags: vLLM's recipe for this model.
-# Run: never. Only its arguments are tested; the CPU platform has no sparse attention.
+# Full: recipes/deepseek-v4-flash.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Run: never with this family: the CPU platform has no sparse attention. The tests start it
+#   with a tiny DeepSeek-V3.
 source "$(dirname "$0")/common.sh"
 serve gpu deepseek-ai/DeepSeek-V4-Flash RedHatAI/DeepSeek-V4-Flash-speculator.dflash 7 4 \
-    --trust-remote-code --kv-cache-dtype fp8 --block-size 256 "$@"
+    --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --tokenizer-mode deepseek_v4 \
+    --enable-auto-tool-choice --tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4 "$@"

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Kimi-K2.5 with z-lab's draft, data and expert parallel.
-# Hardware (estimated from the weights): eight 141 GB GPUs.
+# Hardware: 8 x 141 GB.
 # Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
-# Flags: as kimi-k2.5-tp.sh; the parallel layout is ours.
+# Flags: as kimi-k2.5-tp.sh; the parallel layout is ours, and the length, to fit the GPUs.
+# Full: recipes/kimi-k2.5-dp-ep.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu moonshotai/Kimi-K2.5 z-lab/Kimi-K2.5-DFlash 7 1 \
-    --data-parallel-size 8 --enable-expert-parallel \
-    --trust-remote-code --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"
+    --data-parallel-size 8 --enable-expert-parallel --max-model-len 131072 \
+    --trust-remote-code --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"

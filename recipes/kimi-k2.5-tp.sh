@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Kimi-K2.5 with z-lab's draft, tensor parallel.
-# Hardware (estimated from the weights): eight 141 GB GPUs.
+# Hardware: 8 x 141 GB.
 # Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
 # Flags: vLLM's recipe for this model, which uses EAGLE-3; the draft is from z-lab's README.
+# Full: recipes/kimi-k2.5-tp.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu moonshotai/Kimi-K2.5 z-lab/Kimi-K2.5-DFlash 7 8 \
-    --trust-remote-code --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"
+    --trust-remote-code --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"

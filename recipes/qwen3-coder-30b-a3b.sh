@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # Qwen3-Coder-30B-A3B with z-lab's draft.
-# Hardware (estimated from the weights): one 80 GB GPU.
+# Hardware: 1 x 80 GB.
 # Thinking: the model has no thinking mode.
-# Flags: z-lab's README; the length is ours, to fit the GPU.
+# Flags: z-lab's README; the parser is Qwen's; the length is ours, to fit the GPU.
+# Full: recipes/qwen3-coder-30b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu Qwen/Qwen3-Coder-30B-A3B-Instruct z-lab/Qwen3-Coder-30B-A3B-DFlash 15 1 \
-    --max-num-batched-tokens 32768 --max-model-len 32768 "$@"
+    --max-num-batched-tokens 32768 --max-model-len 32768 \
+    --enable-auto-tool-choice --tool-call-parser qwen3_coder "$@"

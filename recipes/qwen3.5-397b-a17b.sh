@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Qwen3.5-397B-A17B with Red Hat's draft, in the speculators layout.
-# Hardware (estimated from the weights): eight 141 GB GPUs.
+# Hardware: 8 x 141 GB.
 # Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
 # Flags: vLLM's recipe for this model.
+# Full: recipes/qwen3.5-397b-a17b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 export VLLM_USE_DEEP_GEMM=0 VLLM_DEEP_GEMM_WARMUP=skip
 serve gpu Qwen/Qwen3.5-397B-A17B RedHatAI/Qwen3.5-397B-A17B-speculator.dflash 7 8 \
-    --trust-remote-code "$@"
+    --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3 "$@"

@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
 # Qwen3.6-35B-A3B with z-lab's draft.
-# Hardware (estimated from the weights): two 80 GB GPUs.
+# Hardware: 2 x 80 GB.
 # Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
-# Flags: z-lab's README; the batch limit is ours: without one_state, each draft token holds a recurrent state.
+# Flags: z-lab's README; the parsers are Qwen's.
+#   The batch limit is ours: without one_state, each draft token holds a recurrent state.
+# Full: recipes/qwen3.6-35b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu Qwen/Qwen3.6-35B-A3B z-lab/Qwen3.6-35B-A3B-DFlash 15 2 \
-    --max-num-batched-tokens 32768 --max-num-seqs 32 "$@"
+    --max-num-batched-tokens 32768 --max-num-seqs 32 \
+    --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3 "$@"

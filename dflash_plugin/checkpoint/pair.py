@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.source import MASK_EMBEDDING
 from dflash_plugin.checkpoint.spec import DraftSpec
-from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
+from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target, reads_every_stream
 
 _OTHER_DRAFT = "Use a draft that was trained for this target."
 
@@ -16,7 +16,13 @@ class Serving:
     depth: int | None  # `num_speculative_tokens`
     ranks: int  # The tensor-parallel size.
     tables: frozenset[str] | None  # As in `Inspection`.
-    by_built_in: bool = False
+    stages: int = 1  # The pipeline-parallel size.
+    hand_over_reason: str | None = None  # Why we give it to vLLM's own DFlash.
+    is_relative: bool = False  # It names a class of vLLM's itself.
+
+    @property
+    def by_built_in(self) -> bool:
+        return self.is_relative or self.hand_over_reason is not None
 
 
 def check_pair(
@@ -28,26 +34,20 @@ def check_pair(
         *_widths(draft, target, tables),
         *_vocabulary(draft, target, serving),
         *_mask(draft, target, tables),
-        *_taps(draft, target, by_built_in=serving is not None and serving.by_built_in),
+        *_taps(draft, target, is_relative=serving is not None and serving.is_relative),
     ]
     if serving is not None:
         findings += _settings(draft, target, serving)
+        findings += _streams(draft, target, serving)
+        findings += _latent_pages(draft, target, serving.ranks)
+        findings += _hand_over(fit_to_target(draft, target), target, serving.hand_over_reason)
     return findings
 
 
 def _widths(
     draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None
 ) -> Iterator[Finding]:
-    if target.streams > 1 and draft.tap_width == target.streams * target.hidden_size:
-        yield Finding(
-            "error",
-            "hidden_size",
-            f"The draft reads all {target.streams} residual streams at each tap "
-            f"({draft.tap_width} values), but vLLM hands out only their mean "
-            f"({target.hidden_size} values), from which they cannot be recovered.",
-            "Use a draft that was trained on the mean, or another speculative method.",
-        )
-    elif draft.tap_width != target.hidden_size:
+    if draft.tap_width != target.hidden_size and not reads_every_stream(draft, target):
         message = (
             f"The draft's hidden size is {draft.tap_width} and the target's is "
             f"{target.hidden_size}."
@@ -100,14 +100,14 @@ def _mask(draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None) -
         yield Finding("error", "mask_token_id", message, _OTHER_DRAFT)
 
 
-def _taps(draft: DraftSpec, target: TargetSpec, by_built_in: bool) -> Iterator[Finding]:
+def _taps(draft: DraftSpec, target: TargetSpec, is_relative: bool) -> Iterator[Finding]:
     if draft.target_layers not in (None, target.layers):
         message = f"The draft is for {draft.target_layers} layers; the target has {target.layers}."
         yield Finding("warning", "depth", message, f"{_OTHER_DRAFT} Or correct num_target_layers.")
     taps = list(fit_to_target(draft, target).taps or ())
     if draft.taps is None:
         default = (
-            "vLLM's default is used" if by_built_in else f"the authors' default is used: {taps}"
+            "vLLM's default is used" if is_relative else f"the authors' default is used: {taps}"
         )
         fix = "Set dflash_config.target_layer_ids if it differs."
         yield Finding("warning", "taps", f"The draft lists no taps, so {default}.", fix)
@@ -141,3 +141,53 @@ def _settings(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterato
             f"{draft.intermediate_size} cannot be shared among {ranks} ranks."
         )
         yield Finding("error", "tensor_parallel", message, "Change --tensor-parallel-size.")
+
+
+def _streams(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterator[Finding]:
+    geometry = target.geometry
+    if draft.tap_stream == "attn_res" and geometry and not geometry.has_attention_residuals:
+        message = "aux_hidden_stream is 'attn_res', but the target has no attention residuals."
+        yield Finding("warning", "taps", message, _OTHER_DRAFT)
+    if not reads_every_stream(draft, target):
+        return
+    message = f"The draft reads all {target.streams} residual streams at each tap"
+    if target.family != "deepseek_v4" or serving.is_relative:
+        message += ", but vLLM hands out only their mean."
+        yield Finding("error", "hidden_size", message, "Use a draft that was trained on the mean.")
+    elif serving.stages > 1:
+        message += ", but only their mean is passed between pipeline stages."
+        yield Finding("error", "hidden_size", message, "Drop --pipeline-parallel-size.")
+
+
+def _latent_pages(draft: DraftSpec, target: TargetSpec, ranks: int) -> Iterator[Finding]:
+    """A hybrid's layers all have pages of one size, and vLLM cannot pad a latent layer's."""
+    if not (draft.latent and target.geometry and target.geometry.recurrence):
+        return
+    own, theirs = draft.count_cached_values(ranks), target.geometry.count_cached_values(ranks)
+    if theirs > own and theirs % own:
+        message = (
+            f"The draft caches a latent of {own} values for a token, which does not divide the "
+            f"{theirs} of the hybrid target's layers, so vLLM cannot lay out their pages."
+        )
+        yield Finding("error", "pages", message, "Use a draft with ordinary attention.")
+
+
+def _hand_over(draft: DraftSpec, target: TargetSpec, reason: str | None) -> Iterator[Finding]:
+    """The built-in would serve most of these without a word, at a lower acceptance."""
+    taps = list(draft.taps or ())
+    if reason is None:
+        return
+    if draft.latent:
+        fault = "has no latent attention"
+    elif reads_every_stream(draft, target):
+        fault = "reads only the mean of the target's residual streams"
+    elif taps != sorted(set(taps)):
+        fault = f"would read target_layer_ids {taps} as {sorted(set(taps))}"
+    elif draft.embedding_scale != 1 and not draft.dflash2:
+        fault = f"would leave out the embedding's scale of {draft.embedding_scale:g}"
+    elif draft.activation != "silu":
+        fault = f"has only silu, and hidden_act is {draft.activation!r}"
+    else:
+        return
+    message = f"vLLM's own DFlash would have to serve it, because {reason}. But that {fault}."
+    yield Finding("error", "hand_over", message, "Remove that cause, or use another draft.")

@@ -295,6 +295,8 @@ class _Parser:
             body = {key: body[key] for key in body if key not in LatentKeys.model_fields}
         elif body.get("v_head_dim") == spec.head_size:
             del body["v_head_dim"]
+        if body.get("hc_mult") == spec.tap_width / spec.hidden_size:  # It repeats that width.
+            del body["hc_mult"]
         if not self._is_dflash2:
             top |= self._method.model_dump(include=set(_DFLASH2_KEYS), exclude_none=True)
         if self._method.attention_mode not in (None, "gqa", "mha", "mla"):

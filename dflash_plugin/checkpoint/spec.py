@@ -1,7 +1,7 @@
 """What a draft is, whatever layout it came in."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 # What a target with attention residuals, such as Kimi-K3, gives at a tap: the running sum of its
@@ -83,6 +83,13 @@ class DraftSpec:
         stretch = math.log(max(self.rope.get("factor", 1), 1))
         gain = 1 + 0.1 * self.rope.get("mscale_all_dim", 0) * stretch
         return gain**2 / math.sqrt(self.latent.qk_nope_head_dim + self.head_size)
+
+    def with_window(self, limit: int | None) -> "DraftSpec":
+        """With no layer's window above `limit`."""
+        if limit is None:
+            return self
+        layers = (replace(x, window=min(x.window or limit, limit)) for x in self.layers)
+        return replace(self, layers=tuple(layers))
 
     def count_cached_values(self, ranks: int) -> int:
         """For one token in one layer, on each tensor-parallel rank."""

@@ -9,6 +9,7 @@ from pydantic import AliasChoices, Field
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
 from dflash_plugin.checkpoint.fields import LayerCount, Section, TokenCount, Width
+from dflash_plugin.checkpoint.geometry import Geometry, read_geometry
 from dflash_plugin.checkpoint.spec import DraftSpec
 
 _WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -24,6 +25,7 @@ class TargetSpec:
     dtype: str | None
     streams: int = 1  # Parallel residual streams, as in DeepSeek-V4.
     heads: int | None = None  # Left out where vLLM has checked them already.
+    geometry: Geometry | None = None
 
 
 def _named(*names: str) -> Any:
@@ -54,7 +56,8 @@ def read_target(model: str, revision: str | None = None, vocab_size: int = 0) ->
     path = source.find_config(model, revision)
     if not path.exists() and path.with_name(_MISTRAL_CONFIG).exists():
         path = path.with_name(_MISTRAL_CONFIG)
-    keys = _TargetKeys.read(_language_model(source.read_json(path)), str(path))
+    raw = _language_model(source.read_json(path))
+    keys = _TargetKeys.read(raw, str(path))
     vocab_size = keys.vocab_size or vocab_size
     if not (keys.hidden_size and keys.layers and vocab_size):
         message = f"{path} does not state all of hidden_size, num_hidden_layers and vocab_size."
@@ -69,7 +72,13 @@ def read_target(model: str, revision: str | None = None, vocab_size: int = 0) ->
         dtype=keys.dtype,
         streams=keys.hc_mult,
         heads=keys.num_attention_heads if isinstance(keys.num_attention_heads, int) else None,
+        geometry=read_geometry(raw),
     )
+
+
+def reads_every_stream(draft: DraftSpec, target: TargetSpec) -> bool:
+    """Whether a tap is all the target's residual streams, one after another, and not their mean."""
+    return target.streams > 1 and draft.tap_width == target.streams * target.hidden_size
 
 
 def default_taps(target_layers: int, count: int) -> tuple[int, ...]:

@@ -12,6 +12,8 @@ from typing import Any
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError, UsageError
+from dflash_plugin.cli.pair_findings import pair_findings
+from dflash_plugin.cli.plan import Plan
 from dflash_plugin.cli.speculative import speculative_settings
 from dflash_plugin.drafting.options import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
 
@@ -64,9 +66,8 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
 
 
 def check_will_serve(target: str, draft: str, depth: int | None, revision: str | None) -> None:
-    from dflash_plugin.cli.doctor import pair_findings
-
-    findings = pair_findings(target, draft, depth, revision=revision)
+    plan = Plan(target, {"num_speculative_tokens": depth, "revision": revision})
+    findings = pair_findings(plan, draft)
     if errors := [finding for finding in findings if finding.level == "error"]:
         raise CommandError(" ".join(map(str, errors)))
 

@@ -5,21 +5,21 @@ import ctypes
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib import metadata
 
-from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
 from dflash_plugin.checkpoint.finding import Finding
-from dflash_plugin.checkpoint.inspection import inspect_draft
-from dflash_plugin.checkpoint.pair import Serving, check_pair
-from dflash_plugin.checkpoint.spec import DraftSpec
-from dflash_plugin.checkpoint.target import read_target
+from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.arguments import positive
+from dflash_plugin.cli.errors import UsageError
+from dflash_plugin.cli.forecast import forecast
 from dflash_plugin.cli.offers import offers_for
+from dflash_plugin.cli.pair_findings import pair_findings
+from dflash_plugin.cli.plan import Plan
+from dflash_plugin.cli.speculative import speculative_settings
 from dflash_plugin.compatibility import vllm_fault
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
-from dflash_plugin.drafting.options import MAX_NODES
+from dflash_plugin.drafting.options import asks_for_lookup
 
 _REINSTALL = "Install dflash-plugin again, with its dependencies."
 
@@ -29,8 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(name, nargs="?", help="a folder, its config.json, or an id on the hub")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--num-speculative-tokens", type=positive, metavar="K")
-    parser.add_argument("--tensor-parallel-size", type=positive, default=1, metavar="N")
+    parser.add_argument(
+        "--speculative-config",
+        type=speculative_settings,
+        default={},
+        metavar="JSON",
+        help="as for vllm serve; its keys win over DRAFT and K",
+    )
+    for kind in ("tensor", "data", "pipeline"):
+        parser.add_argument(f"--{kind}-parallel-size", type=positive, default=1, metavar="N")
     parser.add_argument("--dtype", help="as for vllm serve; the default is the target's")
+    parser.add_argument("--kv-cache-dtype", help="as for vllm serve")
     parser.add_argument("--revision", help="of the draft")
     parser.add_argument("--require-gpu", action="store_true", help="fail if vLLM would use the CPU")
     parser.add_argument(
@@ -40,17 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     findings = list(_install(arguments.require_gpu, arguments.run_kernels))
-    if arguments.draft:
-        findings += pair_findings(
-            arguments.target,
-            arguments.draft,
-            depth=arguments.num_speculative_tokens,
-            ranks=arguments.tensor_parallel_size,
-            dtype=arguments.dtype,
-            revision=arguments.revision,
-        )
-    elif arguments.target:
-        findings += offers_for(arguments.target)
+    if arguments.target:
+        on_gpu = arguments.require_gpu or not _serves_on_cpu()
+        findings += _deployment(_plan_of(arguments), on_gpu)
+    elif arguments.speculative_config:
+        raise UsageError("--speculative-config needs a target. Give it as the first argument.")
     will_serve = all(finding.level != "error" for finding in findings)
     if arguments.json:
         print(
@@ -64,49 +67,46 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if will_serve else 1
 
 
-def pair_findings(
-    target: str,
-    draft: str,
-    depth: int | None,
-    ranks: int = 1,
-    dtype: str | None = None,
-    revision: str | None = None,
-) -> list[Finding]:
-    """The server's own two checks: of the draft alone, then of the pair."""
-    try:
-        inspection = inspect_draft(draft, revision)
-        findings = list(inspection.warnings)
-        serving = Serving(depth, ranks, inspection.tables, bool(inspection.built_in_reason))
-        findings += _fit(inspection.spec, target, dtype, serving)
-    except DraftError as error:
-        return [Finding("error", "pair", str(error))]
-    if depth and depth > MAX_NODES and not inspection.built_in_reason:
-        message = f"num_speculative_tokens is {depth}."
-        findings.append(Finding("error", "block", message, f"Set it to {MAX_NODES} or less."))
-    if any(finding.level == "error" for finding in findings):
+def _plan_of(arguments: argparse.Namespace) -> Plan:
+    named = {
+        "model": arguments.draft,
+        "num_speculative_tokens": arguments.num_speculative_tokens,
+        "revision": arguments.revision,
+    }
+    return Plan(
+        target=arguments.target,
+        speculative=named | arguments.speculative_config,
+        tensor_ranks=arguments.tensor_parallel_size,
+        data_ranks=arguments.data_parallel_size,
+        stages=arguments.pipeline_parallel_size,
+        dtype=arguments.dtype,
+        cache_dtype=arguments.kv_cache_dtype,
+    )
+
+
+def _deployment(plan: Plan, on_gpu: bool) -> list[Finding]:
+    if (method := plan.speculative.get("method")) not in (None, "dflash"):
+        message = f"The method is {method!r}, which vLLM serves without the plugin."
+        return [Finding("warning", "method", message)]
+    if plan.draft:
+        findings = pair_findings(plan, plan.draft)
+        if findings[-1].level != "ok":
+            return findings
+        draft = read_draft(plan.draft, plan.speculative["revision"])
+        return [*findings, *forecast(plan, draft, on_gpu)]
+    findings = offers_for(plan.target)
+    if findings[0].level == "error" or not plan.speculative.get("speculator_options"):
         return findings
-    if inspection.built_in_reason or inspection.spec is None:
-        message = f"vLLM's own DFlash will serve it, because {inspection.built_in_reason}."
-        return [*findings, Finding("warning", "pair", message)]
-    depth = inspection.spec.trained_depth
-    message = f"The draft fits, and was trained for num_speculative_tokens {depth}."
-    return [*findings, Finding("ok", "pair", message)]
+    if not asks_for_lookup(plan.speculative["speculator_options"]):
+        fix = 'Give a draft, or add "lookup": true to them.'
+        return [Finding("error", "lookup", "speculator_options has no draft to apply to.", fix)]
+    return forecast(plan, None, on_gpu)
 
 
-def _fit(
-    draft: DraftSpec | None, target: str, dtype: str | None, serving: Serving
-) -> list[Finding]:
-    unchecked = "The server will check the pair as it starts."
-    if draft is None:
-        source.find_config(target)
-        return [Finding("warning", "sizes", "The draft has keys of its own class.", unchecked)]
-    try:
-        target_spec = read_target(target, vocab_size=draft.vocab_size)
-    except UnstatedSizes as why:
-        return [Finding("warning", "sizes", str(why), unchecked)]
-    if dtype not in (None, "auto"):
-        target_spec = replace(target_spec, dtype="float16" if dtype == "half" else dtype)
-    return check_pair(draft, target_spec, serving)
+def _serves_on_cpu() -> bool:
+    if cpu_mode() == "auto":
+        return not _gpu_count() and not gpu_files()
+    return cpu_mode() == "1"
 
 
 def _gpu_count() -> int:
@@ -134,7 +134,7 @@ def _install(requires_gpu: bool, runs_kernels: bool) -> Iterator[Finding]:
 
     gpus = 0 if cpu_mode() == "1" else _gpu_count()
     files = gpu_files() if cpu_mode() == "auto" else []
-    on_cpu = not gpus and not files and cpu_mode() != "0"
+    on_cpu = _serves_on_cpu()
     yield from _entry_points(on_cpu)
     if gpus:
         yield Finding("ok", "platform", f"{gpus} CUDA device(s).")

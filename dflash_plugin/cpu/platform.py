@@ -92,7 +92,7 @@ class RehearsalPlatform(PortableCpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from dflash_plugin.engine.config import GPU_WORKER
+        from dflash_plugin.engine.deployment import GPU_WORKER
 
         if vllm_config.parallel_config.worker_cls == GPU_WORKER:
             vllm_config.parallel_config.worker_cls = "dflash_plugin.cpu.rehearsal.RehearsalWorker"

@@ -22,9 +22,9 @@ from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model, replayed
 from dflash_plugin.cpu.shrinking import PRIMES
 from dflash_plugin.cpu.target_replay import ReplayedTarget
 from dflash_plugin.engine.config import FitsTheEngine
+from dflash_plugin.engine.deployment import is_recurrent
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.runner import TreeRunner
-from dflash_plugin.engine.slots import is_recurrent
+from dflash_plugin.engine.runner import TreeRunner, make_runner
 
 _USUAL_CACHE_BYTES = 2 << 30
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
@@ -64,7 +64,7 @@ class CpuWorker(CPUWorker):
     def choose_runner(self) -> GPUModelRunner:
         spec = self.speculative_config
         if spec is not None and isinstance(spec.speculator_config, FitsTheEngine):
-            return TreeRunner(self.vllm_config, self.device)
+            return make_runner(self.vllm_config, self.device)
         return GPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, **kwargs: Any) -> None:

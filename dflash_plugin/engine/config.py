@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import asdict, replace
-from typing import Any
 
 import torch
 from typing_extensions import override
-from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
@@ -15,32 +14,33 @@ from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
 from dflash_plugin.checkpoint.inspection import Inspection
 from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.parse import parse_draft
-from dflash_plugin.checkpoint.spec import DraftSpec, Layer
-from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
+from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.checkpoint.target import fit_to_target
 from dflash_plugin.drafting.options import (
-    FULL,
     MAX_NODES,
-    PLAIN,
     Options,
     check_options,
     is_settled,
 )
-from dflash_plugin.engine import hybrid_cache, presets, slots, upstream
+from dflash_plugin.drafting.presets import count_wanted_slots, settle_with_draft
+from dflash_plugin.engine import crowds, hybrid_cache, slots, upstream
 from dflash_plugin.engine.budget import ladder
+from dflash_plugin.engine.deployment import (
+    GPU_WORKER,
+    can_use_our_worker,
+    deployment_of,
+    is_gpu_path,
+    is_recurrent,
+    target_of,
+)
 from dflash_plugin.engine.draft_config import inspection_of
-from dflash_plugin.engine.hand_over import reason_in_settings
+from dflash_plugin.engine.hand_over import reason_in_settings, restate_for_built_in
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.metrics import Metrics
 from dflash_plugin.engine.registration import built_in_name
 from dflash_plugin.engine.reports import CountedStats, Tally
+from dflash_plugin.engine.taps import ask_for_taps
 from dflash_plugin.engine.verify.settings import reason_for_stock_layers
-
-GPU_WORKER = "dflash_plugin.engine.worker.TreeWorker"
-
-
-def is_gpu_path() -> bool:
-    """Whether to behave as on a GPU. The CPU platform can ask for that, to rehearse it."""
-    return not current_platform.is_cpu() or hasattr(type(current_platform), "rehearses_gpu")
 
 
 def proof_mode() -> str:
@@ -58,23 +58,6 @@ def options_of(spec: SpeculativeConfig) -> Options:
     return Options(**spec.speculator_options)
 
 
-def layers_of(draft: DraftSpec, options: Options) -> list[Layer]:
-    """The draft's layers, with `draft_window` applied."""
-    limit = options.draft_window
-    return [replace(x, window=min(x.window or limit, limit)) if limit else x for x in draft.layers]
-
-
-def _target_of(config: ModelConfig) -> TargetSpec:
-    return TargetSpec(
-        family=config.hf_text_config.model_type,
-        hidden_size=config.get_hidden_size(),
-        layers=config.get_total_num_hidden_layers(),
-        vocab_size=config.get_vocab_size(),
-        dtype=str(config.dtype).removeprefix("torch."),
-        streams=getattr(config.hf_text_config, "hc_mult", 1),
-    )
-
-
 class FitsTheEngine:
     """The hooks that `upstream.patch_engine_configuration` calls."""
 
@@ -88,9 +71,7 @@ class FitsTheEngine:
             logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
             options = replace(options, one_state=False)
         spec.num_speculative_tokens = slots.count_slots(config, options)
-        if options.tree_nodes and (
-            options.one_state or not slots.is_recurrent(config.model_config)
-        ):
+        if options.tree_nodes and (options.one_state or not is_recurrent(config.model_config)):
             options = replace(options, tree_nodes=spec.num_speculative_tokens)
         spec.speculator_options = asdict(options)
         # The scheduler's process comes here too, as it starts.
@@ -151,14 +132,10 @@ class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
                 raise BuiltInOnly(f"selector_top_k is above {MAX_CANDIDATES}")
         except BuiltInOnly as why:
             return _hand_over(spec, str(why))
-        options = _apply_preset(spec, given)
+        options = settle_with_draft(given, spec.num_speculative_tokens, deployment_of(spec))
         _check_and_fit(spec, draft, options.depth)
         options = _choose_layout(spec, draft, _restrict(spec, options))
-        nodes = slots.count_wanted(spec.target_model_config, options)
-        if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
-            spec.num_speculative_tokens = min(nodes, options.depth)
-        spec.speculator_options = asdict(options)
-        prepare_platform(spec, options, nodes, narrows_crowds="tree_nodes" not in given)
+        adopt_options(spec, options, narrows_crowds="tree_nodes" not in given)
 
     @property
     @override
@@ -173,23 +150,33 @@ class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
         return options_of(self.spec_config).lookup
 
 
-def prepare_platform(
-    spec: SpeculativeConfig, options: Options, nodes: int, narrows_crowds: bool
-) -> None:
-    """Chooses the worker, and the slots that a crowded batch reserves."""
+def adopt_options(spec: SpeculativeConfig, options: Options, narrows_crowds: bool) -> None:
+    """Records them, and chooses the worker and the slots that a batch reserves."""
+    deployment = deployment_of(spec)
+    nodes = count_wanted_slots(options, deployment)
+    if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
+        spec.num_speculative_tokens = min(nodes, options.depth)
+    spec.speculator_options = asdict(options)
+    if deployment.stages > 1 and options.lookup:
+        logger.info_once(
+            "dflash-plugin verifies chains on a fixed budget, because pipeline parallelism is on."
+        )
     if is_gpu_path():
         spec.enable_adaptive_verification = False  # Our budget takes its place.
         _choose_worker(spec.target_parallel_config, options)
     if options.budget == "auto":
-        presets.reserve_less_in_crowds(spec, nodes, on_gpu=is_gpu_path())
+        crowds.reserve_less_in_crowds(spec, nodes, on_gpu=is_gpu_path())
     elif is_gpu_path() and narrows_crowds:
-        presets.narrow_in_gpu_crowds(spec, nodes, options.depth)
+        crowds.narrow_in_gpu_crowds(spec, nodes, options.depth)
 
 
 def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
-    inspection = None if reason_in_settings(spec) else inspection_of(spec)
+    inspection = inspection_of(spec)
     if inspection and inspection.spec:
-        _check_pair(spec, inspection.spec, spec.num_speculative_tokens, inspection)
+        _check_pair(spec, inspection.spec, spec.num_speculative_tokens, inspection, reason)
+        draft = fit_to_target(inspection.spec, target_of(spec))
+        ask_for_taps(spec, draft)
+        restate_for_built_in(spec, draft)
     ignored = " speculator_options is ignored." if spec.speculator_options else ""
     logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
@@ -198,30 +185,21 @@ def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
     spec.speculator_options = None
 
 
-def _apply_preset(spec: SpeculativeConfig, given: dict[str, Any]) -> Options:
-    overrides = {"depth": spec.num_speculative_tokens, **given}
-    name = overrides.pop("preset", "plain" if is_gpu_path() else "full")
-    if name == "plain":
-        preset = PLAIN
-    elif not is_gpu_path():
-        preset = FULL
-    elif _can_use_our_worker(spec.target_parallel_config):
-        preset = presets.full_on_gpu(spec, overrides["depth"], overrides.get("budget", FULL.budget))
-    else:
-        preset = replace(PLAIN, draft_head=FULL.draft_head)
-    if overrides.get("tree_nodes"):
-        overrides.setdefault("one_state", True)  # A recurrent layer's trees need it.
-    if not slots.can_keep_one_state(spec.target_model_config, overrides["depth"]):
-        overrides["one_state"] = False
-    return replace(preset, **overrides)
-
-
 def _check_pair(
-    spec: SpeculativeConfig, draft: DraftSpec, depth: int, inspection: Inspection
+    spec: SpeculativeConfig,
+    draft: DraftSpec,
+    depth: int,
+    inspection: Inspection,
+    hand_over_reason: str | None = None,
 ) -> None:
-    ranks = spec.target_parallel_config.tensor_parallel_size
-    serving = Serving(depth, ranks, inspection.tables, bool(inspection.built_in_reason))
-    findings = check_pair(draft, _target_of(spec.target_model_config), serving)
+    serving = Serving(
+        depth=depth,
+        ranks=spec.target_parallel_config.tensor_parallel_size,
+        stages=spec.target_parallel_config.pipeline_parallel_size,
+        tables=inspection.tables,
+        hand_over_reason=hand_over_reason,
+    )
+    findings = check_pair(draft, target_of(spec), serving)
     if errors := [finding for finding in findings if finding.level == "error"]:
         faults = " ".join([*(e.message for e in errors), *dict.fromkeys(e.fix for e in errors)])
         raise DraftError(f"{spec.model} does not fit {spec.target_model_config.model}. {faults}")
@@ -234,12 +212,12 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
         raise ValueError(f"num_speculative_tokens is {depth}; set it to {draft.trained_depth}.")
     _check_pair(spec, draft, depth, inspection_of(spec) or Inspection(draft))
 
-    target = _target_of(spec.target_model_config)
-    draft, config = fit_to_target(draft, target), spec.draft_model_config
+    target, config = target_of(spec), spec.draft_model_config
+    draft = fit_to_target(draft, target)
+    ask_for_taps(spec, draft)
     # vLLM keeps a sampled draft's logits at this width, and samples no id beyond it.
     config.model_arch_config.vocab_size = target.vocab_size
     config.hf_config.dflash_config = draft.to_config()["dflash_config"]
-    config.hf_config.eagle_aux_hidden_state_layer_ids = sorted({t + 1 for t in draft.taps or ()})
     if config.dtype == torch.float16 and not config.quantization:
         config.dtype = torch.bfloat16
 
@@ -259,7 +237,7 @@ def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
 def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) -> Options:
     if draft.latent:  # Both layouts compute the same, so the layers' own backends decide.
         return options
-    layers, layout = layers_of(draft, options), options.block_layout
+    layers, layout = draft.with_window(options.draft_window).layers, options.block_layout
     if layout == "auto":  # Left to choose a backend, vLLM takes one that can do `block`.
         backend = spec.attention_backend
         is_causal = all(layer.causal for layer in layers)
@@ -273,13 +251,8 @@ def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) 
     return replace(options, block_layout=layout)
 
 
-def _can_use_our_worker(parallel: ParallelConfig) -> bool:
-    is_free = parallel.worker_cls in ("auto", "vllm.v1.worker.gpu_worker.Worker", GPU_WORKER)
-    return is_free and "checkpoint" not in str(parallel.distributed_executor_backend).lower()
-
-
 def _choose_worker(parallel: ParallelConfig, options: Options) -> None:
-    if _can_use_our_worker(parallel):
+    if can_use_our_worker(parallel):
         parallel.worker_cls = GPU_WORKER
     elif options.builds_trees or options.one_state:
         raise ValueError(

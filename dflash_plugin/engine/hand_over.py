@@ -2,6 +2,8 @@
 
 from vllm.config import SpeculativeConfig
 
+from dflash_plugin.checkpoint.spec import DraftSpec
+
 
 def reason_in_settings(spec: SpeculativeConfig) -> str | None:
     from vllm.platforms import current_platform as platform
@@ -13,7 +15,6 @@ def reason_in_settings(spec: SpeculativeConfig) -> str | None:
         f"the accelerator is {platform.device_name}": not (platform.is_cuda() or platform.is_cpu()),
         "the GPU is older than sm_80": platform.is_cuda()
         and not platform.has_device_capability(80),
-        "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
         "context parallelism is on": context_ranks > 1,
         "sleep mode is on": spec.target_model_config.enable_sleep_mode,
         "prefill_context_kv_only is on": spec.prefill_context_kv_only,
@@ -21,3 +22,17 @@ def reason_in_settings(spec: SpeculativeConfig) -> str | None:
         and not asks_for_budget,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def restate_for_built_in(spec: SpeculativeConfig, draft: DraftSpec) -> None:
+    """Spells out what the built-in would take otherwise. The pair check refuses the rest."""
+    config = spec.draft_model_config.hf_config
+    nested = dict(getattr(config, "dflash_config", None) or {})
+    nested["target_layer_ids"] = list(draft.taps or ())
+    nested["input_embedding_scale"] = draft.embedding_scale
+    nested.pop("causal", None)
+    config.dflash_config = nested
+    causal = {layer.causal for layer in draft.layers}
+    config.is_causal = causal.pop() if len(causal) == 1 else None  # Then sliding layers are.
+    if "partial_rotary_factor" not in draft.rope:
+        (getattr(config, "rope_parameters", None) or {}).pop("partial_rotary_factor", None)

@@ -7,14 +7,13 @@ import torch
 from torch import nn
 from typing_extensions import override
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
@@ -24,7 +23,9 @@ from dflash_plugin.engine.budget.planner import Planner
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.proposing import Proposing
 from dflash_plugin.engine.reports import ChainReason, ReportedOutput, StepReport, extend
-from dflash_plugin.engine.verify import even_rows, state_pages
+from dflash_plugin.engine.stage import StageRunner, TablesAndSlots
+from dflash_plugin.engine.step_plan import StepPlan
+from dflash_plugin.engine.verify import state_pages
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.drafts_handler import TreeDraftsHandler
 from dflash_plugin.engine.verify.layers import TargetLayers
@@ -32,57 +33,28 @@ from dflash_plugin.engine.verify.processors import needs_a_chain
 from dflash_plugin.engine.verify.proof import find_fault, prove_chains
 from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler
 
-TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 
-
-class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
+class TreeRunner(upstream.RunnerHooks, StageRunner):
     speculator: Proposing
     rejection_sampler: RejectionSampler
     tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
 
     # One step. The speculator's `propose` follows `sample`.
 
-    @override
-    def execute_model(
-        self,
-        scheduler_output: SchedulerOutput,
-        intermediate_tensors: IntermediateTensors | None = None,
-        dummy_run: bool = False,
-        skip_attn_for_dummy_run: bool = False,
-        is_profile: bool = False,
-        context_len: int = 0,
-        valid_dummy_state_slots: bool = False,
-        randomize_inputs: bool = False,
-    ) -> ModelRunnerOutput | IntermediateTensors | None:
-        self._report = StepReport()
-        if dummy_run:
-            step, plan = self.planner.plan_dummy(scheduler_output)
-        else:
-            step, plan = self.planner.plan(scheduler_output, self._report)
+    def follow(self, plan: StepPlan) -> None:
         self._had_proposals = self.speculator.plan.runs_draft or self.speculator.options.lookup
         self.speculator.follow(plan)
-        output = super().execute_model(
-            step,
-            intermediate_tensors=intermediate_tensors,
-            dummy_run=dummy_run,
-            skip_attn_for_dummy_run=skip_attn_for_dummy_run,
-            is_profile=is_profile,
-            context_len=context_len,
-            valid_dummy_state_slots=valid_dummy_state_slots,
-            randomize_inputs=randomize_inputs,
-        )
-        if self.tree_layers and self.execute_model_state:
-            self.tree_layers.tree.attn_metadata = self.execute_model_state.attn_metadata
-        return output
 
     @override
     def prepare_attn(self, input_batch: InputBatch) -> TablesAndSlots:
         tables_and_slots = super().prepare_attn(input_batch)
-        if input_batch.num_draft_tokens:
-            input_batch.input_ids.clamp_(min=0)  # A proposal may be smaller than its rows.
         if self.tree_layers:
             self.tree_layers.tree.lay_out(input_batch)
         return tables_and_slots
+
+    def after_forward(self) -> None:
+        if self.tree_layers and self.execute_model_state:
+            self.tree_layers.tree.attn_metadata = self.execute_model_state.attn_metadata
 
     @override
     def sample_tokens(
@@ -164,26 +136,22 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
         **kwargs: Any,
     ) -> None:
         super().load_model(load_dummy_weights, *args, model=model, **kwargs)
-        proposer, spec = self.speculator, self.speculative_config
-        may_branch = proposer.options.tree_nodes > 0
-        if not needs_stock_sampler(self.rejection_sampler, spec):
-            self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
-        can_pad = isinstance(self.rejection_sampler, TreeSampler)
-        self.planner = Planner(self.vllm_config, proposer, self.req_states, can_pad)
-        if may_branch:
-            self.draft_tokens_handler = TreeDraftsHandler(proposer.trees)
+        options = self.speculator.options
+        if options.tree_nodes:
+            self.draft_tokens_handler = TreeDraftsHandler(self.speculator.trees)
         else:
             self._chain_reason = ChainReason.OPTIONS
+        if options.tree_nodes or options.one_state:
+            self._attach_layers(self.target_layers())
 
-        layers = {
-            name: layer
-            for name, layer in self.compilation_config.static_forward_context.items()
-            if isinstance(layer, AttentionLayerBase) and name not in proposer.draft_attn_layer_names
-        }
-        for layer in filter(even_rows.takes_one_width, layers.values()):
-            even_rows.pad_rows(layer)
-        if may_branch or proposer.options.one_state:
-            self._attach_layers(layers)
+    def make_planner(self) -> Planner:
+        proposer, spec = self.speculator, self.speculative_config
+        if not needs_stock_sampler(self.rejection_sampler, spec):
+            may_branch = proposer.options.tree_nodes > 0
+            self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
+        # An earlier stage does not know which sampler verifies.
+        can_pad = isinstance(self.rejection_sampler, TreeSampler) and not self.use_pp
+        return Planner(self.vllm_config, proposer, self.req_states, can_pad)
 
     def _attach_layers(self, layers: dict[str, AttentionLayerBase]) -> None:
         tree = TreeBatch(self.speculator.trees, self.input_buffers, self.req_states)
@@ -247,3 +215,8 @@ class TreeRunner(upstream.RunnerHooks, GPUModelRunner):
             self.tree_layers.tree.lay_out(input_batch)
             self.tree_layers.tree.expect_any_batch()
         return super().prepare_dummy_attn(input_batch, valid_state_slots)
+
+
+def make_runner(config: VllmConfig, device: torch.device) -> StageRunner:
+    runner = TreeRunner if get_pp_group().is_last_rank else StageRunner
+    return runner(config, device)

@@ -80,7 +80,7 @@ def _describe(options: Options, nodes: int) -> str:
 
 
 def announce(draft: DFlashDraft, options: Options, nodes: int, cache_config: KVCacheConfig) -> None:
-    logger.info_once(
+    say_once_per_engine(
         f"dflash-plugin active: {'DFlash2' if draft.spec.dflash2 else 'DFlash'}, "
         f"{options.depth} draft tokens, {_describe(options, nodes)}, "
         f"block_layout={options.block_layout}, draft_window={options.draft_window or 'none'}, "
@@ -89,7 +89,13 @@ def announce(draft: DFlashDraft, options: Options, nodes: int, cache_config: KVC
 
 
 def announce_lookup(options: Options, nodes: int) -> None:
-    logger.info_once(f"dflash-plugin active: no draft, {_describe(options, nodes)}")
+    say_once_per_engine(f"dflash-plugin active: no draft, {_describe(options, nodes)}")
+
+
+def say_once_per_engine(message: str) -> None:
+    """By default vLLM lets only a node's first rank speak, and in a pipeline that has no draft."""
+    if get_tp_group().rank_in_group == 0:
+        logger.info_once(message, scope="process")
 
 
 def warn_once_per_engine(message: str) -> None:

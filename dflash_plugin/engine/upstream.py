@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vllm.config import SpeculativeConfig, VllmConfig
@@ -18,10 +20,11 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import DraftModelSpeculato
 
 if TYPE_CHECKING:
     import numpy as np
-    from torch import Tensor
+    from torch import Tensor, nn
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+    from vllm.model_executor.models.interfaces import EagleModelMixin
     from vllm.v1.attention.backend import AttentionMetadataBuilder
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
@@ -218,6 +221,49 @@ def patch_grammar_masks(is_tree: Callable[[list[int]], bool], mask_nodes: Callab
 
     Manager.trim_spec_tokens = trim
     Manager.grammar_bitmask = bitmask
+
+
+@cache
+def patch_tap_setting(prepare: Callable[[nn.Module, SpeculativeConfig], None]) -> None:
+    """Lets us adapt the loaded target, before vLLM asks it for taps and sizes their buffers.
+
+    Remove this when DeepSeek-V4 can hand out every stream, and each decoder relays its own taps.
+    """
+    from vllm.v1.worker.gpu import model_runner
+
+    stock = model_runner.set_eagle3_aux_hidden_state_layers
+
+    def set_layers(model: nn.Module, spec: SpeculativeConfig, use_pp: bool = False) -> None:
+        prepare(model, spec)
+        stock(model, spec, use_pp)
+
+    model_runner.set_eagle3_aux_hidden_state_layers = set_layers
+
+
+def number_taps(decoder: EagleModelMixin, layers: Sequence[int]) -> None:
+    """Some models set their taps without this. Remove this when they relay them themselves."""
+    decoder._set_aux_hidden_state_layers(tuple(layers))
+
+
+def pose_as_last_stage(module: ModuleType) -> None:
+    """To the model code in `module`, which has been built. Remove this when `number_taps` goes."""
+    stage = SimpleNamespace(is_first_rank=module.get_pp_group().is_first_rank, is_last_rank=True)
+    module.get_pp_group = lambda: stage  # type: ignore[attr-defined]
+
+
+@contextmanager
+def embedding_on_last_stage() -> Iterator[None]:
+    """While DeepSeek-V3 is built, it takes the last stage for the first too, so that the draft
+    has its embedding. Remove this when it asks `spec_decode_needs_target_embed`, as others do.
+    """
+    from vllm.model_executor.models import deepseek_v2
+
+    stock = deepseek_v2.get_pp_group
+    deepseek_v2.get_pp_group = lambda: SimpleNamespace(is_first_rank=True, is_last_rank=True)
+    try:
+        yield
+    finally:
+        deepseek_v2.get_pp_group = stock
 
 
 def after_reasoning(

@@ -5,14 +5,15 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from dflash_plugin.engine import upstream
-from dflash_plugin.engine.runner import TreeRunner
+from dflash_plugin.engine.runner import TreeRunner, make_runner
+from dflash_plugin.engine.stage import StageRunner
 
 
 class TreeWorker(upstream.WorkerHooks, Worker):
-    def make_runner(self) -> TreeRunner | None:
+    def make_runner(self) -> StageRunner | None:
         if self.vllm_config.is_mm_encoder_only:
             return None
-        return TreeRunner(self.vllm_config, self.device)
+        return make_runner(self.vllm_config, self.device)
 
     @override
     def compile_or_warm_up_model(self) -> CompilationTimes:

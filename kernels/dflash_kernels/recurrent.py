@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 
-MAX_ROWS = 64  # The work on a tree is cubic in its rows.
 NORM_EPS = 1e-6
 # The alignment of these varies from step to step, and must not make a serving engine compile.
 PER_STEP = ("start_loc", "batch_rows", "slots", "slots_stride")

@@ -69,7 +69,7 @@ def test_presets_on_the_cpu(options, wanted):
 def test_presets_on_a_gpu(gpu, family, options, wanted, schedule):
     from vllm.config import replace
 
-    from dflash_plugin.engine.config import GPU_WORKER
+    from dflash_plugin.engine.deployment import GPU_WORKER
 
     config = settled(options, family)
     spec = config.speculative_config

@@ -315,7 +315,7 @@ def test_slots(options, arguments, slots, one_state, message):
 
 
 def test_another_kind_of_recurrent_layer_keeps_vllms_states_and_chains(monkeypatch):
-    monkeypatch.setattr("dflash_plugin.engine.slots._ONE_STATE_FAMILIES", ())
+    monkeypatch.setattr("dflash_plugin.drafting.presets._ONE_STATE_FAMILIES", ())
     monkeypatch.setattr(
         "dflash_plugin.engine.verify.recurrent.RecurrentLayers.serves", lambda layer: False
     )

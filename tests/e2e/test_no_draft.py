@@ -97,8 +97,8 @@ def test_a_bad_config_is_refused_with_its_cause(speculative, message):
         configure(tiny_pair("dense"), speculative)
 
 
-def test_pipeline_parallelism_is_handed_to_ngram():
+def test_what_we_do_not_serve_is_handed_to_ngram():
     with vllm_log() as log:
-        config = configure(tiny_pair("dense"), no_draft(), pipeline_parallel_size=2)
+        config = configure(tiny_pair("dense"), no_draft() | {"enable_adaptive_verification": True})
     assert config.speculative_config.method == "ngram"
-    assert any("hands over to vLLM's ngram, because pipeline" in line for line in log)
+    assert any("hands over to vLLM's ngram, because enable_adaptive" in line for line in log)

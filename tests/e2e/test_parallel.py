@@ -14,29 +14,20 @@ from dflash_plugin.cli.server import StepCounter
 from tests.support.answers import count_branches
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.graph_ranks import graph_environment
-from tests.support.oracles import AuthorsOracle, assert_greedy
-from tests.support.pairs import tiny_pair
+from tests.support.oracles import AuthorsOracle, TorchOracle, assert_greedy
+from tests.support.pairs import latent_draft, tiny_pair
+from tests.support.probes import PROBE, assert_oracles_proposals, steps_of
 from tests.support.rehearsal import HOST_TENSORS
 from tests.support.serving import complete, serve, together
-from tests.support.tiny_models import DEPTH, VOCAB, prompts
+from tests.support.tiny_models import VOCAB, prompts
 
 pytestmark = pytest.mark.timeout(420)
 PROMPTS = prompts(5, 18, 40)
 DP = ("-dp", "2", "--api-server-count", "1")  # Each further one would import vLLM again.
-PROBE = ("--worker-cls", "tests.support.probe_worker.ProbeWorker")
-
-
-def steps_of(folder, rank):
-    lines = (folder / rank).read_text().split("\n")[:-1]  # The last may be half written.
-    return [json.loads(line) for line in lines]
 
 
 def assert_authors_proposals(pair, steps):
-    oracle = AuthorsOracle(pair.text_model, pair.draft)
-    proposals = [proposal for step in steps for proposal in step["proposals"]]
-    assert proposals
-    for text, drafted in proposals:
-        assert drafted == oracle.propose(tuple(text), len(text) - 1, DEPTH)
+    assert_oracles_proposals(AuthorsOracle(pair.text_model, pair.draft), steps)
 
 
 def assert_same_totals(outputs, expected):
@@ -283,15 +274,14 @@ def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
     assert_authors_proposals(pair, ranks[0] + ranks[3])
 
 
-def test_pipeline_parallelism_is_served_by_the_built_in(tmp_path):
-    from tests.support import checkpoints
-
-    pair = tiny_pair("dense")
-    draft = checkpoints.save(
-        tmp_path, *checkpoints.with_taps_in_order(*checkpoints.load(pair.draft), [0, 2])
-    )
-    with serve(pair.target, dflash(draft, None), "-pp", "2") as server:
-        assert "hands over to vLLM's own DFlash, because pipeline parallelism is on" in server.log
+def test_a_latent_draft_on_data_and_tensor_ranks_with_one_idle(tmp_path):
+    pair = tiny_pair("mla")._replace(draft=latent_draft())
+    flags = (*DP, "-tp", "2", "--max-num-batched-tokens", "48", *PROBE)
+    with serve(pair.target, dflash(pair.draft), *flags, PROBE_FOLDER=str(tmp_path)) as server:
         counter = StepCounter(server)
-        assert_greedy(pair.target, complete(server, PROMPTS[1]))
-        assert counter.tokens_per_step() >= 2
+        run_uneven_loads(server, pair)
+        assert counter.tokens_per_step() > 2
+    ranks = [steps_of(tmp_path, name) for name in ("0-0", "0-1", "1-0", "1-1")]
+    idle = [step for steps in ranks for step in steps if step["idle"]]
+    assert idle and not any(step["wrote"] for step in idle)
+    assert_oracles_proposals(TorchOracle(pair.target, pair.draft), ranks[0] + ranks[3])

@@ -61,7 +61,8 @@ def use_mla_of_one_width(monkeypatch, interprets=False):
 
     build, attend = LatentBuilder.build, LatentImpl.forward_mqa
 
-    def split_and_build(builder, common_prefix_len, batch, fast_build=False):
+    def split_and_build(builder, common_prefix_len, common_attn_metadata, fast_build=False):
+        batch = common_attn_metadata
         widest = builder.vllm_config.num_speculative_tokens + 1
         num_decodes, num_prompts, rows, _ = split_decodes_and_prefills(batch, widest, True)
         if num_prompts:

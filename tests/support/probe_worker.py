@@ -18,6 +18,8 @@ class ProbeWorker(CpuWorker):
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
         proposer, collectives = self.model_runner.speculator, []
+        if proposer is None:  # An earlier stage of a pipeline.
+            return
         propose, name = proposer.propose, f"{self.parallel_config.data_parallel_index}-{self.rank}"
         if name != "0-0":
             meters.time = SimpleNamespace(

@@ -1,5 +1,7 @@
 """Real `vllm serve` processes on loopback."""
 
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +14,8 @@ TINY_FLAGS = [
     *("--block-size", "16", "--kv-cache-memory-bytes", str(16 << 20)),
 ]
 ROOT = Path(__file__).parents[2]
+ENV = {k: v for k, v in os.environ.items() if k != "VLLM_ENABLE_V1_MULTIPROCESSING"}
+ENV["PATH"] = f"{Path(sys.executable).parent}:{ENV['PATH']}"
 
 
 def serve(target, speculative, *flags, **environment):

@@ -19,9 +19,10 @@ from dflash_plugin.engine import upstream
 from dflash_plugin.engine.budget import ladder
 from dflash_plugin.engine.budget.meters import DeviceMeter, HostMeter, Meter
 from dflash_plugin.engine.budget.steering import Decision, Steering
-from dflash_plugin.engine.config import is_gpu_path
+from dflash_plugin.engine.config import options_of
+from dflash_plugin.engine.crowds import GPU_FREE_ROWS
+from dflash_plugin.engine.deployment import is_gpu_path
 from dflash_plugin.engine.opt_out import opts_out
-from dflash_plugin.engine.presets import GPU_FREE_ROWS
 from dflash_plugin.engine.proposing import Proposing
 from dflash_plugin.engine.reports import StepReport
 from dflash_plugin.engine.slots import count_recorded_rows
@@ -33,8 +34,10 @@ class _Ending(NamedTuple):
     stop_ids: frozenset[int | None]
 
 
-def _make_steering(config: VllmConfig, proposer: Proposing) -> Steering | None:
+def _make_steering(config: VllmConfig, proposer: Proposing | None) -> Steering | None:
     """None where every step verifies all that the scheduler offers."""
+    if proposer is None or config.parallel_config.pipeline_parallel_size > 1:
+        return None
     options, trees = proposer.options, proposer.trees
     if proposer.builder is None or (is_gpu_path() and not options.cuts_proposals):
         return None
@@ -47,20 +50,31 @@ def _make_steering(config: VllmConfig, proposer: Proposing) -> Steering | None:
 
 class Planner:
     def __init__(
-        self, config: VllmConfig, proposer: Proposing, req_states: RequestState, can_pad: bool
+        self,
+        config: VllmConfig,
+        proposer: Proposing | None,
+        req_states: RequestState,
+        can_pad: bool,
     ) -> None:
-        """`can_pad` says whether the sampler rejects a row that holds no proposal."""
+        """`can_pad` says whether the sampler rejects a row that holds no proposal.
+
+        A pipeline's earlier stages have no proposer.
+        """
         self._config = config
         self._proposer = proposer
         self._req_states = req_states
         self._can_pad = can_pad
         self._steering = _make_steering(config, proposer)
-        self._is_auto = proposer.options.budget == "auto"
-        self._max_nodes = proposer.trees.nodes
-        if proposer.builder is None:
-            self._max_nodes = min(proposer.options.depth, proposer.trees.nodes)
-        self._ladder = ladder.widths_of(proposer.options, self._max_nodes) if is_gpu_path() else ()
-        self._max_rows = count_recorded_rows(config) if proposer.options.one_state else None
+        spec = config.speculative_config
+        options = proposer.options if proposer else options_of(spec)
+        self._has_draft = spec.uses_aux_hidden_states
+        self._has_lookup = options.lookup
+        self._is_auto = options.budget == "auto"
+        self._max_nodes = spec.num_speculative_tokens
+        if not options.builds_trees:
+            self._max_nodes = min(options.depth, self._max_nodes)
+        self._ladder = ladder.widths_of(options, self._max_nodes) if is_gpu_path() else ()
+        self._max_rows = count_recorded_rows(config) if options.one_state else None
         self._endings: dict[int, _Ending] = {}  # By req_idx.
         self._opted_out: frozenset[str] = frozenset()
 
@@ -119,10 +133,10 @@ class Planner:
         step = _cut(step, widths)
         is_needed = len(decoding) < len(counts) or any(batch.speculates.tolist())
         runs_draft = decision.runs_draft
-        if not is_needed or not (runs_draft or self._proposer.options.lookup):
+        if not is_needed or not (runs_draft or self._has_lookup):
             step.skip_drafts = True  # Data-parallel ranks skip only if all of them want to.
         resting = frozenset(decoding[place] for place in decision.resting)
-        if self._proposer.has_draft and is_needed:
+        if self._has_draft and is_needed:
             report.has_rested = not runs_draft or counts.keys() <= resting | opted_out
         if not (self._steering and self._is_auto):
             return step, StepPlan(runs_draft, resting, opted_out)
@@ -189,12 +203,12 @@ class Planner:
         return (*(width for width in self._ladder if width < widest), widest)
 
     def _decide(self, batch: Batch, report: StepReport) -> Decision:
-        if self._steering:
+        if self._steering and self._proposer:
             return self._steering.decide(batch, self._proposer.is_on_trial, report)
         if batch.ladder is None:
-            return Decision(batch.limits.tolist(), 0, self._proposer.has_draft, [])
+            return Decision(batch.limits.tolist(), 0, self._has_draft, [])
         width = batch.ladder[-1]
-        return Decision([width] * len(batch.req_idx), width, self._proposer.has_draft, [])
+        return Decision([width] * len(batch.req_idx), width, self._has_draft, [])
 
     def _pads_opted_out(self, batch: Batch, rows: int) -> bool:
         """Their rows are wasted, but keep the batch on its graph. `auto` has priced them."""

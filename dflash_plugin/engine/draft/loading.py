@@ -9,7 +9,7 @@ from vllm.compilation.backends import set_model_tag
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
-from vllm.model_executor.models.utils import get_draft_quant_config
+from vllm.model_executor.models.utils import PPMissingLayer, get_draft_quant_config
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
@@ -82,6 +82,7 @@ def _shared(
 ) -> nn.Module:
     """The target's module, unless the draft has one that differs."""
     found = [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    found = [module for module in found if not isinstance(module, PPMissingLayer)]
     theirs: Any = getattr(found[0], "base_layer", found[0]) if found else None  # Without LoRA.
     if own is None and theirs is None:
         raise DraftError(f"Neither the draft nor {type(owners[-1]).__name__} has a {names[0]}.")

@@ -25,7 +25,8 @@ from dflash_plugin.drafting.alarm import CAUSES, AcceptanceAlarm
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import Trees
 from dflash_plugin.engine import start_up, upstream
-from dflash_plugin.engine.config import draft_of, is_gpu_path, options_of
+from dflash_plugin.engine.config import draft_of, options_of
+from dflash_plugin.engine.deployment import is_gpu_path
 from dflash_plugin.engine.draft.block import BlockBuffers, BlockLayout, Members, Metadata
 from dflash_plugin.engine.draft.choice import Chooser
 from dflash_plugin.engine.draft.context import ContextWriter, order_taps

@@ -1,22 +1,18 @@
 """Settles the options for a `--speculative-config` that names no draft."""
 
-from dataclasses import asdict, replace
-
 from typing_extensions import override
 from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from dflash_plugin.drafting.options import (
-    FULL,
     LOOKUP_DEPTH,
     MAX_NODES,
-    PLAIN,
     check_options,
-    is_settled,
 )
-from dflash_plugin.engine import slots
-from dflash_plugin.engine.config import FitsTheEngine, prepare_platform, proof_mode
+from dflash_plugin.drafting.presets import settle_without_draft
+from dflash_plugin.engine.config import FitsTheEngine, adopt_options, proof_mode
+from dflash_plugin.engine.deployment import deployment_of
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 
@@ -39,20 +35,9 @@ class LookupConfig(FitsTheEngine, SpeculatorConfig):
         depth = given.get("depth", spec.num_speculative_tokens)
         _check(spec, depth)
 
-        overrides = {**given, "depth": depth}
-        if overrides.pop("preset", "full") == "full":
-            preset = replace(FULL, tree_nodes=depth)
-        else:
-            preset = replace(PLAIN, one_state=bool(given.get("tree_nodes")))
-        if not slots.can_keep_one_state(spec.target_model_config, depth):
-            overrides["one_state"] = False
-        options = replace(preset, **overrides)
-        nodes = slots.count_wanted(spec.target_model_config, options)
-        if not is_settled(spec.speculator_options):  # `reserve_slots` may raise it.
-            spec.num_speculative_tokens = min(nodes, depth)
-        spec.speculator_options = asdict(options)
         SpeculatorConfig.configure(spec)
-        prepare_platform(spec, options, nodes, narrows_crowds=False)
+        options = settle_without_draft(given, depth, deployment_of(spec))
+        adopt_options(spec, options, narrows_crowds=False)
 
 
 def _check(spec: SpeculativeConfig, depth: int) -> None:

@@ -13,7 +13,8 @@ from vllm.v1.worker.gpu.states import RequestState
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import TreeBuilder, Trees
 from dflash_plugin.engine import start_up, upstream
-from dflash_plugin.engine.config import is_gpu_path, options_of
+from dflash_plugin.engine.config import options_of
+from dflash_plugin.engine.deployment import is_gpu_path
 from dflash_plugin.engine.proposing import Proposing
 
 

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from dflash_plugin.engine.slots import is_recurrent
+from dflash_plugin.engine.deployment import is_recurrent
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.latent import LatentLayers
 from dflash_plugin.engine.verify.paged import PagedLayers

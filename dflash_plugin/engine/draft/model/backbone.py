@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
-from dflash_plugin.engine.config import draft_of, layers_of, options_of
+from dflash_plugin.engine.config import draft_of, options_of
 from dflash_plugin.engine.draft.model.dflash2 import BlockConv, Selector
 from dflash_plugin.engine.draft.model.grouped import GroupedAttention
 from dflash_plugin.engine.draft.model.latent import LatentAttention
@@ -90,7 +90,7 @@ class Backbone(nn.Module):
         """vLLM tells layers apart by their numbers, so ours follow the target's."""
         super().__init__()
         spec = draft_of(vllm_config.speculative_config)
-        layers = layers_of(spec, options_of(vllm_config.speculative_config))
+        layers = spec.with_window(options_of(vllm_config.speculative_config).draft_window).layers
         target = vllm_config.model_config
         block = vllm_config.speculative_config.speculator_config.num_query_tokens
         rotary = make_rotary(spec, target.max_model_len + block)

@@ -55,6 +55,7 @@ class DFlashDraft(nn.Module):
     """It reads and proposes the target's ids, whatever its checkpoint's `vocab_size`."""
 
     speculator_config_class = PluginConfig
+    has_own_embed_tokens = False  # With this attribute, a pipeline's last stage loads the target's.
     packed_modules_mapping: ClassVar = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],

@@ -37,6 +37,9 @@ class NoPrefillBackend:
     def clone(self) -> "NoPrefillBackend":
         return self
 
+    def prepare_metadata(self, metadata: object) -> None:
+        """vLLM also builds the target's batch for the draft's layers, which never read it."""
+
 
 class LatentAttention(DraftAttention):
     attn: MLAAttention

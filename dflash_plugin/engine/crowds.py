@@ -1,29 +1,12 @@
-"""What `preset` turns on in a deployment, and how many rows a crowded batch gets."""
-
-from dataclasses import replace
+"""How many rows a crowded batch gets."""
 
 from vllm.config import SpeculativeConfig
 
-from dflash_plugin.drafting.options import FULL, Options
 from dflash_plugin.engine.budget import ladder
-from dflash_plugin.engine.slots import runs_in_lockstep
+from dflash_plugin.engine.deployment import deployment_of
 
 _CPU_CROWD_ROWS = 512  # The most that a batch reserves, down to one node for each request.
 GPU_FREE_ROWS = 256  # Up to about here, a dense model's step waits for its weights.
-
-
-def full_on_gpu(spec: SpeculativeConfig, depth: int, budget: str) -> Options:
-    """Rows beyond a chain's are reserved only where they can be left out, or are nearly free.
-
-    On a mixture of experts, each further row reads more of them. Ranks in lockstep would reserve
-    them in a batch of any size.
-    """
-    target = spec.target_model_config
-    if budget == "auto":
-        is_wide = not runs_in_lockstep(target, spec.target_parallel_config)
-    else:
-        is_wide = not (target.is_moe or target.use_mla)
-    return replace(FULL, tree_nodes=max(FULL.tree_nodes, depth) if is_wide else depth)
 
 
 def narrow_in_gpu_crowds(spec: SpeculativeConfig, nodes: int, depth: int) -> None:
@@ -36,7 +19,7 @@ def narrow_in_gpu_crowds(spec: SpeculativeConfig, nodes: int, depth: int) -> Non
 
 def reserve_less_in_crowds(spec: SpeculativeConfig, nodes: int, on_gpu: bool) -> None:
     """Slots count against max_num_batched_tokens even if they are cut, and keep requests out."""
-    is_lockstep = runs_in_lockstep(spec.target_model_config, spec.target_parallel_config)
+    is_lockstep = deployment_of(spec).runs_in_lockstep
     if spec.num_speculative_tokens_per_batch_size is None and not is_lockstep:
         rows = ladder.MOST_ROWS if on_gpu else _CPU_CROWD_ROWS
         sizes = [1 << power for power in range(rows.bit_length() - 1)]

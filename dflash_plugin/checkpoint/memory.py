@@ -1,0 +1,53 @@
+"""What a pair takes on one tensor-parallel rank, by its configs, before vLLM pads its pages."""
+
+import math
+from dataclasses import dataclass
+
+from dflash_plugin.checkpoint.geometry import Geometry, Recurrence, item_size
+from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.checkpoint.tensors import required_shapes
+
+_SHARDED = ("mlp.", "q_proj", "q_b_proj", "kv_b_proj", "o_proj", "lm_head")
+_BY_KV_HEAD = ("k_proj", "v_proj")
+
+
+@dataclass(frozen=True)
+class CacheCost:
+    """In bytes."""
+
+    per_token: int
+    per_request: int = 0  # Of the layers with a window, once that is full.
+
+
+def count_weight_bytes(draft: DraftSpec, ranks: int, dtype: str | None) -> int:
+    """Unquantized, and without the tables that it shares with the target."""
+    values = 0.0
+    for name, shape in required_shapes(draft).items():
+        if any(part in name for part in _BY_KV_HEAD):
+            values += math.prod(shape) / min(ranks, draft.kv_heads)
+        elif any(part in name for part in _SHARDED):
+            values += math.prod(shape) / ranks
+        else:
+            values += math.prod(shape)
+    # The context's projections are kept a second time, joined for all layers.
+    values += len(draft.layers) * draft.count_cached_values(ranks) * draft.hidden_size
+    return round(values * item_size(dtype))
+
+
+def draft_cache_cost(draft: DraftSpec, ranks: int, cache_dtype: str | None) -> CacheCost:
+    entry = draft.count_cached_values(ranks) * item_size(cache_dtype)
+    windows = [layer.window for layer in draft.layers if layer.window]
+    return CacheCost(entry * (len(draft.layers) - len(windows)), entry * sum(windows))
+
+
+def target_cache_cost(target: Geometry, ranks: int, cache_dtype: str | None) -> CacheCost:
+    """An upper bound, where layers slide or compress."""
+    entry = target.count_cached_values(ranks) * item_size(cache_dtype)
+    return CacheCost(entry * target.attention_layers)
+
+
+def count_state_bytes(layers: Recurrence, ranks: int, dtype: str | None, slots: int) -> int:
+    """For a request. vLLM keeps a further state for each of `slots`, each with a longer history."""
+    state = layers.state_values * item_size(layers.state_dtype or dtype)
+    history = layers.channels * (layers.history + slots) * item_size(dtype)
+    return (1 + slots) * layers.layers * (state + history) // ranks

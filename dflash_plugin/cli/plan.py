@@ -1,0 +1,34 @@
+"""A deployment as a command's flags describe it, before any server has read them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    speculative: dict[str, Any] = field(default_factory=dict)  # Its `--speculative-config`.
+    tensor_ranks: int = 1
+    data_ranks: int = 1
+    stages: int = 1
+    dtype: str | None = None  # None for the target's.
+    cache_dtype: str | None = None
+
+    @property
+    def draft(self) -> str | None:
+        return self.speculative.get("model")
+
+    @property
+    def depth(self) -> int | None:
+        depth = self.speculative.get("num_speculative_tokens")
+        return None if depth is None else int(depth)
+
+    @property
+    def hand_over_reason(self) -> str | None:
+        """Of those that a `--speculative-config` can give."""
+        options = self.speculative.get("speculator_options") or {}
+        if self.speculative.get("prefill_context_kv_only"):
+            return "prefill_context_kv_only is on"
+        if self.speculative.get("enable_adaptive_verification") and options.get("budget") != "auto":
+            return "enable_adaptive_verification is on"
+        return None

@@ -1,0 +1,112 @@
+"""What every stage of a pipeline does alike. Only the last one samples and proposes."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from typing_extensions import override
+from vllm.config import SpeculativeConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models.utils import spec_decode_needs_target_embed
+from vllm.sequence import IntermediateTensors
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from dflash_plugin.checkpoint.target import reads_every_stream
+from dflash_plugin.engine import upstream
+from dflash_plugin.engine.budget.planner import Planner
+from dflash_plugin.engine.config import PluginConfig, draft_of
+from dflash_plugin.engine.deployment import target_of
+from dflash_plugin.engine.relay import relay_taps
+from dflash_plugin.engine.reports import StepReport
+from dflash_plugin.engine.step_plan import StepPlan
+from dflash_plugin.engine.streams import tap_every_stream
+from dflash_plugin.engine.verify import even_rows
+
+TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
+
+
+def _adapt_target(model: nn.Module, spec: SpeculativeConfig) -> None:
+    if not isinstance(spec.speculator_config, PluginConfig):
+        return
+    draft = draft_of(spec)
+    if spec.target_parallel_config.pipeline_parallel_size > 1:
+        relay_taps(model, spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids)
+    if reads_every_stream(draft, target_of(spec)):
+        tap_every_stream(model, draft.taps or ())
+
+
+class StageRunner(GPUModelRunner):
+    """An earlier stage runs this as it is. All stages must cut a step alike."""
+
+    @override
+    def execute_model(
+        self,
+        scheduler_output: SchedulerOutput,
+        intermediate_tensors: IntermediateTensors | None = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        is_profile: bool = False,
+        context_len: int = 0,
+        valid_dummy_state_slots: bool = False,
+        randomize_inputs: bool = False,
+    ) -> ModelRunnerOutput | IntermediateTensors | None:
+        self._report = StepReport()
+        if dummy_run:
+            step, plan = self.planner.plan_dummy(scheduler_output)
+        else:
+            step, plan = self.planner.plan(scheduler_output, self._report)
+        self.follow(plan)
+        output = super().execute_model(
+            step,
+            intermediate_tensors=intermediate_tensors,
+            dummy_run=dummy_run,
+            skip_attn_for_dummy_run=skip_attn_for_dummy_run,
+            is_profile=is_profile,
+            context_len=context_len,
+            valid_dummy_state_slots=valid_dummy_state_slots,
+            randomize_inputs=randomize_inputs,
+        )
+        self.after_forward()
+        return output
+
+    def follow(self, plan: StepPlan) -> None:
+        """For the stage that proposes."""
+
+    def after_forward(self) -> None:
+        """For the stage that commits."""
+
+    @override
+    def prepare_attn(self, input_batch: InputBatch) -> TablesAndSlots:
+        if input_batch.num_draft_tokens:
+            input_batch.input_ids.clamp_(min=0)  # A proposal may be smaller than its rows.
+        return super().prepare_attn(input_batch)
+
+    @override
+    def load_model(
+        self,
+        load_dummy_weights: bool = False,
+        *args: Any,
+        model: nn.Module | None = None,
+        **kwargs: Any,
+    ) -> None:
+        upstream.patch_tap_setting(_adapt_target)
+        needs_embedding = spec_decode_needs_target_embed(self.vllm_config)
+        with upstream.embedding_on_last_stage() if needs_embedding else nullcontext():
+            super().load_model(load_dummy_weights, *args, model=model, **kwargs)
+        for layer in filter(even_rows.takes_one_width, self.target_layers().values()):
+            even_rows.pad_rows(layer)
+        self.planner = self.make_planner()
+
+    def make_planner(self) -> Planner:
+        return Planner(self.vllm_config, None, self.req_states, can_pad=False)
+
+    def target_layers(self) -> dict[str, AttentionLayerBase]:
+        return {
+            name: layer
+            for name, layer in self.compilation_config.static_forward_context.items()
+            if isinstance(layer, AttentionLayerBase) and not getattr(layer, "is_draft_layer", False)
+        }

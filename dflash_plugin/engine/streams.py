@@ -1,0 +1,48 @@
+"""Taps of all DeepSeek-V4's residual streams, where vLLM hands out only their mean."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+# A layer leaves its last mixing to the next: it returns its output, the streams and two mixes.
+Unmixed = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+Taps = list[torch.Tensor]
+
+
+class StreamTaps:
+    """Hooks on a decoder that is not compiled. A CUDA graph captures their kernels with its own."""
+
+    def __init__(
+        self, mix: Callable[..., torch.Tensor], gather: Callable[..., torch.Tensor]
+    ) -> None:
+        """`mix` gives [tokens, streams, hidden]. `gather` joins the ranks' shares of the tokens."""
+        self._mix = mix
+        self._gather = gather
+        self._taken: Taps = []
+
+    def attach(self, decoder: nn.Module, tapped: Sequence[nn.Module]) -> None:
+        for layer in tapped:
+            layer.register_forward_hook(self._take)
+        decoder.register_forward_hook(self._hand_out)
+
+    def _take(self, layer: nn.Module, inputs: object, output: Unmixed) -> None:
+        """The next layer overwrites these, so they are mixed now."""
+        self._taken.append(self._mix(*output).flatten(1))
+
+    def _hand_out(
+        self, decoder: nn.Module, inputs: object, output: tuple[torch.Tensor, Taps]
+    ) -> tuple[torch.Tensor, Taps]:
+        hidden_states, taken = output[0], self._taken
+        self._taken = []
+        if decoder.use_sequence_parallel:
+            taken = [self._gather(tap)[: len(hidden_states)] for tap in taken]
+        return hidden_states, taken
+
+
+def tap_every_stream(model: nn.Module, taps: Sequence[int]) -> None:
+    from vllm.models.deepseek_v4.nvidia import model as deepseek
+
+    (decoder,) = (x for x in model.modules() if isinstance(x, deepseek.DeepseekV4Model))
+    hooks = StreamTaps(deepseek.mhc_post_tilelang, deepseek.sp_all_gather)
+    hooks.attach(decoder, [decoder.layers[tap] for tap in sorted(set(taps))])

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Kimi-K2.5 with z-lab's draft on two nodes of H100s, with one pipeline stage on each.
+# Run it on both, with the first node's address as MASTER_ADDR, and NODE_RANK=1 on the second.
+# The first node serves the API. Give both the same further flags.
+# Hardware: 16 x 80 GB.
+# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Flags: as kimi-k2.5-tp.sh; the parallel layout is ours, on vLLM's own executor.
+# Full: recipes/kimi-k2.5-two-nodes.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
+source "$(dirname "$0")/common.sh"
+node=(--nnodes 2 --node-rank "${NODE_RANK:-0}")
+node+=(--master-addr "${MASTER_ADDR:?set it to the address of the first node}")
+if [[ ${NODE_RANK:-0} != 0 ]]; then node+=(--headless); fi
+serve gpu moonshotai/Kimi-K2.5 z-lab/Kimi-K2.5-DFlash 7 8 \
+    --pipeline-parallel-size 2 --distributed-executor-backend mp "${node[@]}" \
+    --trust-remote-code --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"

@@ -1,0 +1,32 @@
+"""The serving recipes, and the commands that they would run."""
+
+import shlex
+import subprocess
+
+from tests.support.serving import ENV, ROOT
+
+RECIPES = {
+    path.stem: path
+    for path in sorted((ROOT / "recipes").glob("*.sh"))
+    if "\nserve " in path.read_text()
+}
+
+
+def dry_run(name, *arguments, **env):
+    """`doctor`'s words, and `vllm serve`'s."""
+    command, env = [RECIPES[name], "--dry-run", *arguments], ENV | {"MASTER_ADDR": "first"} | env
+    run = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    return [shlex.split(line) for line in run.stdout.splitlines()]
+
+
+def header_lines(name, topic):
+    lines = RECIPES[name].read_text().splitlines()
+    return [line.removeprefix(f"# {topic}: ") for line in lines if line.startswith(f"# {topic}: ")]
+
+
+def flags_for_full(name):
+    """As its header shows them."""
+    (line,) = header_lines(name, "Full")
+    script, *flags = shlex.split(line)
+    assert script == f"recipes/{name}.sh"
+    return flags
