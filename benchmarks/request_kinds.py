@@ -15,7 +15,7 @@ from pathlib import Path
 from vllm import RequestOutput, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from dflash_plugin.cli.prompts import Conversation, read_sets
+from dflash_plugin.cli.prompts import Messages, read_sets
 from tests.support.engine import PLAIN, Engine, dflash, engine
 from tests.support.pairs import BUNDLED, SMOL
 
@@ -37,7 +37,7 @@ def settings_of(kind: str) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=128, **REQUESTS[kind])
 
 
-def tokens_per_step(draft: Path, nodes: int, prompts: list[Conversation]) -> dict[str, float]:
+def tokens_per_step(draft: Path, nodes: int, prompts: list[Messages]) -> dict[str, float]:
     speculative = dflash(draft, PLAIN | {"tree_nodes": nodes}, DEPTH)
     found = {}
     with engine(SMOL, speculative, BASE) as e:
@@ -49,7 +49,7 @@ def tokens_per_step(draft: Path, nodes: int, prompts: list[Conversation]) -> dic
     return found
 
 
-def print_tokens_per_step(draft: Path, prompts: list[Conversation]) -> None:
+def print_tokens_per_step(draft: Path, prompts: list[Messages]) -> None:
     chain, tree = (tokens_per_step(draft, nodes, prompts) for nodes in (0, 31))
     print(f"| Request | A chain of {DEPTH} | A tree of 31 | Gain |\n|---|--:|--:|--:|")
     for kind in chain:
@@ -57,13 +57,13 @@ def print_tokens_per_step(draft: Path, prompts: list[Conversation]) -> None:
         print(f"| {kind} | {chain[kind]:.2f} | {tree[kind]:.2f} | {gain:.2f}x |", flush=True)
 
 
-def timed_answer(e: Engine, prompt: Conversation, kind: str) -> tuple[RequestOutput, float]:
+def timed_answer(e: Engine, prompt: Messages, kind: str) -> tuple[RequestOutput, float]:
     """With the seconds from its first token to its last."""
     (output,) = e.llm.chat(prompt, settings_of(kind), use_tqdm=False)
     return output, output.metrics.last_token_ts - output.metrics.first_token_ts
 
 
-def print_step_times(draft: Path, prompts: list[Conversation]) -> None:
+def print_step_times(draft: Path, prompts: list[Messages]) -> None:
     kinds = list(REQUESTS)[:2]
     seconds, steps, nodes = Counter(), Counter(), Counter()
     with engine(SMOL, dflash(draft, None, DEPTH), BASE) as e:
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["tokens", "times"])
     arguments = parser.parse_args()
     sets = read_sets(arguments.dataset_path, arguments.num_prompts)
-    prompts = [prompt for each in sets.values() for prompt in each]
+    prompts = [request["messages"] for each in sets.values() for request in each]
     if arguments.only != "times":
         print_tokens_per_step(arguments.draft, prompts)
     if arguments.only != "tokens":

@@ -11,7 +11,7 @@ MAY_IMPORT = {
     "dflash_plugin/checkpoint": {"checkpoint"},
     "dflash_plugin/drafting": {"drafting", "dflash_kernels"},
     "dflash_plugin/outputs": {"outputs", "checkpoint"},
-    "dflash_plugin/distill": {"distill", "outputs", "checkpoint"},
+    "dflash_plugin/distill": {"distill", "outputs", "checkpoint", "dflash_kernels"},
     "dflash_plugin/engine": {"engine", "drafting", "checkpoint", "dflash_kernels", "vllm"},
     "dflash_plugin/cpu": {"cpu", "engine", "drafting", "dflash_kernels", "vllm"},
     "dflash_plugin/cli": {

@@ -83,9 +83,9 @@ def test_a_change_in_vllm_breaks_the_contract(name, monkeypatch):
     (runner,) = (cls for cls in our_subclasses() if cls.__name__ == "TreeRunner")
     stock = next(filter(is_vllms, runner.__mro__))
     monkeypatch.setattr(stock, name, lambda self, input_batch, more=None: None)
-    assert list(breaches(runner)) == [f"{name} has changed its signature"]
+    assert set(breaches(runner)) == {f"{name} has changed its signature"}
     monkeypatch.delattr(stock, name)
-    assert list(breaches(runner)) == [f"{name} is gone"]
+    assert set(breaches(runner)) == {f"{name} is gone"}
 
 
 def private_names(path):

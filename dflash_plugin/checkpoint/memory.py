@@ -26,7 +26,8 @@ def count_weight_bytes(draft: DraftSpec, ranks: int, dtype: str | None) -> int:
         if any(part in name for part in _BY_KV_HEAD):
             values += math.prod(shape) / min(ranks, draft.kv_heads)
         elif any(part in name for part in _SHARDED):
-            values += math.prod(shape) / ranks
+            copies = 2 if "kv_b_proj" in name else 1  # vLLM also keeps it absorbed, by head.
+            values += copies * math.prod(shape) / ranks
         else:
             values += math.prod(shape)
     # The context's projections are kept a second time, joined for all layers.

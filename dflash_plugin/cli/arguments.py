@@ -14,6 +14,7 @@ from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.plan import Plan
+from dflash_plugin.cli.replay import OUTPUT_LEN
 from dflash_plugin.cli.speculative import speculative_settings
 from dflash_plugin.drafting.options import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
 
@@ -55,13 +56,26 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
         "--serve-args", type=shlex.split, default=[], metavar="ARGS",
         help="for every vllm serve, as in --serve-args='--dtype float32 -tp 2'",
     )  # fmt: skip
-    parser.add_argument(
-        "--dataset-path", type=Path, nargs="+", metavar="PATH",
-        help="JSONL or text files of prompts, or folders of them; default: a small built-in set",
-    )  # fmt: skip
+    add_prompt_files(parser, default="a small built-in set")
     parser.add_argument("--num-prompts", type=positive, metavar="N", help="the most from each file")
     parser.add_argument(
-        "--output-len", type=positive, default=128, metavar="N", help="default: 128"
+        "--output-len",
+        type=positive,
+        metavar="N",
+        help=f"default: a request's own max_tokens, or else {OUTPUT_LEN}",
+    )
+
+
+def add_prompt_files(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--dataset-path",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help=f"JSON, JSONL, CSV, Parquet or text files, or folders of them; default: {default}",
+    )
+    parser.add_argument(
+        "--prompt-column", metavar="NAME", help="the field that holds the prompt, if it is unusual"
     )
 
 

@@ -19,7 +19,8 @@ from dflash_plugin.cli.arguments import (
     share,
 )
 from dflash_plugin.cli.errors import UsageError
-from dflash_plugin.cli.prompts import BUILT_IN, Conversation, read_prompts, read_sets
+from dflash_plugin.cli.prompts import BUILT_IN, Request, read_sets, stream_requests
+from dflash_plugin.cli.replay import OUTPUT_LEN, Load, flags_for_tools
 from dflash_plugin.cli.report import Report
 from dflash_plugin.cli.server import Server
 from dflash_plugin.cli.speculative import speculative_settings
@@ -55,8 +56,22 @@ def _is_plugin(name: str) -> bool:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_deployment(parser)
     parser.add_argument("--max-concurrency", type=positive, nargs="+", default=[1], metavar="N")
-    parser.add_argument("--temperature", type=not_negative, nargs="+", default=[0.0], metavar="T")
-    parser.add_argument("--top-p", type=share, metavar="P", help="default: the server's")
+    parser.add_argument(
+        "--temperature",
+        type=not_negative,
+        nargs="+",
+        default=[None],
+        metavar="T",
+        help="default: a request's own, or else 0",
+    )
+    parser.add_argument(
+        "--top-p", type=share, metavar="P", help="default: a request's own, or else the server's"
+    )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the requests, one JSON object to a line, and start nothing",
+    )
     parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="default: 3")
     parser.add_argument(
         "--add", type=_variant, action="append", default=[], metavar="NAME=JSON",
@@ -124,19 +139,21 @@ def _start(
 
 def _run_loads(
     arguments: argparse.Namespace,
-    sets: dict[str, list[Conversation]],
+    sets: dict[str, list[Request]],
     systems: dict[str, dict[str, Any] | None],
     servers: list[Server],
     report: Report,
 ) -> None:
-    from dflash_plugin.cli.load import Load, measure, send_all
+    from dflash_plugin.cli.load import measure, send_all
 
-    warm_up = read_prompts(BUILT_IN)[-_WARM_UP_PROMPTS:]
+    warm_up = [request for _, request in stream_requests(BUILT_IN)][-_WARM_UP_PROMPTS:]
     for concurrency, temperature in itertools.product(
         arguments.max_concurrency, arguments.temperature
     ):
         load = Load(concurrency, temperature, arguments.top_p, arguments.output_len)
-        shorter = load._replace(length=load.length // (1 + concurrency // 8) + 1)
+        temperature = temperature or 0.0  # The report's is that of requests which state none.
+        length = (load.length or OUTPUT_LEN) // (1 + concurrency // 8) + 1
+        shorter = load._replace(length=length)
         crowd = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
         for server in servers:
             send_all(server, crowd, shorter)
@@ -152,9 +169,22 @@ def _run_loads(
                 )
 
 
+def _print_requests(arguments: argparse.Namespace, sets: dict[str, list[Request]]) -> None:
+    for temperature in arguments.temperature:
+        load = Load(temperature=temperature, top_p=arguments.top_p, length=arguments.output_len)
+        for requests in sets.values():
+            for place, request in enumerate(requests):
+                print(json.dumps(load.body_of(request, place)))
+
+
 def run(arguments: argparse.Namespace) -> int:
     _check_names(arguments)
-    sets = read_sets(arguments.dataset_path, arguments.num_prompts)
+    sets = read_sets(arguments.dataset_path, arguments.num_prompts, arguments.prompt_column)
+    if arguments.dry_run:
+        _print_requests(arguments, sets)
+        return 0
+    requests = itertools.chain.from_iterable(sets.values())
+    arguments.serve_args = [*arguments.serve_args, *flags_for_tools(requests, arguments.serve_args)]
     systems = _systems(arguments)
     report = Report(
         arguments.result_dir or Path(time.strftime("bench-%Y%m%d-%H%M%S")), arguments.target
@@ -174,6 +204,6 @@ def run(arguments: argparse.Namespace) -> int:
     if best is None:
         print("Plain decoding did best: leave out --speculative-config.")
     else:
-        hint = ", with VLLM_PLUGINS leaving out dflash" * name.startswith("built-in")
+        hint = ", with VLLM_PLUGINS leaving out dflash" if name.startswith("built-in") else ""
         print(f"Best here ({name}{hint}): --speculative-config {shlex.quote(json.dumps(best))}")
     return 0

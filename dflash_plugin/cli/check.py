@@ -2,31 +2,33 @@
 
 import argparse
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 from dflash_plugin.cli.arguments import add_deployment, check_system, dflash_config, for_plugin
-from dflash_plugin.cli.prompts import Conversation, read_sets
+from dflash_plugin.cli.prompts import Request, read_sets
+from dflash_plugin.cli.replay import Load, flags_for_tools
 from dflash_plugin.cli.server import Server
 
 # Margins in log-probability that rounding can overturn: four steps of a logit between 16 and 32.
 _NEAR_TIE = {"bfloat16": 0.5, "float16": 0.0625, "float32": 0.001}
 
 
+Tokens = list[dict[str, Any]]  # The `logprobs.content` of a chat completion.
+
+
 class Departure(NamedTuple):
     position: int
     expected: str
     found: str
-    margin: (
-        float  # By which the target preferred `expected`; a lower limit if `found` was far down.
-    )
+    margin: float  # By which the target preferred `expected`; at least, if `found` was far down.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_deployment(parser)
 
 
-def first_departure(plain: list[dict[str, Any]], drafted: list[dict[str, Any]]) -> Departure | None:
-    """Both are the `logprobs.content` of a greedy chat completion."""
+def first_departure(plain: Tokens, drafted: Tokens) -> Departure | None:
     for position, (expected, found) in enumerate(zip(plain, drafted, strict=False)):
         if expected["token"] != found["token"]:
             runners_up = {entry["token"]: entry["logprob"] for entry in expected["top_logprobs"]}
@@ -45,44 +47,60 @@ def _shown(entry: dict[str, Any]) -> str:
     return repr(bytes(entry.get("bytes") or ()).decode(errors="replace"))
 
 
-def _answers(
-    server: Server, conversations: list[Conversation], length: int
-) -> list[list[dict[str, Any]]]:
-    body = {"temperature": 0, "max_tokens": length, "logprobs": True, "top_logprobs": 20}
-    body["return_tokens_as_token_ids"] = True
-    replies = (server.post("/v1/chat/completions", {**body, "messages": m}) for m in conversations)
-    return [reply["choices"][0]["logprobs"]["content"] for reply in replies]
+def _tokens_of(server: Server, body: Request) -> Tokens:
+    asked = {"logprobs": True, "top_logprobs": 20, "return_tokens_as_token_ids": True}
+    (choice,) = server.post("/v1/chat/completions", body | asked)["choices"]
+    return choice["logprobs"]["content"]
+
+
+def _bodies(arguments: argparse.Namespace) -> dict[str, Request]:
+    """A sampled request is also sent greedily, as only then does a margin show a fault."""
+    sets = read_sets(arguments.dataset_path, arguments.num_prompts, arguments.prompt_column)
+    bodies = {}
+    for name, requests in sets.items():
+        for place, request in enumerate(requests):
+            body = Load(length=arguments.output_len).body_of(request, place)
+            bodies[f"{name} #{place + 1}"] = body
+            if body["temperature"]:
+                bodies[f"{name} #{place + 1}, greedy"] = body | {"temperature": 0.0}
+    return bodies
+
+
+def _verdict(body: Request, departure: Departure, dtype: str) -> str:
+    if body["temperature"]:  # Rounding can turn a draw at any margin.
+        return "sampled"
+    return "near-tie" if departure.margin <= _NEAR_TIE[dtype] else "FAULT"
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sets = read_sets(arguments.dataset_path, arguments.num_prompts)
-    prompts = {
-        f"{name} #{i}": messages
-        for name, found in sets.items()
-        for i, messages in enumerate(found, 1)
-    }
+    bodies = _bodies(arguments)
     plugin = for_plugin(dflash_config(arguments) | arguments.speculative_config)
     check_system(arguments.target, plugin)
+    # A margin must count a request's penalties and its grammar.
+    flags = ["--logprobs-mode", "processed_logprobs", *arguments.serve_args]
+    flags += flags_for_tools(bodies.values(), flags)
     answers = []
     for speculative in (None, plugin):
-        server = Server(arguments.target, speculative, arguments.serve_args)
-        print(f"Running {len(prompts)} prompts on: {server.command}", flush=True)
+        server = Server(arguments.target, speculative, flags)
+        print(f"Running {len(bodies)} prompts on: {server.command}", flush=True)
         with server:
-            answers.append(_answers(server, list(prompts.values()), arguments.output_len))
+            answers.append([_tokens_of(server, body) for body in bodies.values()])
             stated = re.search(r"\bdtype=torch\.(\w+)", server.log)
     dtype = stated[1] if stated else "bfloat16"
-    faults = ties = 0
-    for name, plain, drafted in zip(prompts, *answers, strict=True):
+    verdicts: Counter[str] = Counter()
+    for (name, body), plain, drafted in zip(bodies.items(), *answers, strict=True):
         if departure := first_departure(plain, drafted):
-            is_tie = departure.margin <= _NEAR_TIE[dtype]
-            faults, ties = faults + (not is_tie), ties + is_tie
+            verdict = _verdict(body, departure, dtype)
+            verdicts[verdict] += 1
             print(
-                f"{'near-tie' if is_tie else 'FAULT':9}{name}, token {departure.position}: "
+                f"{verdict:9}{name}, token {departure.position}: "
                 f"{departure.found} in place of {departure.expected}, "
                 f"which the target preferred by {departure.margin:.4f}"
             )
+    sampled = f", {verdicts['sampled']} sampled otherwise" if verdicts["sampled"] else ""
     print(
-        f"{len(prompts) - faults - ties} identical, {ties} near-ties, {faults} faults. "
+        f"{len(bodies) - verdicts.total()} identical, {verdicts['near-tie']} near-ties, "
+        f"{verdicts['FAULT']} faults{sampled}. "
         f"In {dtype}, a margin up to {_NEAR_TIE[dtype]} counts as rounding."
     )
-    return 1 if faults else 0
+    return 1 if verdicts["FAULT"] else 0

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from dflash_plugin.cli.prompts import BUILT_IN, Conversation, read_prompts
+from dflash_plugin.cli.prompts import BUILT_IN, Messages, read_prompts
 from dflash_plugin.cli.server import Server, StepCounter
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _ask(server: Server, messages: Conversation, shows: bool = False) -> int:
+def _ask(server: Server, messages: Messages, shows: bool = False) -> int:
     tokens, body = 0, {"messages": messages, "temperature": 0, "max_tokens": 128}
     for event in server.stream("/v1/chat/completions", body):
         tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
@@ -27,7 +27,7 @@ def _ask(server: Server, messages: Conversation, shows: bool = False) -> int:
     return tokens
 
 
-def _measure(server: Server, conversations: list[Conversation]) -> tuple[float, float]:
+def _measure(server: Server, conversations: list[Messages]) -> tuple[float, float]:
     counter, started = StepCounter(server), time.perf_counter()
     tokens = sum(_ask(server, messages) for messages in conversations)
     return tokens / (time.perf_counter() - started), counter.tokens_per_step()

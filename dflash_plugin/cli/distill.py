@@ -4,13 +4,15 @@ import argparse
 import itertools
 import json
 import sys
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from dflash_plugin.cli.arguments import not_negative, number, positive
+from dflash_plugin.cli.arguments import add_prompt_files, not_negative, number, positive
 from dflash_plugin.cli.errors import UsageError
-from dflash_plugin.cli.prompts import find_files, stream_prompts
+from dflash_plugin.cli.prompts import Request, find_files, stream_requests
 from dflash_plugin.distill.settings import Settings
 
 _above_zero = number(float, lambda value: value > 0, "a number above 0")
@@ -27,44 +29,71 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
 
 
-_FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
-    "the run": [
-        ("--time-limit", _above_zero, "MINUTES", "for answering and training, in this start"),
-        ("--work-dir", Path, "DIR", "to resume from; its answers are kept for another run. "
-         "Default: beside --out, and removed at the end"),
-        ("--save-every", not_negative, "SECONDS", "between checkpoints"),
-        ("--seed", _seed, "N", "of prompts, weights and batches"),
-        ("--overwrite", bool, "", "replace a draft that we wrote in --out"),
-    ],
-    "the target": [
-        ("--revision", str, "NAME", "on the hub"),
-        ("--trust-remote-code", bool, "", "let transformers run the target's own code"),
-        ("--device", ("auto", "cpu", "cuda"), "", "where to run"),
-        ("--dtype", ("auto", "float32", "bfloat16", "float16"), "", "auto is float32 on a CPU"),
-    ],
-    "the answers": [
-        ("--num-prompts", _two_or_more, "N", "default: all that are given, or else 2048 of the "
-         "target's own, or as many as --time-limit allows"),
-        ("--output-len", _two_or_more, "N", "the most tokens in an answer"),
-        ("--max-model-len", positive, "N", "the most tokens in a prompt with its answer"),
-        ("--skip-overlong", bool, "", "leave out prompts that are too long, and do not stop"),
-        ("--chat-template-kwargs", _json_object, "JSON", "as you serve, such as enable_thinking"),
-        ("--max-num-seqs", positive, "N", "prompts answered at once"),
-        ("--cache-gb", not_negative, "GB", "of disk for the target's hidden states; "
-         "those that do not fit are computed again"),
-    ],
-    "the draft": [
-        ("--init", str, "DRAFT", "fine-tune this draft"),
-        ("--kind", ("dflash2", "dflash"), "", "of a new draft; default: dflash2"),
-        ("--draft-config", _json_object, "JSON", "keys of a new draft's config, such as "
-         "num_hidden_layers, block_size and target_layer_ids"),
-        ("--steps", positive, "N", "default: enough to visit each answer token about twice"),
-        ("--batch-size", positive, "N", "answers in a step, for each process"),
-        ("--anchors", positive, "N", "blocks in each of those answers"),
-        ("--learning-rate", _above_zero, "RATE", "a step's size, as a share of each tensor's; "
-         "default: 0.08, or 0.02 with --init"),
-    ],
-}  # fmt: skip
+_DEFAULTS = Settings("", Path())
+
+
+def _add(group: argparse._ArgumentGroup, flag: str, text: str, **how: Any) -> None:
+    """Its default is that of the field of `Settings` with its name."""
+    default = getattr(_DEFAULTS, flag.removeprefix("--").replace("-", "_"))
+    if default:
+        text += f"; default: {default}"
+    group.add_argument(flag, default=default, help=text, **how)
+
+
+def _add_run(group: argparse._ArgumentGroup) -> None:
+    text = "for answering and training, in this start"
+    _add(group, "--time-limit", text, type=_above_zero, metavar="MINUTES")
+    text = (
+        "to resume from; its answers are kept for another run. Default: beside --out, and removed "
+        "at the end"
+    )
+    _add(group, "--work-dir", text, type=Path, metavar="DIR")
+    _add(group, "--save-every", "between checkpoints", type=not_negative, metavar="SECONDS")
+    _add(group, "--seed", "of prompts, weights and batches", type=_seed, metavar="N")
+    _add(group, "--overwrite", "replace a draft that we wrote in --out", action="store_true")
+
+
+def _add_target(group: argparse._ArgumentGroup) -> None:
+    _add(group, "--revision", "on the hub", metavar="NAME")
+    text = "let transformers run the target's own code"
+    _add(group, "--trust-remote-code", text, action="store_true")
+    _add(group, "--device", "where to run", choices=("auto", "cpu", "cuda"))
+    text = "auto is the target's own, or float32 on a CPU with no units for that"
+    _add(group, "--dtype", text, choices=("auto", "float32", "bfloat16", "float16"))
+
+
+def _add_answers(group: argparse._ArgumentGroup) -> None:
+    text = (
+        "default: all that are given, or else 2048 of the target's own, or as many as "
+        "--time-limit allows"
+    )
+    _add(group, "--num-prompts", text, type=_two_or_more, metavar="N")
+    _add(group, "--output-len", "the most tokens in an answer", type=_two_or_more, metavar="N")
+    text = "the most tokens in a prompt with its answer"
+    _add(group, "--max-model-len", text, type=positive, metavar="N")
+    text = "leave out prompts that are too long, and do not stop"
+    _add(group, "--skip-overlong", text, action="store_true")
+    text = "as you serve, such as enable_thinking"
+    _add(group, "--chat-template-kwargs", text, type=_json_object, metavar="JSON")
+    _add(group, "--max-num-seqs", "prompts answered at once", type=positive, metavar="N")
+    text = "of disk for the target's hidden states; those that do not fit are computed again"
+    _add(group, "--cache-gb", text, type=not_negative, metavar="GB")
+
+
+def _add_draft(group: argparse._ArgumentGroup) -> None:
+    _add(group, "--init", "fine-tune this draft", metavar="DRAFT")
+    _add(group, "--kind", "of a new draft; default: dflash2", choices=("dflash2", "dflash"))
+    text = (
+        "keys of a new draft's config, such as num_hidden_layers, block_size, target_layer_ids "
+        "and attention_mode"
+    )
+    _add(group, "--draft-config", text, type=_json_object, metavar="JSON")
+    text = "default: enough to visit each answer token about twice"
+    _add(group, "--steps", text, type=positive, metavar="N")
+    _add(group, "--batch-size", "answers in a step, for each process", type=positive, metavar="N")
+    _add(group, "--anchors", "blocks in each of those answers", type=positive, metavar="N")
+    text = "a step's size, as a share of each tensor's; default: 0.08, or 0.02 with --init"
+    _add(group, "--learning-rate", text, type=_above_zero, metavar="RATE")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,22 +101,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="the folder to create"
     )
-    parser.add_argument(
-        "--dataset-path", type=Path, nargs="+", metavar="PATH",
-        help="JSONL or text files of prompts, or folders of them; default: the target's own",
-    )  # fmt: skip
-    defaults = Settings("", Path())
-    for title, flags in _FLAGS.items():
-        group = parser.add_argument_group(title)
-        for flag, kind, metavar, text in flags:
-            default = getattr(defaults, flag[2:].replace("-", "_"))
-            text += f"; default: {default}" * bool(default)
-            if kind is bool:
-                group.add_argument(flag, action="store_true", help=text)
-            elif isinstance(kind, tuple):
-                group.add_argument(flag, choices=kind, default=default, help=text)
-            else:
-                group.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
+    add_prompt_files(parser, default="the target's own")
+    _add_run(parser.add_argument_group("the run"))
+    _add_target(parser.add_argument_group("the target"))
+    _add_answers(parser.add_argument_group("the answers"))
+    _add_draft(parser.add_argument_group("the draft"))
+
+
+def _read_requests(paths: list[Path], column: str | None) -> Iterator[tuple[str, Request]]:
+    files = find_files(paths)
+    for path in files:
+        # Name a bad line before the slow imports. A pipe can be read only once.
+        if path.is_file() or not path.exists():
+            deque(stream_requests(path, column, tells_skipped=False), maxlen=0)
+    return itertools.chain.from_iterable(stream_requests(path, column) for path in files)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -98,11 +125,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--init keeps its draft's shape. Leave out --kind and --draft-config.")
     conversations = None
     if arguments.dataset_path:
-        files = find_files(arguments.dataset_path)
-        for path in files:  # Name a bad line before the slow imports. A pipe can be read only once.
-            for _ in stream_prompts(path) if path.is_file() or not path.exists() else ():
-                pass
-        conversations = itertools.chain.from_iterable(map(stream_prompts, files))
+        conversations = _read_requests(arguments.dataset_path, arguments.prompt_column)
 
     from dflash_plugin.distill.run import distill
 

@@ -1,35 +1,27 @@
 """Puts a server under load, with vLLM's benchmark client."""
 
 import asyncio
+import math
 import statistics
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.prompts import Conversation
+from dflash_plugin.cli.prompts import Request
+from dflash_plugin.cli.replay import Load
 from dflash_plugin.cli.server import Server, StepCounter
 from dflash_plugin.engine.benchmark_client import Reply, timed_chat
 
 
-class Load(NamedTuple):
-    concurrency: int
-    temperature: float
-    top_p: float | None
-    length: int  # The most tokens in an answer.
+def send_all(server: Server, requests: list[Request], load: Load, first: int = 0) -> list[Reply]:
+    """`first` is the first request's place in its set."""
+    bodies = [load.body_of(request, place) for place, request in enumerate(requests, first)]
 
-
-def send_all(
-    server: Server, conversations: list[Conversation], load: Load, first: int = 0
-) -> list[Reply]:
-    """`first` is the first prompt's place in its set, which is also its seed."""
-    sampling = {"temperature": load.temperature, "top_p": load.top_p}
-
-    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, i: int) -> Reply:
-        body = {"messages": conversations[i], "seed": first + i, **sampling}
+    async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, body: Request) -> Reply:
         async with turn:
-            return await timed_chat(session, server.url, server.model, load.length, **body)
+            return await timed_chat(session, server.url, server.model, body)
 
     async def send_each() -> list[Reply]:
         turn = asyncio.Semaphore(load.concurrency)
@@ -37,22 +29,26 @@ def send_all(
         async with aiohttp.ClientSession(
             connector=connector, timeout=aiohttp.ClientTimeout()
         ) as session:
-            return await asyncio.gather(
-                *(send(session, turn, i) for i in range(len(conversations)))
-            )
+            return await asyncio.gather(*(send(session, turn, body) for body in bodies))
 
     replies = asyncio.run(send_each())
-    for number, reply in enumerate(replies, first + 1):
+    for number, (body, reply) in enumerate(zip(bodies, replies, strict=True), first + 1):
         if not reply.success:
-            cause = reply.error.strip().rpartition("\n")[2]
-            raise CommandError(
-                f"Prompt {number} failed ({cause}). Is it longer than --max-model-len?"
-            )
+            raise CommandError(f"Prompt {number} failed. {_cause_of_failure(server, body, reply)}")
     return replies
 
 
+def _cause_of_failure(server: Server, body: Request, reply: Reply) -> str:
+    """vLLM's client keeps only the status of a refusal, so this asks again."""
+    try:
+        server.post("/v1/chat/completions", body)
+    except CommandError as error:
+        return str(error)
+    return reply.error.strip().rpartition("\n")[2]
+
+
 def measure(
-    servers: list[Server], sets: dict[str, list[Conversation]], load: Load
+    servers: list[Server], sets: dict[str, list[Request]], load: Load
 ) -> list[dict[str, Any]]:
     """The servers take turns at each set, or at each prompt if prompts are sent one at a time.
 
@@ -60,20 +56,20 @@ def measure(
     """
     concurrency = load.concurrency
     if concurrency > min(map(len, sets.values())):
-        pooled = [messages for conversations in sets.values() for messages in conversations]
-        sets = {"all": pooled * -(-concurrency // len(pooled))}
+        pooled = [request for requests in sets.values() for request in requests]
+        sets = {"all": pooled * math.ceil(concurrency / len(pooled))}
     rates: list[dict[str, dict[str, Any]]] = [{} for _ in servers]
     replies: list[list[Reply]] = [[] for _ in servers]
-    for name, conversations in sets.items():
+    for name, requests in sets.items():
         counters, seconds = list(map(StepCounter, servers)), [0.0] * len(servers)
-        size = 1 if concurrency == 1 else len(conversations)
-        for first in range(0, len(conversations), size):
+        size = 1 if concurrency == 1 else len(requests)
+        for first in range(0, len(requests), size):
             for i, server in enumerate(servers):
-                turn, started = conversations[first : first + size], time.perf_counter()
+                turn, started = requests[first : first + size], time.perf_counter()
                 replies[i] += send_all(server, turn, load, first)
                 seconds[i] += time.perf_counter() - started
         for i, counter in enumerate(counters):
-            tokens = sum(reply.output_tokens for reply in replies[i][-len(conversations) :])
+            tokens = sum(reply.output_tokens for reply in replies[i][-len(requests) :])
             rates[i][name] = {
                 "tokens_per_second": tokens / seconds[i],
                 "tokens_per_step": counter.tokens_per_step(),

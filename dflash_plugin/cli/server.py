@@ -12,18 +12,21 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.error
-import urllib.request
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from dflash_plugin.cli.errors import CommandError
 
+if TYPE_CHECKING:
+    import openai  # It takes a second, which every command would wait for.
+
 _PR_SET_PDEATHSIG = 1
 _ENVIRONMENT = dict(os.environ)  # Before an import of vLLM adds to it.
-_loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def _without_our_drafting() -> dict[str, str]:
@@ -66,6 +69,15 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
     def __enter__(self) -> "Server":
+        import openai
+
+        self._openai = openai.OpenAI(
+            base_url=self.url,
+            api_key="none",
+            timeout=None,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),  # No proxy is to be asked.
+        )
         self._log = tempfile.NamedTemporaryFile(prefix="dflash-plugin-", suffix=".log")
         prctl = ctypes.CDLL(None).prctl
         inherited = {k: v for k, v in _ENVIRONMENT.items() if k != "VLLM_API_KEY"}
@@ -76,9 +88,7 @@ class Server:
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=lambda: prctl(
-                _PR_SET_PDEATHSIG, signal.SIGTERM
-            ),  # If we are killed outright.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If we are killed.
         )
         try:
             self._wait_until_ready()
@@ -87,20 +97,20 @@ class Server:
             raise
         return self
 
+    def _answers(self) -> bool:
+        with contextlib.suppress(CommandError), self._client() as client:
+            listing: Any = client.get("/v1/models", cast_to=object, options={"timeout": 2})
+            self.model = listing["data"][0]["id"]
+            return True
+        return False
+
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._start_seconds
-        while True:
-            with (
-                contextlib.suppress(OSError),
-                _loopback.open(f"{self.url}/v1/models", timeout=2) as reply,
-            ):
-                self.model = json.load(reply)["data"][0]["id"]
-                break
+        while not self._answers():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                causes = [
-                    line for line in self.log.splitlines() if re.search(r"Error\b|error[:,]", line)
-                ]
-                tail = "\n".join(causes[:6] or self.log.splitlines()[-20:])
+                lines = self.log.splitlines()
+                causes = [line for line in lines if re.search(r"Error\b|error[:,]", line)]
+                tail = "\n".join(causes[:6] or lines[-20:])
                 raise CommandError(f"The server did not start: {self.command}\n{tail}")
             time.sleep(0.2)
         logs_info = _ENVIRONMENT.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("INFO", "DEBUG")
@@ -122,39 +132,47 @@ class Server:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self._log.close()
+            self._openai.close()
 
-    def _open(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps({"model": self.model, **body}).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+    @contextlib.contextmanager
+    def _client(self) -> Iterator["openai.OpenAI"]:
+        import openai
+
         try:
-            return _loopback.open(request)
-        except urllib.error.HTTPError as error:
-            raise CommandError(f"The server refused a request: {error.read().decode()}") from None
+            yield self._openai
+        except openai.APIStatusError as error:
+            raise CommandError(f"The server refused a request: {error.response.text}") from None
+        except openai.APIError as error:
+            raise CommandError(f"The server failed to answer: {error}") from None
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        with self._open(path, body) as reply:
-            return json.load(reply)
+        with self._client() as client:
+            return client.post(path, cast_to=object, body={"model": self.model, **body})
 
     def stream(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
-        with self._open(
-            path, {**body, "stream": True, "stream_options": {"include_usage": True}}
-        ) as reply:
-            for line in reply:
-                if line.startswith(b"data: {"):
-                    if "error" in (event := json.loads(line[6:])):
-                        raise CommandError(f"The server failed in mid-answer: {event['error']}")
-                    yield event
+        import openai
+
+        streamed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        with self._client() as client:
+            events = client.post(
+                path,
+                cast_to=object,
+                body={**body, **streamed},
+                stream=True,
+                stream_cls=openai.Stream[object],
+            )
+            with events:
+                yield from events
 
     def metrics(self, *names: str) -> list[float]:
         """The sum over all labels of each metric. A name with no prefix is one of `vllm:`."""
-        with self._open("/metrics") as reply:
-            text = reply.read().decode()
-        in_full = [name if ":" in name else f"vllm:{name}" for name in names]
-        return [
-            sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", text, re.M))) for name in in_full
-        ]
+        with self._client() as client:
+            families = text_string_to_metric_families(client.get("/metrics", cast_to=str))
+        sums: dict[str, float] = defaultdict(float)
+        for family in families:
+            for sample in family.samples:
+                sums[sample.name] += sample.value
+        return [sums[name if ":" in name else f"vllm:{name}"] for name in names]
 
 
 class StepCounter:

@@ -7,6 +7,7 @@ padding and no mask, which suits every architecture, and one pass yields text, t
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,14 @@ from dflash_plugin.distill.teacher import Teacher
 WRITTEN_TOKENS = 128  # The most that the target adds to an opener.
 _CHOICES = 50  # It samples them among this many.
 _TOKENS_AT_ONCE = 2048
+_WRITING_SHARE = 0.4  # Of a batch's time. Then each prompt ends, so that it still gets an answer.
+
+
+class Pass(NamedTuple):
+    """What one pass of the target has done."""
+
+    written: int  # Tokens that it chose, for prompts and answers.
+    answered: int  # Of those, the ones in an answer that is long enough to keep.
 
 
 @dataclass(frozen=True)
@@ -39,28 +48,35 @@ class Prompt:
 
 class _Row:
     def __init__(self, prompt: Prompt, stops: set[int], answer_length: int, limit: int) -> None:
-        self.tokens, self._opened, self._ending = (
-            list(prompt.tokens),
-            len(prompt.tokens),
-            prompt.ending,
-        )
-        self._stops, self._answer_length, self.is_done = stops, answer_length, False
+        self.tokens = list(prompt.tokens)
+        self.is_done = False
+        self._opened = len(prompt.tokens)
+        self._ending = prompt.ending
+        self._stops = stops
+        self._answer_length = answer_length
         self.answer_start = None if self._ending else self._opened
         given = prompt.longest_given
         self._to_write = min(WRITTEN_TOKENS, (limit - given) // 2) if self._ending else 0
         self.room = min(given + self._to_write + answer_length, limit)
 
-    def extend(self, best: int, sampled: int) -> None:
+    def count_kept(self) -> int:
+        """Its answer's tokens. Training needs an anchor and a token after it."""
+        count = 0 if self.answer_start is None else len(self.tokens) - self.answer_start
+        return count if count > 1 else 0
+
+    def extend(self, best: int, sampled: int, hurries: bool) -> None:
         if self.answer_start is not None:
             self.tokens.append(best)
             end = min(self.answer_start + self._answer_length, self.room)
             self.is_done = best in self._stops or len(self.tokens) >= end
         elif ending := self._ending:
             stops = sampled in self._stops
-            self.tokens += [sampled] * (not stops)
+            if not stops:
+                self.tokens.append(sampled)
             written = self.tokens[self._opened :]
-            if stops or len(written) >= self._to_write or ending.is_due(written):
-                self.tokens += ending.tokens(written) or [best] * stops
+            if stops or hurries or len(written) >= self._to_write or ending.is_due(written):
+                closing = ending.tokens(written)
+                self.tokens += [best] if stops and not closing else closing
                 self.answer_start = len(self.tokens)
 
 
@@ -80,10 +96,10 @@ def _drop_finished(live: list[int], rows: list[_Row]) -> list[int]:
 def _texts(
     rows: list[_Row], ids: torch.Tensor, probs: torch.Tensor, states: torch.Tensor
 ) -> list[Text]:
-    """Those with an anchor and a token after it."""
     texts = []
     for i, row in enumerate(rows):
-        if row.answer_start is not None and (end := len(row.tokens)) - row.answer_start > 1:
+        if row.answer_start is not None and row.count_kept():
+            end = len(row.tokens)
             states[i, end - 1] = 0  # The target never read the last token.
             parts = (x[i, :end] for x in (ids, probs, states))
             texts.append(Text(torch.tensor(row.tokens), row.answer_start, *parts))
@@ -99,9 +115,9 @@ class Answerer:
     max_length: int
 
     def answer(
-        self, prompts: list[Prompt], seed: int, deadline: float, note: Callable[[int], object]
+        self, prompts: list[Prompt], seed: int, deadline: float, note: Callable[[Pass], object]
     ) -> list[Text]:
-        """Greedy answers, cut short at `deadline`. `note` is told of each batch of new tokens."""
+        """Greedy answers, cut short at `deadline`. `note` is told of each pass."""
         teacher, generator = self.teacher, torch.Generator().manual_seed(seed)
         rows = [_Row(p, self.stops, self.answer_length, self.max_length) for p in prompts]
         size = (len(rows), max(row.room for row in rows))
@@ -114,7 +130,8 @@ class Answerer:
             states[:, :at] = teacher.read(first, self.taps, cache)[0].cpu()
             cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=teacher.device))
 
-        while live and time.monotonic() < deadline:
+        started, kept = time.monotonic(), 0
+        while live and (now := time.monotonic()) < deadline:
             given = min(len(rows[row].tokens) for row in live)
             end = min(given, at + max(_TOKENS_AT_ONCE // len(live), 1))
             tokens = torch.tensor([rows[row].tokens[at:end] for row in live])
@@ -124,10 +141,14 @@ class Answerer:
             label_ids[live, end - 1] = ids[:, :LABELS].int()
             label_probs[live, end - 1] = probs[:, :LABELS].half()
             sampled = ids.gather(1, probs.multinomial(1, generator=generator))[:, 0]
-            for row, *choices in zip(live, ids[:, 0].tolist(), sampled.tolist(), strict=True):
-                if len(rows[row].tokens) == end:
-                    rows[row].extend(*choices)
-            note(tokens.numel())
+            hurries = now - started > _WRITING_SHARE * (deadline - started)
+            choices = zip(live, ids[:, 0].tolist(), sampled.tolist(), strict=True)
+            due = [choice for choice in choices if len(rows[choice[0]].tokens) == end]
+            for row, best, drawn in due:
+                rows[row].extend(best, drawn, hurries)
+            gained = sum(row.count_kept() for row in rows) - kept
+            kept += gained
+            note(Pass(written=len(due), answered=gained))
             at, places = end, _drop_finished(live, rows)
             if 0 < len(places) < len(live):
                 cache.reorder_cache(torch.tensor(places, device=teacher.device))

@@ -8,6 +8,10 @@ from typing import Any
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.distill.evaluation import Figures
+
+_FULL = {"preset": "full"}
+_NOT_WORTH_IT = "This draft is not worth serving: it adds too little to lookup to pay for its pass."
 
 
 def public_name(model: str) -> str:
@@ -15,9 +19,20 @@ def public_name(model: str) -> str:
     return path.resolve().name if (path := source.local_path(model)) else model
 
 
-def serve_command(target: str, draft: str, spec: DraftSpec) -> str:
-    config = {"method": "dflash", "model": draft, "num_speculative_tokens": spec.trained_depth}
+def _serve_command(target: str, spec: DraftSpec, **settings: object) -> str:
+    config = {"method": "dflash", **settings, "num_speculative_tokens": spec.trained_depth}
     return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
+
+
+def verdict(target: str, draft: str, spec: DraftSpec, figures: Figures) -> str:
+    """What to serve, with the command."""
+    if figures.is_worth_serving:
+        return (
+            f"To serve it:\n{_serve_command(target, spec, model=draft, speculator_options=_FULL)}"
+        )
+    return f"{_NOT_WORTH_IT} Train for longer, or serve with lookup alone:\n" + _serve_command(
+        target, spec, speculator_options={"lookup": True}
+    )
 
 
 def _fenced(language: str, text: str) -> str:
@@ -25,7 +40,7 @@ def _fenced(language: str, text: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def model_card(target: str, spec: DraftSpec, tokens_per_step: float, facts: dict[str, Any]) -> str:
+def model_card(target: str, spec: DraftSpec, figures: Figures, facts: dict[str, Any]) -> str:
     """Names that the user chose stand only in code blocks and quoted strings."""
     base = "" if source.local_path(target) else f"base_model: {json.dumps(target)}\n"
     kind, name = "DFlash2" if spec.dflash2 else "DFlash", public_name(target)
@@ -35,6 +50,9 @@ def model_card(target: str, spec: DraftSpec, tokens_per_step: float, facts: dict
     ]
     details = "{\n" + ",\n".join(lines) + "\n}"
     taps = ", ".join(map(str, spec.taps or ()))
+    caution = "Traffic unlike those prompts may give less."
+    if not figures.is_worth_serving:
+        caution = _NOT_WORTH_IT
     return f"""---
 {base}tags: [dflash, speculative-decoding, draft-model]
 ---
@@ -44,10 +62,11 @@ def model_card(target: str, spec: DraftSpec, tokens_per_step: float, facts: dict
 It proposes {spec.trained_depth} tokens at a time for one target, and writes no text by itself.
 With DRAFT as this folder:
 
-{_fenced("bash", serve_command(name, "DRAFT", spec))}
+{_fenced("bash", _serve_command(name, spec, model="DRAFT", speculator_options=_FULL))}
 
-It gives **{tokens_per_step:.2f} tokens per step** as a plain chain, on the target's greedy answers
-to held-out prompts. Traffic unlike those prompts may give less.
+It gives **{figures.draft:.2f} tokens per step** as a plain chain, on the target's greedy answers
+to held-out prompts. Lookup alone gives {figures.lookup:.2f}, and the two together
+{figures.together:.2f}. {caution}
 
 ## Training
 

@@ -1,5 +1,6 @@
 """Turns conversations into the target's tokens, and starts prompts for the target to finish."""
 
+import copy
 import json
 import random
 from pathlib import Path
@@ -13,6 +14,22 @@ from dflash_plugin.distill.teacher import loading
 _OPENERS: dict[str, Any] = json.loads(Path(__file__).with_name("openers.json").read_bytes())
 _SLOT = "@@prompt@@"
 
+Messages = list[dict[str, Any]]
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM hands it on: its text in one string, and a tool call's arguments as an object."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        if others := {part["type"] for part in content} - {"text"}:
+            raise ValueError(f"it has a part of type {min(others)!r}")
+        content = "\n".join(part["text"] for part in content)
+    message = copy.deepcopy(message) | {"content": content}
+    for call in message.get("tool_calls") or ():
+        if isinstance(arguments := call["function"].get("arguments"), str):
+            call["function"]["arguments"] = json.loads(arguments or "{}")
+    return message
+
 
 class Chat:
     def __init__(self, name: str, template_arguments: dict[str, Any], **hub: Any) -> None:
@@ -21,20 +38,28 @@ class Chat:
         self.stops = {self.tokenizer.eos_token_id} - {None}
         self._arguments = template_arguments
 
-    def _render(self, conversation: list[dict[str, Any]]) -> str:
+    def _render(self, messages: Messages, **arguments: Any) -> str:
         """A model with no chat template continues the messages as they are."""
         if not self.tokenizer.chat_template:
-            return "\n".join(message["content"] for message in conversation)
+            return "\n".join(message["content"] for message in messages)
         return self.tokenizer.apply_chat_template(
-            conversation, tokenize=False, add_generation_prompt=True, **self._arguments
+            messages, tokenize=False, add_generation_prompt=True, **self._arguments | arguments
         )
 
     def _tokens(self, text: str, is_start: bool = True) -> list[int]:
         adds = is_start and not self.tokenizer.chat_template
         return self.tokenizer.encode(text, add_special_tokens=adds, verbose=False)
 
-    def encode(self, conversation: list[dict[str, Any]]) -> list[int]:
-        return self._tokens(self._render(conversation))
+    def encode(
+        self,
+        messages: Messages,
+        tools: list[dict[str, Any]] | None = None,
+        template_arguments: dict[str, Any] | None = None,
+    ) -> list[int]:
+        arguments = dict(template_arguments or {})
+        if tools:
+            arguments["tools"] = tools
+        return self._tokens(self._render(list(map(_for_template, messages)), **arguments))
 
     def spare_token(self) -> int:
         """One for masks: best a special token that no chat contains, else the rarest."""

@@ -36,7 +36,12 @@ class TorchDraft:
         self._rotary = Qwen3RotaryEmbedding(config).to(head.device)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
-        return F.linear(x, self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))
+        """Beside a bfloat16 target the products are in that type, as a server's are."""
+        weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
+        if self.head.dtype != torch.bfloat16:
+            return F.linear(x, weight, bias)
+        product = F.linear(x.bfloat16(), weight.bfloat16()).float()
+        return product if bias is None else product + bias
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], self.tensors[f"{name}.weight"], self.spec.eps)

@@ -14,7 +14,7 @@ from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.errors import DistillError
 from dflash_plugin.distill.settings import Settings
 
-Conversations = Iterable[tuple[str, list[dict[str, Any]]]]  # Each with its file and line.
+Conversations = Iterable[tuple[str, dict[str, Any]]]  # Chat requests, each with its file and line.
 
 _LEAST_ANSWER = 2
 _SORTED_BATCHES = 8  # Prompts of like length share a batch, within runs of this many batches.
@@ -71,8 +71,8 @@ class GivenQuestions:
     ) -> None:
         self._store, self._ends, self.skipped = store, array("q", [0]), 0
         hashes, digest = array("q"), hashlib.sha256()
-        for place, conversation in conversations:
-            tokens = _encode(chat, conversation, place)
+        for place, request in conversations:
+            tokens = _encode(chat, request, place)
             if len(tokens) + _LEAST_ANSWER <= max_length:
                 data = array("i", tokens).tobytes()
                 self._ends.append(self._ends[-1] + store.write(data))
@@ -112,9 +112,11 @@ class GivenQuestions:
         return prompts
 
 
-def _encode(chat: Chat, conversation: list[dict[str, Any]], place: str) -> list[int]:
+def _encode(chat: Chat, request: dict[str, Any], place: str) -> list[int]:
     try:
-        tokens = chat.encode(conversation)
+        tokens = chat.encode(
+            request["messages"], request.get("tools"), request.get("chat_template_kwargs")
+        )
     except (TemplateError, TypeError, ValueError, KeyError) as error:
         raise DistillError(
             f"{place} does not pass the target's chat template ({error}). "

@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from tqdm import tqdm
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.stored import StoredDraft, read_safetensors
 from dflash_plugin.distill.answering import Answerer
-from dflash_plugin.distill.card import model_card, public_name, serve_command
+from dflash_plugin.distill.card import model_card, public_name, verdict
 from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.claims import Claims
-from dflash_plugin.distill.collecting import collect_answers
+from dflash_plugin.distill.collecting import Collector
 from dflash_plugin.distill.corpus import Corpus
 from dflash_plugin.distill.errors import DistillError, SettingsError
-from dflash_plugin.distill.evaluation import tokens_per_step
+from dflash_plugin.distill.evaluation import measure
+from dflash_plugin.distill.progress import AnsweringProgress
 from dflash_plugin.distill.questions import (
+    ENDLESS,
     Conversations,
     GivenQuestions,
     Questions,
@@ -93,9 +96,15 @@ class _Run:
             questions = self._questions(conversations, store)
             teacher = self._load_teacher(questions)
             held_out, corpus = self._answers(teacher, questions)
+        if ranks.leads:
+            print(
+                f"Training on {corpus.answer_tokens:,} tokens of {len(corpus):,} answers, with "
+                f"{held_out.answer_tokens:,} tokens of {len(held_out)} more held out.",
+                flush=True,
+            )
         student = Student(self._spec, self._start, teacher, corpus, settings.seed)
         if settings.init and ranks.leads:
-            before = tokens_per_step(student.draft(), held_out)
+            before = measure(student.draft(), held_out).draft
             print(f"Before training: {before:.2f} tokens per step on held-out prompts.", flush=True)
             self._facts["init"] = public_name(settings.init)
             self._facts["tokens_per_step_before"] = round(before, 3)
@@ -134,10 +143,7 @@ class _Run:
         """The held-out ones, and those to train on. Once training has begun, none are added."""
         settings, work, taps = self._settings, self._work, self._spec.taps or ()
         if not self._ranks.largest(work.checkpoint.exists()):
-            stops = teacher.stops | self._chat.stops
-            answerer = Answerer(teacher, taps, stops, settings.output_len, self._max_length)
-            end = (now := time.monotonic()) + _ANSWERING_SHARE * (self._deadline - now)
-            collect_answers(answerer, questions, work, self._ranks, settings, end)
+            self._collect(teacher, questions)
             self._ranks.largest(0)
         files = work.all_answers()
         if len(files) < 2 or files[0] != work.answers(0):
@@ -145,16 +151,35 @@ class _Run:
             raise DistillError(f"The target gave too few answers of two tokens or more. {fix}.")
         return Corpus(files[:1], teacher, taps), Corpus(files[1:], teacher, taps)
 
+    def _collect(self, teacher: Teacher, questions: Questions) -> None:
+        settings, ranks, taps = self._settings, self._ranks, self._spec.taps or ()
+        stops = teacher.stops | self._chat.stops
+        answerer = Answerer(teacher, taps, stops, settings.output_len, self._max_length)
+        now = time.monotonic()
+        end = now + _ANSWERING_SHARE * (self._deadline - now)
+        total = None if questions.count == ENDLESS else math.ceil(questions.count / ranks.count)
+        with tqdm(
+            desc="Answering", total=total, unit=" answers", miniters=0, disable=not ranks.leads
+        ) as bar:
+            progress = AnsweringProgress(bar, end, ranks.count, settings.time_limit)
+            Collector(answerer, questions, self._work, ranks, settings, end).collect(progress)
+
     def _write(self, student: Student, held_out: Corpus) -> None:
         settings, spec, tensors = self._settings, self._spec, student.finish()
-        figure = tokens_per_step(student.draft(tensors), held_out)
+        figures = measure(student.draft(tensors), held_out)
         facts = self._facts | {
             "held_out_prompts": len(held_out),
-            "tokens_per_step": round(figure, 3),
+            "held_out_tokens": held_out.answer_tokens,
+            "tokens_per_step": round(figures.draft, 3),
+            "tokens_per_step_of_lookup": round(figures.lookup, 3),
+            "tokens_per_step_with_lookup": round(figures.together, 3),
         }
-        card = model_card(settings.target, spec, figure, facts).encode(errors="backslashreplace")
+        card = model_card(settings.target, spec, figures, facts).encode(errors="backslashreplace")
         self._work.write(self._work.card, lambda path: path.write_bytes(card))
         extras = {**(self._start.files if self._start else {}), _CARD: card}
         self._out.write(StoredDraft(spec, tensors, extras))
-        print(f"{figure:.2f} tokens per step on {len(held_out)} held-out prompts. To serve it:")
-        print(serve_command(settings.target, str(settings.out), spec))
+        print(
+            f"{figures.draft:.2f} tokens per step on {len(held_out)} held-out prompts. Lookup "
+            f"alone gives {figures.lookup:.2f}, and the two together {figures.together:.2f}."
+        )
+        print(verdict(settings.target, str(settings.out), spec, figures))

@@ -28,7 +28,6 @@ def _default(target: TargetSpec, text: Any, mask_id: int, dflash2: bool) -> Draf
     width, is_large = target.hidden_size, target.hidden_size >= _LARGE
     head_size = 128 if is_large else min(64, width // 8 * 2)
     heads = width // head_size
-    # The last layer is no tap: transformers normalises its output, and vLLM does not.
     taps = {round(i * (target.layers - 2) / (_TAPS - 1)) for i in range(_TAPS)}
     return DraftSpec(
         hidden_size=width,
@@ -116,10 +115,4 @@ def draft_spec(settings: Settings, config: Any, mask_id: int) -> DraftSpec:
         raise DistillError(f"The draft cannot be trained here, because {why}.") from None
     if errors := [finding for finding in check_pair(spec, target) if finding.level == "error"]:
         raise DistillError(" ".join(map(str, errors)))
-    spec = fit_to_target(spec, target)
-    if (last := target.layers - 1) in (spec.taps or ()):
-        raise DistillError(
-            f"The draft taps layer {last}, the target's last, whose output transformers "
-            "normalises and vLLM does not. Choose target_layer_ids below it."
-        )
-    return spec
+    return fit_to_target(spec, target)

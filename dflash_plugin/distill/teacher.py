@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.distill.errors import DistillError
+from dflash_plugin.distill.folding import fold_query_heads
 
 _CACHE_KEYS = ("cache", "cache_params", "past_key_values")
 
@@ -62,6 +64,12 @@ def read_config(name: str, **hub: Any) -> Any:
         return AutoConfig.from_pretrained(name, **hub)
 
 
+def _dtype_for_cpu(stored: torch.dtype | None) -> str:
+    """Many processors only emulate the narrow types."""
+    has_units = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return "bfloat16" if stored == torch.bfloat16 and has_units else "float32"
+
+
 class Teacher:
     def __init__(self, model: Any) -> None:
         self.model = model.eval().requires_grad_(False)
@@ -76,13 +84,17 @@ class Teacher:
         takes = inspect.signature(model.forward).parameters
         self._last_row = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self._cache_key = next((key for key in _CACHE_KEYS if key in takes), _CACHE_KEYS[-1])
+        self._layers = model.config.get_text_config().num_hidden_layers
 
     @classmethod
     def load(cls, name: str, device: torch.device, dtype: str, **hub: Any) -> "Teacher":
         if dtype == "auto" and device.type == "cpu":
-            dtype = "float32"  # Most CPUs only emulate the narrow types.
+            dtype = _dtype_for_cpu(read_config(name, **hub).dtype)
         with loading("weights", name):
-            return cls(AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **hub).to(device))
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **hub).to(device)
+        if device.type == "cpu":
+            fold_query_heads(model)
+        return cls(model)
 
     @property
     def stops(self) -> set[int]:
@@ -99,12 +111,29 @@ class Teacher:
         self, tokens: torch.Tensor, taps: Sequence[int], cache: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The taps [texts, tokens, taps, width], and the logits after each text's last token."""
-        output = self.model(
-            tokens.to(self.device),
-            output_hidden_states=True,
-            use_cache=cache is not None,
-            **{self._cache_key: cache},
-            **self._last_row,
-        )
-        states = torch.stack([output.hidden_states[tap + 1] for tap in taps], 2)
-        return states, output.logits[:, -1].float()
+        with self._last_layers_output(is_wanted=self._layers - 1 in taps) as last:
+            output = self.model(
+                tokens.to(self.device),
+                output_hidden_states=True,
+                use_cache=cache is not None,
+                **{self._cache_key: cache},
+                **self._last_row,
+            )
+        by_layer = [*output.hidden_states[: self._layers], *last]
+        return torch.stack([by_layer[tap + 1] for tap in taps], 2), output.logits[:, -1].float()
+
+    @contextmanager
+    def _last_layers_output(self, is_wanted: bool) -> Iterator[list[torch.Tensor]]:
+        """transformers reports it after the final norm, and vLLM before."""
+        outputs: list[torch.Tensor] = []
+        if not is_wanted:
+            yield outputs
+            return
+
+        def keep(layer: nn.Module, inputs: object, output: torch.Tensor | tuple) -> None:
+            outputs.append(output[0] if isinstance(output, tuple) else output)
+
+        lists = (x for x in self.model.get_decoder().modules() if isinstance(x, nn.ModuleList))
+        layers = next(each for each in lists if len(each) == self._layers)
+        with layers[-1].register_forward_hook(keep):
+            yield outputs

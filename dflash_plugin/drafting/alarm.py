@@ -11,7 +11,8 @@ _LOWEST_RATE = 0.08
 _PAUSE = 512  # Draft passes between verdicts.
 
 CAUSES = (
-    "Likely causes: prompts sent without the chat template; a thinking mode that the draft was not "
+    "Likely causes: a draft that was trained for too short a time; "
+    "prompts sent without the chat template; a thinking mode that the draft was not "
     "trained for; a draft of another model or fine-tune of the same shape; wrong rotary settings "
     "or target_layer_ids; a draft that needs sample_from_anchor and does not declare it. "
     "The output is still correct."

@@ -13,7 +13,14 @@ Reply: TypeAlias = RequestFuncOutput
 
 
 async def timed_chat(
-    session: aiohttp.ClientSession, url: str, model: str, length: int, **body: Any
+    session: aiohttp.ClientSession, url: str, model: str, body: dict[str, Any]
 ) -> Reply:
-    request = RequestFuncInput("", f"{url}/v1/chat/completions", 0, length, model, extra_body=body)
+    request = RequestFuncInput(
+        prompt="",
+        api_url=f"{url}/v1/chat/completions",
+        prompt_len=0,
+        output_len=body["max_tokens"],
+        model=model,
+        extra_body=body,
+    )
     return await async_request_openai_chat_completions(request, session)

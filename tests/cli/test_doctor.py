@@ -11,6 +11,7 @@ import pytest
 from dflash_plugin.checkpoint.inspection import inspect_draft
 from dflash_plugin.cli import doctor, main
 from tests.support.pairs import BUNDLED, SHARED
+from tests.support.real_sizes import KIMI_K3
 
 AS_PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "z_lab_config.json"
 SMOL = {"model_type": "llama", "hidden_size": 576, "num_hidden_layers": 30, "vocab_size": 49152}
@@ -69,6 +70,47 @@ def test_four_stream_taps_are_explained(capsys, tmp_path):
     )
     assert "only their mean" in found["hidden_size"]["message"]
 
+    deepseek = written(tmp_path / "t.json", SMOL | {"hc_mult": 4, "model_type": "deepseek_v4"})
+    assert examine(capsys, deepseek, tmp_path / "d.json") == {}
+    found = examine(capsys, deepseek, tmp_path / "d.json", "--pipeline-parallel-size", 2)
+    assert "between pipeline stages" in found["hidden_size"]["message"]
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+def test_kimi_k3s_published_latent_draft(capsys, tmp_path):
+    target = written(tmp_path / "t.json", {"text_config": KIMI_K3})
+    draft = SHARED / "configs" / "drafts" / "Kimi-K3.1-DFlash2-Preview.json"
+    flags = ["--tensor-parallel-size=8", "--speculative-config", '{"speculator_options": {}}']
+    assert examine(capsys, target, draft, *flags) == {}
+    main(["doctor", str(target), str(draft), *flags])
+    said = capsys.readouterr().out
+    assert "chains of up to 4 tokens, because the target's recurrent layers are not Gated" in said
+    assert "its cache up to 5.6 MiB for each request" in said  # 5 layers of 1,024 latents.
+    assert "holds 5 recurrent states" in said
+
+
+def test_a_latent_draft_whose_pages_do_not_fit_a_hybrids(capsys, tmp_path):
+    sizes = {
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    }
+    draft = json.loads(AS_PUBLISHED.read_text()) | sizes | {"attention_mode": "MLA"}
+    hybrid = SMOL | {"num_attention_heads": 4, "head_dim": 256, "linear_num_value_heads": 8}
+    found = examine(
+        capsys, written(tmp_path / "t.json", hybrid), written(tmp_path / "d.json", draft)
+    )
+    assert levels(found) == {"pages": "error"}
+
+
+def test_a_pipeline_that_may_drop_the_taps_is_doubted(capsys, tmp_path):
+    target = SMOL | {"model_type": "deepseek_v32", "num_attention_heads": 9}
+    found = examine(
+        capsys, written(tmp_path / "t.json", target), BUNDLED, "--pipeline-parallel-size=2"
+    )
+    assert levels(found) == {"pipeline": "warning"}
+
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
 def test_published_pairs(capsys):
@@ -103,10 +145,7 @@ def test_published_bookkeeping_is_not_reported(tmp_path):
         config = json.loads(path.read_text())
         if "transformer_layer_config" not in config:
             config.setdefault("intermediate_size", 64)  # An abridged one may lack it.
-        if (
-            "K3.1" not in path.name
-            and inspect_draft(str(written(tmp_path / "d.json", config))).warnings
-        ):
+        if inspect_draft(str(written(tmp_path / "d.json", config))).warnings:
             doubted.append(path.stem)
     assert doubted == ["XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash"]
 

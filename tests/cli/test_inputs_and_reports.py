@@ -5,64 +5,9 @@ import pytest
 from dflash_plugin.cli import main
 from dflash_plugin.cli.check import first_departure
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.prompts import read_prompts, read_sets
 from dflash_plugin.cli.report import Report
 from dflash_plugin.outputs.errors import OutputError
 from tests.support.pairs import tiny_pair
-
-ASKED = [[{"role": "user", "content": text}] for text in ("Où est $HOME?", "Two\u2028parts")]
-LINES = [json.dumps({"prompt": messages[0]["content"]}, ensure_ascii=False) for messages in ASKED]
-ANSWERED = [
-    {"messages": [*messages, {"role": "assistant", "content": "No."}]} for messages in ASKED
-]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.jsonl", "\n".join(LINES)),
-        ("a.JSONL", "\r\n" + "\r\n\r\n".join(LINES) + "\r\n"),
-        ("a", "\n".join(LINES)),
-        ("a.json", json.dumps(ANSWERED, indent=2)),
-        ("a.jsonl", "\n".join(json.dumps({"turns": [m[0]["content"], "And?"]}) for m in ASKED)),
-        (
-            "a.jsonl",
-            "\n".join(
-                json.dumps(
-                    {
-                        "conversations": [
-                            {"from": "human", "value": m[0]["content"]},
-                            {"from": "gpt", "value": "No."},
-                        ]
-                    }
-                )
-                for m in ASKED
-            ),
-        ),
-        ("a.txt", "\r\n\r\n".join(messages[0]["content"] + " " for messages in ASKED)),
-    ],
-)
-def test_prompts_as_people_save_them(name, text, encoding, tmp_path):
-    (tmp_path / name).write_bytes(text.encode(encoding))
-    assert read_prompts(tmp_path / name) == ASKED
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"\n \n", "has no prompts"),
-        (b'{"prompt": "a"}\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
-        (b'{"prompt": "a"}\n{"answer": "b"}\n', "line 2 has no prompt"),
-        (b'"a"\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8 text. Save it as UTF-8"),
-        ('"abc"'.encode("utf-16-le"), "line 1 is not UTF-8"),
-        (b'[\n"a",\n"b"\n', "line 4 is not valid JSON"),
-    ],
-)
-def test_bad_prompts_name_the_line(content, message, tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(CommandError, match=message):
-        read_sets([tmp_path], None)
 
 
 def test_bad_options_fail_before_any_server_starts(capsys):

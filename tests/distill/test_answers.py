@@ -1,17 +1,21 @@
 """The answers, taps and labels that training reads."""
 
+import copy
+import itertools
 import math
 import random
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from dflash_plugin.cli.prompts import stream_prompts
-from dflash_plugin.distill.answering import Answerer, Prompt
+from dflash_plugin.cli.prompts import stream_requests
+from dflash_plugin.distill.answering import Answerer, Ending, Prompt
 from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.corpus import Corpus, save_texts
+from dflash_plugin.distill.folding import fold_query_heads
 from dflash_plugin.distill.teacher import Teacher
 from tests.support.pairs import SMOL, tiny_pair, tiny_target
 from tests.support.tiny_models import FAMILIES, FIRST_WORD, load_target, prompts
@@ -48,7 +52,8 @@ def test_rows_of_any_length_get_what_they_would_alone(family):
     else:
         model = load_target(tiny_target(family))
     (shared,) = prompts(5, seed=9)
-    texts = answered(model, [Prompt(shared + own) for own in prompts(3, 4, 20, 9, 9, 14, 5, 6)])
+    fold_query_heads(folded := copy.deepcopy(model))
+    texts = answered(folded, [Prompt(shared + own) for own in prompts(3, 4, 20, 9, 9, 14, 5, 6)])
     assert len(texts) >= 6
     for text in texts:
         assert_is_the_targets_own(model, text)
@@ -85,7 +90,36 @@ def test_a_large_file_is_read_in_little_memory(form, tmp_path):
     (tmp_path / "a.json").write_text(form.format(records))
     tracemalloc.start()
     try:
-        places = sum(1 for _ in stream_prompts(tmp_path / "a.json"))
+        places = sum(1 for _ in stream_requests(tmp_path / "a.json"))
         assert places == 5000 and tracemalloc.get_traced_memory()[1] < 500_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_prompt_that_is_still_being_written_late_is_ended_and_answered(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(
+        "dflash_plugin.distill.answering.time", SimpleNamespace(monotonic=ticks.__next__)
+    )
+    endless = Ending(is_due=lambda _: False, tokens=lambda _: [FIRST_WORD], longest=1)
+    answerer = Answerer(Teacher(load_target(tiny_target("dense"))), TAPS, set(), 100, 256)
+    passes = []
+    texts = answerer.answer([Prompt(x, endless) for x in prompts(3, 3)], 0, 20, passes.append)
+    answer_tokens = sum(len(text.tokens) - text.answer_start for text in texts)
+    assert len(texts) == 2 and sum(each.answered for each in passes) == answer_tokens >= 16
+
+
+def test_tools_and_their_results_reach_the_template():
+    chat = Chat(str(tiny_target("dense")), {})
+    chat.tokenizer.chat_template = (
+        "{{ tools[0].function.name }}{% for m in messages %} {{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"
+    )
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Cold?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "3"},
+    ]
+    tokens = chat.encode(messages, [{"type": "function", "function": {"name": "weather"}}])
+    assert chat.tokenizer.decode(tokens) == "weather Cold? Oslo 3"

@@ -95,7 +95,8 @@ def test_two_processes_train_what_one_does_with_twice_the_batch(command, data, t
     )
     assert main([*command, "--out", str(one), "--batch-size", "8"]) == 0
     first, second = facts(one), facts(two)
-    assert second.pop("tokens_per_step") == pytest.approx(first.pop("tokens_per_step"), rel=0.2)
+    for figure in ("tokens_per_step", "tokens_per_step_with_lookup"):
+        assert second.pop(figure) == pytest.approx(first.pop(figure), rel=0.2)
     assert first == second and not (tmp_path / "two.work").exists()
 
 
@@ -116,7 +117,13 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
         == 0
     )
     assert time.monotonic() - started < 120
-    assert re.search(r"\d\.\d\d tokens per step on \d+ held-out", capsys.readouterr().out)
+    printed, card = capsys.readouterr(), facts(out)
+    assert re.search(r"\d\.\d\d tokens per step on \d+ held-out", printed.out)
+    assert "At this pace the time buys about" in printed.out
+    answers, tokens = re.findall(r"(\d+) answers \[.*?, ([\d,]+) answer tokens", printed.err)[-1]
+    assert int(answers) == card["training_prompts"] + card["held_out_prompts"]
+    assert int(tokens.replace(",", "")) == card["answer_tokens"] + card["held_out_tokens"]
+    assert card["held_out_prompts"] <= 0.2 * int(answers)
     assert facts(out)["prompts"] == "written by the target" and facts(out)["target"] == "dense"
     assert "dflash" in ModelCard.load(out / "README.md").data.tags
     assert read_safetensors(str(out)).spec.dflash2
@@ -126,14 +133,13 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
     ("content", "flags", "message"),
     [
         ("", [], "has no prompts"),
-        ('"abc"\n{"prompt": ""}\n', [], "line 2 has no prompt"),
+        ('"abc"\n{"problem": "a"}\n', [], "line 2 has no prompt among 'problem'"),
         ('"abc"\n\n{"prompt": "a\n"b"\n', [], "line 3 is not valid JSON"),
         ('[\n"abc",\n 7]', [], "line 3 has no prompt"),
         ('"abc"\n"%s"\n' % ("a" * 255), [], "line 2 has 255 tokens.*--skip-overlong"),
         ('"abc"\n"%s"\n' % ("a" * 255), ["--skip-overlong"], r"Too few different prompts \(1\)"),
         ('"abc"\n"abc"\n', [], r"Too few different prompts \(1\)"),
         (None, ["--draft-config", '{"target_layer_ids": [9]}'], "taps layer 9"),
-        (None, ["--draft-config", '{"target_layer_ids": [3]}'], "the target's last"),
         (None, ["--init", "./nowhere"], "does not exist"),
     ],
 )
@@ -150,6 +156,7 @@ def test_bad_input_is_named_and_leaves_nothing(content, flags, message, command,
     [
         (["--draft-config", '{"layers": 2}'], "has 'layers'. It takes num_hidden_layers"),
         (["--draft-config", '{"block_size": 0}'], "block_size"),
+        (["--draft-config", '{"kv_lora_rank": 8}'], 'needs "attention_mode": "mla"'),
         (["--init", "a", "--kind", "dflash"], "--init keeps its draft's shape"),
         (["--work-dir", "draft/work"], "lies in --out"),
     ],
@@ -178,3 +185,12 @@ def test_nothing_of_the_users_is_lost_or_mixed(command, tmp_path, capsys):
     assert main([*command, "--overwrite", "--kind", "dflash"]) == 0
     assert {path: path.stat().st_mtime_ns for path in work.iterdir()} == answers
     assert not read_safetensors(str(out)).spec.dflash2
+
+
+def test_an_untrained_draft_is_called_not_worth_serving(command, tmp_path, capsys):
+    flags = ["--steps", "1", "--kind", "dflash", "--output-len", "100"]
+    assert main([*command, *flags, "--out", str(tmp_path / "draft")]) == 0
+    printed = capsys.readouterr().out
+    assert "not worth serving" in printed and "To serve it" not in printed
+    assert '"lookup": true' in printed and '"model"' not in printed
+    assert "not worth serving" in (tmp_path / "draft" / "README.md").read_text()

@@ -59,6 +59,17 @@ def deployment(tmp_path):
     ]
 
 
+def requests_file(folder):
+    tool = {"type": "function", "function": {"name": "pick", "parameters": {"type": "object"}}}
+    requests = [
+        {"prompt": "abcde", "tools": [tool]},
+        {"prompt": "fghABC", "temperature": 0.6, "presence_penalty": 0.5},
+        {"prompt": "MNk", "structured_outputs": {"regex": "[a-zA-N]{150}"}},
+    ]
+    (folder / "requests.json").write_text(json.dumps(requests))
+    return folder / "requests.json"
+
+
 def test_an_interrupted_bench_keeps_its_finished_rows(deployment, tmp_path):
     arguments = ["--skip", "plain", "ngram", "built-in", "--result-dir", tmp_path, "--repeats", "2"]
     loads = [
@@ -79,6 +90,7 @@ def test_an_interrupted_bench_keeps_its_finished_rows(deployment, tmp_path):
 def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
     target, _, *flags = deployment
     flags += ["--skip", "plain", "ngram", "--result-dir", str(tmp_path), "--repeats", "1"]
+    flags += ["--dataset-path", str(requests_file(tmp_path))]
     assert main(["bench", target, *flags, "--output-len", "150", "--top-p", "0.9"]) == 0
     (run,) = json.loads((tmp_path / "bench.json").read_text())["runs"]
     assert run["system"] == "plugin" and "model" not in run["speculative_config"]
@@ -86,10 +98,10 @@ def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
     assert f"| {run['estimated_speed_up']:.2f}x |" in (tmp_path / "bench.md").read_text()
 
 
-def test_check_with_no_draft(deployment, capsys):
+def test_check_replays_whole_requests_with_no_draft(deployment, capsys, tmp_path):
     target, _, *flags = deployment
-    assert main(["check", target, *flags]) == 0
-    assert "FAULT" not in (output := capsys.readouterr().out) and "identical" in output
+    assert main(["check", target, *flags, "--dataset-path", str(requests_file(tmp_path))]) == 0
+    assert "4 identical, 0 near-ties, 0 faults." in capsys.readouterr().out
 
 
 def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):

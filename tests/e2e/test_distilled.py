@@ -7,10 +7,10 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support import checkpoints
-from tests.support.engine import dflash, engine, greedy
+from tests.support.engine import dflash, engine, greedy, no_draft
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
-from tests.support.tiny_models import fine_tune_target, prompts, train_draft
+from tests.support.tiny_models import DEPTH, DRAFT_CONFIG, fine_tune_target, prompts, train_draft
 
 
 def held_out_prompts(work):
@@ -66,3 +66,19 @@ def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
     assert served(tuned, mended) > max(0.75 * before, 0.95 * served(tuned, fresh))
     assert served(pair.target, kept) > 0.95 * before
     assert reported(mended)["tokens_per_step_before"] < 0.4 * reported(mended)["tokens_per_step"]
+
+
+def test_the_last_layer_as_a_tap_and_lookups_figure_are_as_a_server_has_them(tmp_path):
+    target, draft, work = tiny_pair("dense").target, tmp_path / "draft", tmp_path / "work"
+    shape = {"target_layer_ids": [3, 0]}
+    train_draft(target, draft, steps=120, draft_config=DRAFT_CONFIG | shape, work_dir=work)
+    chains = no_draft(DEPTH, tree_nodes=0, budget="fixed")
+    for speculative, name in (
+        (dflash(draft), "tokens_per_step"),
+        (chains, "tokens_per_step_of_lookup"),
+    ):
+        with engine(target, speculative) as e:
+            outputs = e.generate(held_out_prompts(work), greedy(32))
+            steps = sum(len(e.step_lengths(output)) for output in outputs)
+        assert 31 * len(outputs) / steps == pytest.approx(reported(draft)[name], rel=0.02)
+    assert reported(draft)["tokens_per_step"] > 2

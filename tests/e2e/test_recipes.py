@@ -113,7 +113,7 @@ ARGUMENTS = {
     "required": ["a"],
     "additionalProperties": False,
 }
-TOOL = {"type": "function", "function": {"name": "pick", "parameters": ARGUMENTS}}
+TOOL = {"type": "function", "function": {"name": "pick", "parameters": ARGUMENTS, "strict": True}}
 
 
 def with_markers(target, folder):

@@ -173,7 +173,6 @@ def test_a_block_larger_than_trained_is_only_a_warning(pair):
 @pytest.mark.parametrize(
     ("settings", "arguments", "reason"),
     [
-        ({}, {"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({}, {"decode_context_parallel_size": 2, "tensor_parallel_size": 4}, "context parallelism"),
         ({"prefill_context_kv_only": True}, {}, "prefill_context_kv_only"),
         ({"enable_adaptive_verification": True}, {}, "enable_adaptive_verification"),
@@ -183,6 +182,7 @@ def test_settings_that_are_handed_over(pair, settings, arguments, reason):
     from vllm import EngineArgs
     from vllm.config import ParallelConfig
 
+    edit(pair.draft, {"target_layer_ids": [0, 2]})
     engine_arguments = EngineArgs(
         str(pair.target), speculative_config=dflash(pair.draft, **settings), **TINY
     )

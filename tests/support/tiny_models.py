@@ -177,7 +177,8 @@ def load_target(folder):
 def conversations(count, seed=0):
     lengths = [2 + 5 * i % 23 for i in range(count)]
     words = ["".join(CHARACTERS[t - FIRST_WORD] for t in p) for p in prompts(*lengths, seed=seed)]
-    return [(f"prompt {i}", [{"role": "user", "content": text}]) for i, text in enumerate(words)]
+    requests = ({"messages": [{"role": "user", "content": text}]} for text in words)
+    return [(f"prompt {i}", request) for i, request in enumerate(requests)]
 
 
 def train_draft(target_folder, folder, config=None, steps=300, **more):

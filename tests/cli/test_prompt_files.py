@@ -1,0 +1,246 @@
+"""Prompt files as people, Windows and spreadsheets save them, and the requests that they hold."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from dflash_plugin.cli import main
+from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts import read_prompts, read_sets
+
+ASKED = [[{"role": "user", "content": text}] for text in ("Où est $HOME?", "Two\u2028parts")]
+LINES = [json.dumps({"prompt": messages[0]["content"]}, ensure_ascii=False) for messages in ASKED]
+ANSWERED = [
+    {"messages": [*messages, {"role": "assistant", "content": "No."}]} for messages in ASKED
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", "\n".join(LINES)),
+        ("a.JSONL", "\r\n" + "\r\n\r\n".join(LINES) + "\r\n"),
+        ("a", "\n".join(LINES)),
+        ("a.txt", "\n".join(LINES)),
+        ("a.txt", json.dumps(ANSWERED, indent=2)),
+        ("a.json", json.dumps(ANSWERED)),
+        ("a.json", json.dumps(ANSWERED, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps({"turns": [m[0]["content"], "And?"]}) for m in ASKED)),
+        (
+            "a.jsonl",
+            "\n".join(
+                json.dumps(
+                    {
+                        "conversations": [
+                            {"from": "human", "value": m[0]["content"]},
+                            {"from": "gpt", "value": "No."},
+                        ]
+                    }
+                )
+                for m in ASKED
+            ),
+        ),
+        ("a.txt", "\r\n\r\n".join(messages[0]["content"] + " " for messages in ASKED)),
+    ],
+)
+def test_prompts_as_people_save_them(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read_prompts(tmp_path / name) == ASKED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n \n", "has no prompts"),
+        (b'{"prompt": "a"}\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
+        (b'{"prompt": "a"}\n{"answer": "b"}\n', "line 2 has no prompt among 'answer'"),
+        (b'"a"\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8 text. Save it as UTF-8"),
+        (b'[\n"a",\n"b"\n', "line 3 is not valid JSON"),
+    ],
+)
+def test_bad_prompts_name_the_line(content, message, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(CommandError, match=message):
+        read_sets([tmp_path], None)
+
+
+def sent(capsys, path, *flags):
+    """The requests that `bench` would send, and what it says beside them."""
+    assert main(["bench", "no/such-model", "--dry-run", "--dataset-path", str(path), *flags]) == 0
+    printed = capsys.readouterr()
+    return [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+
+def as_lines(path, *records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+TEXTS = ['Say "où", then stop; or go on.', "Mend this:\n\n  x = 1,\t2"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "separator", "above", "header"),
+    [
+        ("a.csv", ",", [], ["id", "prompt"]),
+        ("a.csv", ",", [], ["Prompt"]),
+        ("a.CSV", ";", [["sep=;"]], ["Id", " PROMPT "]),
+        ("a.csv", ";", [["Our prompts, March", ""], ["", ""]], ["id", "Question"]),
+        ("a.csv", ",", [["Messages", ""]], ["id", "prompt"]),
+        ("a.tsv", "\t", [], ["", "instruction"]),
+        ("a.txt", "\t", [["Exported on Monday"]], ["id", "prompt"]),
+    ],
+)
+def test_tables(name, separator, above, header, encoding, tmp_path):
+    rows = [[str(number), text][-len(header) :] for number, text in enumerate(TEXTS)]
+    content = io.StringIO()
+    blank = [""] * len(header)
+    csv.writer(content, delimiter=separator).writerows(
+        [*above, header, rows[0], blank, rows[1], []]
+    )
+    (tmp_path / name).write_bytes(content.getvalue().encode(encoding))
+    assert read_prompts(tmp_path / name) == [[user(text)] for text in TEXTS]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_bare_list_keeps_its_commas_and_braces(name, tmp_path):
+    lines = ["{x} is a set, is it not?", "Name a prompt, text or question.", "Why?"]
+    (tmp_path / name).write_text("\n".join(lines))
+    assert read_prompts(tmp_path / name) == [[user(line)] for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"id,problem\n1,Why?\n", "among 'id', 'problem'. Name one with --prompt-column"),
+        ("a.csv", b"problem\nWhy?\n", "among 'problem'"),
+        ("a.csv", b"1,Why is that?\n2,And how is it?\n", "has no header"),
+        (
+            "a.csv",
+            b"\nid,prompt\n1,a\n2,b, c\n",
+            "line 4 is not a row of the table: it has 3 cells",
+        ),
+        ("a.csv", b'id,prompt\n1,"a\nb"\n2,"c\n', "line 4 is not a row of the table"),
+        ("a.csv", b"prompt;temperature\nWhy?;0,7\n", "line 2: temperature is '0,7'"),
+        ("a.csv", b"prompt\nOk\ncaf\xe9\n", "line 3 is not UTF-8"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\xff", r"in one of these forms: .*\.csv"),
+        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99)[:-9], "truncated or is not gzip"),
+        ("a.parquet", b"PAR1", "truncated or is not Parquet"),
+        ("a.json", b'{"conversations": [{"from": "hen", "value": "a"}]}', "a turn is from 'hen'"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(CommandError, match=message):
+        read_sets([tmp_path / name], None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "text,Problem\nno,Why?\n"), ("a.jsonl", '{"text": "no", "problem": "Why?"}')],
+)
+def test_a_column_can_be_picked(name, content, tmp_path, capsys):
+    (tmp_path / name).write_text(content)
+    (request,), _ = sent(capsys, tmp_path / name, "--prompt-column", "problem")
+    assert request["messages"] == [user("Why?")]
+    with pytest.raises(CommandError, match="has no column 'task' among 'text'"):
+        read_sets([tmp_path / name], None, "task")
+
+
+FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
+CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+WHOLE = {
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        user("Is it cold?"),
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "call_1_0", "type": "function", "function": CALL}],
+        },
+        {"role": "tool", "tool_call_id": "call_1_0", "content": "3 degrees"},
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "response_format": {"type": "json_object"},
+    "temperature": 0.7,
+    "presence_penalty": 1.5,
+    "seed": 11,
+    "max_tokens": 300,
+}
+
+
+@pytest.mark.parametrize("form", ["log", "batch", "gzip", "parquet", "csv", "sharegpt"])
+def test_a_whole_request_is_replayed_as_it_was(form, tmp_path, capsys):
+    answer = {"role": "assistant", "content": "Yes."}
+    logged = WHOLE | {"messages": [*WHOLE["messages"], answer], "model": "old", "stream": False}
+    path = as_lines(tmp_path / "a.jsonl", logged)
+    if form == "batch":
+        as_lines(path, {"custom_id": "1", "url": "/v1/chat/completions", "body": logged})
+    elif form == "gzip":
+        (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(path.read_bytes()))
+    elif form == "parquet":
+        parquet.write_table(pyarrow.Table.from_pylist([logged]), tmp_path / "a.parquet")
+    elif form == "csv":
+        with (tmp_path / "a.csv").open("w") as file:
+            csv.writer(file).writerows([WHOLE, map(json.dumps, WHOLE.values())])
+    elif form == "sharegpt":
+        said = ["Is it cold?", json.dumps(CALL), "3 degrees", "Yes."]
+        speakers = ["human", "function_call", "observation", "gpt"]
+        turns = [{"from": who, "value": text} for who, text in zip(speakers, said, strict=True)]
+        record = {"system": "Be brief.", "conversations": turns, "tools": json.dumps([FUNCTION])}
+        as_lines(path, {key: WHOLE[key] for key in WHOLE.keys() - {"messages"}} | record)
+    if form in ("gzip", "parquet", "csv"):
+        path.unlink()
+    assert sent(capsys, tmp_path)[0] == [WHOLE]
+
+
+def test_flags_replace_a_requests_settings_and_defaults_do_not(tmp_path, capsys):
+    path = as_lines(tmp_path / "a.jsonl", WHOLE, "Why?")
+    defaults = {"temperature": 0, "max_tokens": 128, "seed": 1}
+    assert sent(capsys, path)[0] == [WHOLE, {"messages": [user("Why?")], **defaults}]
+    first, _ = sent(capsys, path, "--temperature", "0", "--output-len", "9")[0]
+    assert first == WHOLE | {"temperature": 0, "max_tokens": 9}
+
+
+def test_context_and_input_join_the_instruction(tmp_path):
+    dolly = {"instruction": "Who won?", "context": "Ada won.", "response": "Ada"}
+    alpaca = {"instruction": "Add.", "input": "1, 2", "text": "Add. 1, 2 ### 3", "seed": "sums"}
+    prompts = read_prompts(as_lines(tmp_path / "a.jsonl", dolly, alpaca))
+    assert prompts == [[user("Who won?\n\nAda won.")], [user("Add.\n\n1, 2")]]
+
+
+def test_records_that_ask_nothing_are_counted(tmp_path, capsys):
+    turns = [[], [{"from": "human", "value": "Why?"}], [{"from": "gpt", "value": "No."}]]
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps([{"id": 1, "conversations": each} for each in turns], indent=1))
+    (request,), said = sent(capsys, path)
+    assert request["messages"] == [user("Why?")]
+    assert "Skipped 2 of the records" in said and "line 2" in said
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_only_as_much_is_read_as_is_needed(name, tmp_path):
+    """The file's end is not even valid."""
+    record = json.dumps({"prompt": "a" * 1000})
+    start, row = {"a.jsonl": ("", f"{record}\n"), "a.json": ("[", f"{record},")}.get(
+        name, ("prompt\n", "a" * 1000 + "\n")
+    )
+    (tmp_path / name).write_bytes((start + row * 40_000).encode() + b"\xff")
+    tracemalloc.start()
+    try:
+        assert len(read_sets([tmp_path / name], 5)["a"]) == 5
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
