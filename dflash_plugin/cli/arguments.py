@@ -49,13 +49,19 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
         help=f"default: as the draft was trained, or {LOOKUP_DEPTH} with none",
     )
     parser.add_argument(
-        "--speculative-config", type=speculative_settings, default={}, metavar="JSON",
+        "--speculative-config",
+        type=speculative_settings,
+        default={},
+        metavar="JSON",
         help="more keys for the plugin's, such as speculator_options",
-    )  # fmt: skip
+    )
     parser.add_argument(
-        "--serve-args", type=shlex.split, default=[], metavar="ARGS",
+        "--serve-args",
+        type=shlex.split,
+        default=[],
+        metavar="ARGS",
         help="for every vllm serve, as in --serve-args='--dtype float32 -tp 2'",
-    )  # fmt: skip
+    )
     add_prompt_files(parser, default="a small built-in set")
     parser.add_argument("--num-prompts", type=positive, metavar="N", help="the most from each file")
     parser.add_argument(

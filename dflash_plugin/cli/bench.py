@@ -74,18 +74,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="default: 3")
     parser.add_argument(
-        "--add", type=_variant, action="append", default=[], metavar="NAME=JSON",
+        "--add",
+        type=_variant,
+        action="append",
+        default=[],
+        metavar="NAME=JSON",
         help="one more system, with these keys changed: ngram's if NAME starts with 'ngram', "
         "vLLM's own DFlash's if with 'built-in', else the plugin's",
-    )  # fmt: skip
+    )
     parser.add_argument(
         "--skip", nargs="+", default=[], metavar="NAME", help="systems to leave out"
     )
     parser.add_argument(
-        "--interleave", action="store_true",
+        "--interleave",
+        action="store_true",
         help="keep all servers up and let them take turns, so that a machine whose speed drifts "
         "treats them alike; they must fit in memory together",
-    )  # fmt: skip
+    )
     parser.add_argument(
         "--result-dir", type=Path, metavar="DIR", help="default: a new bench-<time> folder"
     )

@@ -61,8 +61,9 @@ def activate() -> str | None:
     if mode == "auto" and (files := gpu_files()):
         logger.warning(
             "dflash-plugin: %s exists but vLLM finds no GPU, so the driver may be broken. Mend it, "
-            "or set DFLASH_PLUGIN_CPU=1 to serve on the CPU.", files[0],
-        )  # fmt: skip
+            "or set DFLASH_PLUGIN_CPU=1 to serve on the CPU.",
+            files[0],
+        )
         return None
     if "triton.language" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         _interpret_loaded_triton()

@@ -15,10 +15,22 @@ from dflash_plugin.distill.settings import Settings
 _LARGE = 2048  # A target this wide gets the published drafts' block and heads.
 _TAPS = 5
 _KEYS = (
-    "num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads",
-    "head_dim", "attention_bias", "rope_parameters", "is_causal", "layer_types", "sliding_window",
-    "block_size", "target_layer_ids", "mask_token_id", "sample_from_anchor", "attention_mode",
-)  # fmt: skip
+    "num_hidden_layers",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "attention_bias",
+    "rope_parameters",
+    "is_causal",
+    "layer_types",
+    "sliding_window",
+    "block_size",
+    "target_layer_ids",
+    "mask_token_id",
+    "sample_from_anchor",
+    "attention_mode",
+)
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _GROUPED_KEYS = ("num_key_value_heads", "head_dim")
 _LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")

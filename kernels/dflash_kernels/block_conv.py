@@ -26,9 +26,17 @@ def reference(
 
 @triton.jit
 def _kernel(
-    out, x, base, deltas, deltas_stride, block,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    out,
+    x,
+    base,
+    deltas,
+    deltas_stride,
+    block,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < CHANNELS

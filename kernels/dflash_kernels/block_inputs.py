@@ -47,10 +47,28 @@ def reference(
 
 @triton.jit(do_not_specialize=["requests"])
 def _kernel(
-    ids, positions, slots, lengths, drafting, seq_lens, idx_mapping, num_sampled, num_rejected,
-    anchors, owned_pages, page_table, table_stride, page_size, page_stride, max_position,
-    max_length, mask_id, requests, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    ids,
+    positions,
+    slots,
+    lengths,
+    drafting,
+    seq_lens,
+    idx_mapping,
+    num_sampled,
+    num_rejected,
+    anchors,
+    owned_pages,
+    page_table,
+    table_stride,
+    page_size,
+    page_stride,
+    max_position,
+    max_length,
+    mask_id,
+    requests,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request = tl.program_id(0)
     real = request < requests
     req_idx = tl.load(idx_mapping + request, real, 0)
@@ -91,11 +109,29 @@ def launch(
 ) -> None:
     padded, rows = ids.shape
     _kernel[(padded,)](
-        ids, positions, slots, lengths, drafting, seq_lens, idx_mapping, num_sampled, num_rejected,
-        anchors, owned_pages, page_table, page_table.stride(0), page_size, page_stride,
-        max_position, max_length, mask_id, len(idx_mapping), rows, triton.next_power_of_2(rows),
+        ids=ids,
+        positions=positions,
+        slots=slots,
+        lengths=lengths,
+        drafting=drafting,
+        seq_lens=seq_lens,
+        idx_mapping=idx_mapping,
+        num_sampled=num_sampled,
+        num_rejected=num_rejected,
+        anchors=anchors,
+        owned_pages=owned_pages,
+        page_table=page_table,
+        table_stride=page_table.stride(0),
+        page_size=page_size,
+        page_stride=page_stride,
+        max_position=max_position,
+        max_length=max_length,
+        mask_id=mask_id,
+        requests=len(idx_mapping),
+        ROWS=rows,
+        BLOCK=triton.next_power_of_2(rows),
         num_warps=1,
-    )  # fmt: skip
+    )
 
 
 block_inputs = Op(launch, reference)

@@ -78,9 +78,21 @@ def reference(
 
 @triton.jit
 def _best_child(
-    ids, edges, depth_stride, column_stride, copies, copy_probs, p_min, prob, place, taken,
-    DEPTH: tl.constexpr, COUNT: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    ids,
+    edges,
+    depth_stride,
+    column_stride,
+    copies,
+    copy_probs,
+    p_min,
+    prob,
+    place,
+    taken,
+    DEPTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     """A node's best child outside `taken`. A place is depth << 8 | column << 1 | copying."""
     depth, lane = place >> 8, tl.arange(0, BLOCK)
     drafted = (lane < COUNT) & (depth < DEPTH)
@@ -101,11 +113,28 @@ def _best_child(
 
 @triton.jit
 def _kernel(
-    tokens, parents, probs, is_copy, drafting, branching, ids, edges, request_stride, depth_stride,
-    column_stride, copies, copy_probs, p_min, n_min, IDS_ARE_COPIES: tl.constexpr,
-    DEPTH: tl.constexpr, COUNT: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
+    tokens,
+    parents,
+    probs,
+    is_copy,
+    drafting,
+    branching,
+    ids,
+    edges,
+    request_stride,
+    depth_stride,
+    column_stride,
+    copies,
+    copy_probs,
+    p_min,
+    n_min,
+    IDS_ARE_COPIES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-):  # fmt: skip
+):
     request = tl.program_id(0)
     req_idx = tl.load(drafting + request)
     rows = tl.arange(0, BLOCK_ROWS)
@@ -127,9 +156,21 @@ def _kernel(
     for row in range(NODES):
         if prob > 0:
             offer, child = _best_child(
-                ids, edges, depth_stride, column_stride, copies, copy_probs, p_min,
-                prob, place, tl.zeros([], tl.int64), DEPTH, COUNT, NODES, BLOCK,
-            )  # fmt: skip
+                ids=ids,
+                edges=edges,
+                depth_stride=depth_stride,
+                column_stride=column_stride,
+                copies=copies,
+                copy_probs=copy_probs,
+                p_min=p_min,
+                prob=prob,
+                place=place,
+                taken=tl.zeros([], tl.int64),
+                DEPTH=DEPTH,
+                COUNT=COUNT,
+                NODES=NODES,
+                BLOCK=BLOCK,
+            )
             offers = tl.where(rows == row, offer, tl.where(branches, offers, 0.0))
             offered = tl.where(rows == row, child, offered)
             prob, parent = tl.max(offers, 0, return_indices=True)
@@ -139,11 +180,21 @@ def _kernel(
             row_parents = tl.where(is_new, parent, row_parents).to(tl.int32)
             taken |= is_parent.to(tl.int64) << (place >> 1 & 127).to(tl.int64)
             offer, child = _best_child(
-                ids, edges, depth_stride, column_stride, copies, copy_probs, p_min,
-                tl.sum(tl.where(is_parent, row_probs, 0.0), 0),
-                tl.sum(tl.where(is_parent, places, 0), 0),
-                tl.sum(tl.where(is_parent, taken, 0), 0), DEPTH, COUNT, NODES, BLOCK,
-            )  # fmt: skip
+                ids=ids,
+                edges=edges,
+                depth_stride=depth_stride,
+                column_stride=column_stride,
+                copies=copies,
+                copy_probs=copy_probs,
+                p_min=p_min,
+                prob=tl.sum(tl.where(is_parent, row_probs, 0.0), 0),
+                place=tl.sum(tl.where(is_parent, places, 0), 0),
+                taken=tl.sum(tl.where(is_parent, taken, 0), 0),
+                DEPTH=DEPTH,
+                COUNT=COUNT,
+                NODES=NODES,
+                BLOCK=BLOCK,
+            )
             offers = tl.where(is_parent, offer, offers)
             offered = tl.where(is_parent, child, offered)
 
@@ -175,10 +226,29 @@ def launch(
 ) -> None:
     (requests, nodes), (_, depth, count) = tokens.shape, ids.shape
     _kernel[(requests,)](
-        tokens, parents, probs, copied, drafting, branching, ids, edges, *edges.stride()[:3],
-        copies, copy_probs, float(p_min), n_min, ids_are_copies, depth, count, nodes,
-        triton.next_power_of_2(count + 1), triton.next_power_of_2(nodes + 1), num_warps=1,
-    )  # fmt: skip
+        tokens=tokens,
+        parents=parents,
+        probs=probs,
+        is_copy=copied,
+        drafting=drafting,
+        branching=branching,
+        ids=ids,
+        edges=edges,
+        request_stride=edges.stride(0),
+        depth_stride=edges.stride(1),
+        column_stride=edges.stride(2),
+        copies=copies,
+        copy_probs=copy_probs,
+        p_min=float(p_min),
+        n_min=n_min,
+        IDS_ARE_COPIES=ids_are_copies,
+        DEPTH=depth,
+        COUNT=count,
+        NODES=nodes,
+        BLOCK=triton.next_power_of_2(count + 1),
+        BLOCK_ROWS=triton.next_power_of_2(nodes + 1),
+        num_warps=1,
+    )
 
 
 build_tree = Op(launch, reference)

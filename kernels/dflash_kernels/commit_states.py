@@ -61,9 +61,16 @@ def reference(
 
 @triton.jit
 def _window_after(
-    count, window, past_stride, inputs, path, past, inside,
-    CHANNELS: tl.constexpr, PAST: tl.constexpr,
-):  # fmt: skip
+    count,
+    window,
+    past_stride,
+    inputs,
+    path,
+    past,
+    inside,
+    CHANNELS: tl.constexpr,
+    PAST: tl.constexpr,
+):
     depth = count - PAST + past  # Below 0, it lies in the old window.
     row = tl.load(path + depth, (past < PAST) & (depth >= 0), 0)
     new = tl.load(inputs + row * CHANNELS, inside & (depth >= 0), 0.0)
@@ -73,14 +80,40 @@ def _window_after(
 
 @triton.jit
 def _kernel(
-    table, windows, window_stride, past_stride, channel_stride, states, state_stride,
-    inputs, keys, values, gates, capacity,
-    start_loc, requests, query_start_loc, idx_mapping, num_emitted, paths, path_stride,
-    slots, slots_stride, page_size,
-    KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    CHANNELS: tl.constexpr, PAST: tl.constexpr, ALIGNMENT: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_VALUES: tl.constexpr, BLOCK_PAST: tl.constexpr, BLOCK_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    table,
+    windows,
+    window_stride,
+    past_stride,
+    channel_stride,
+    states,
+    state_stride,
+    inputs,
+    keys,
+    values,
+    gates,
+    capacity,
+    start_loc,
+    requests,
+    query_start_loc,
+    idx_mapping,
+    num_emitted,
+    paths,
+    path_stride,
+    slots,
+    slots_stride,
+    page_size,
+    KEY_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PAST: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_VALUES: tl.constexpr,
+    BLOCK_PAST: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+):
     part, layer, tree = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     start = tl.load(start_loc + tree)
     count = tl.load(start_loc + tree + 1) - start

@@ -39,10 +39,23 @@ def reference(
 
 @triton.jit
 def _kernel(
-    rows, positions, slots, query_start_loc, seq_lens, idx_mapping, num_sampled, num_rejected,
-    paths, path_width, page_table, table_stride, page_size, page_stride, max_position,
+    rows,
+    positions,
+    slots,
+    query_start_loc,
+    seq_lens,
+    idx_mapping,
+    num_sampled,
+    num_rejected,
+    paths,
+    path_width,
+    page_table,
+    table_stride,
+    page_size,
+    page_stride,
+    max_position,
     BLOCK: tl.constexpr,
-):  # fmt: skip
+):
     request = tl.program_id(0)
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
@@ -79,10 +92,23 @@ def launch(
     max_position: int,
 ) -> None:
     _kernel[(len(idx_mapping),)](
-        rows, positions, slots, query_start_loc, seq_lens, idx_mapping, num_sampled, num_rejected,
-        paths, paths.stride(0), page_table, page_table.stride(0), page_size, page_stride,
-        max_position, _BLOCK,
-    )  # fmt: skip
+        rows=rows,
+        positions=positions,
+        slots=slots,
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        idx_mapping=idx_mapping,
+        num_sampled=num_sampled,
+        num_rejected=num_rejected,
+        paths=paths,
+        path_width=paths.stride(0),
+        page_table=page_table,
+        table_stride=page_table.stride(0),
+        page_size=page_size,
+        page_stride=page_stride,
+        max_position=max_position,
+        BLOCK=_BLOCK,
+    )
 
 
 context_inputs = Op(launch, reference)

@@ -42,11 +42,26 @@ class Shape:
     def small(cls, seed: int, dtype: torch.dtype = torch.float32) -> "Shape":
         pick = random.Random(seed).choice
         return cls(
-            pick([1, 2, 3]), pick([3, 40, 150]), pick([1, 2, 7, 19]), pick([1, 3, 6]),
-            pick([1, 3, 8]), pick([1, 3]), pick([1, 2]), pick([1, 3]), pick([1, 3]),
-            pick([16, 24, 64]), pick([48, 112]), pick([24, 100]), pick([8, 72]), pick([4, 16]),
-            dtype, pick([1, 3, 16]), pick([24, 64]), pick([False, True]), odd=True,
-        )  # fmt: skip
+            requests=pick([1, 2, 3]),
+            context=pick([3, 40, 150]),
+            nodes=pick([1, 2, 7, 19]),
+            depth=pick([1, 3, 6]),
+            candidates=pick([1, 3, 8]),
+            layers=pick([1, 3]),
+            draft_layers=pick([1, 2]),
+            kv_heads=pick([1, 3]),
+            group=pick([1, 3]),
+            head_size=pick([16, 24, 64]),
+            hidden=pick([48, 112]),
+            vocabulary=pick([24, 100]),
+            rank=pick([8, 72]),
+            page_size=pick([4, 16]),
+            dtype=dtype,
+            latent_heads=pick([1, 3, 16]),
+            latent_rank=pick([24, 64]),
+            fp8=pick([False, True]),
+            odd=True,
+        )
 
 
 class Examples:
@@ -126,11 +141,15 @@ class Examples:
         self.page_table[0, -1] = self._vary(self.page_table[0, -1], 0)
         rejected = (self._ints(self.counts) - num_sampled) * (num_sampled > 0)
         return dict(
-            seq_lens=self.seq_lens, idx_mapping=self.idx_mapping, num_sampled=num_sampled,
-            num_rejected=rejected, page_table=self.page_table, page_size=size,
+            seq_lens=self.seq_lens,
+            idx_mapping=self.idx_mapping,
+            num_sampled=num_sampled,
+            num_rejected=rejected,
+            page_table=self.page_table,
+            page_size=size,
             page_stride=self._vary(size, 2 * size),
             max_position=self._vary(10**6, self.shape.context),
-        )  # fmt: skip
+        )
 
     def store_context(self) -> Arguments:
         s, slots = self.shape, self._slots()
@@ -141,10 +160,13 @@ class Examples:
             kv=self._normal(self.tokens, s.draft_layers, 2, s.kv_heads, s.head_size),
             key_norms=self._normal(s.draft_layers, s.head_size),
             cos_sin=self._normal(64, self._vary(s.head_size, s.head_size // 2)),
-            positions=self._below(64, self.tokens), slots=slots,
-            caches=self._vary(caches, caches, None), eps=1e-6, value_scale=self._vary(1.0, 0.6),
+            positions=self._below(64, self.tokens),
+            slots=slots,
+            caches=self._vary(caches, caches, None),
+            eps=1e-6,
+            value_scale=self._vary(1.0, 0.6),
             neox=self._vary(True, False),
-        )  # fmt: skip
+        )
 
     def context_inputs(self) -> Arguments:
         num_sampled, paths = self._accepted()
@@ -161,33 +183,41 @@ class Examples:
         size = (s.requests + self._vary(0, 2), s.depth + 1)
         owned = [self._vary(self.pages, s.context // s.page_size) for _ in range(self.max_num_reqs)]
         return dict(
-            ids=self._below(9, *size).int(), positions=self._below(9, *size),
-            slots=self._below(9, *size), lengths=self._below(9, size[0]).int(),
-            drafting=self._below(9, size[0]), anchors=self._below(s.vocabulary, self.max_num_reqs),
-            owned_pages=self._ints(owned), max_length=self._vary(10**6, s.context + 2), mask_id=5,
+            ids=self._below(9, *size).int(),
+            positions=self._below(9, *size),
+            slots=self._below(9, *size),
+            lengths=self._below(9, size[0]).int(),
+            drafting=self._below(9, size[0]),
+            anchors=self._below(s.vocabulary, self.max_num_reqs),
+            owned_pages=self._ints(owned),
+            max_length=self._vary(10**6, s.context + 2),
+            mask_id=5,
             **self._paging(self._accepted()[0]),
-        )  # fmt: skip
+        )
 
     def block_conv(self) -> Arguments:
         s, taps, size = self.shape, self._vary(2, 1, 3), self._vary(16, 4)
         rows = s.requests * (s.depth + 1)
         return dict(
-            out=self._normal(rows, s.hidden), x=self._normal(rows, s.hidden),
+            out=self._normal(rows, s.hidden),
+            x=self._normal(rows, s.hidden),
             base=self._normal(taps, s.hidden),
-            deltas=self._normal(rows, 2, taps, s.hidden // size)[:, 1], block=s.depth + 1,
-        )  # fmt: skip
+            deltas=self._normal(rows, 2, taps, s.hidden // size)[:, 1],
+            block=s.depth + 1,
+        )
 
     def lattice(self) -> Arguments:
         s = self.shape
         size = (s.requests, s.depth, s.candidates)
         return dict(
             scores=self._normal(*size, s.candidates, dtype=torch.float32),
-            ids=self._candidates(s.depth), logits=self._normal(*size, dtype=torch.float32),
+            ids=self._candidates(s.depth),
+            logits=self._normal(*size, dtype=torch.float32),
             gates=self._normal(s.requests, s.depth, s.rank),
             anchors=self._below(s.vocabulary, s.requests, 3).int()[:, 0],
             predecessors=self._normal(s.vocabulary, s.rank),
             successors=self._normal(s.vocabulary, s.rank),
-        )  # fmt: skip
+        )
 
     def walk_lattice(self) -> Arguments:
         s, max_num_reqs = self.shape, self.max_num_reqs
@@ -214,9 +244,10 @@ class Examples:
         rows, count = s.requests * s.depth, s.vocabulary // self._vary(6, 1)
         return dict(
             logits=self._normal(rows, count, dtype=torch.float32),
-            hidden=self._normal(rows, s.hidden), head=self._normal(s.vocabulary, s.hidden),
+            hidden=self._normal(rows, s.hidden),
+            head=self._normal(s.vocabulary, s.hidden),
             listed=self._below(s.vocabulary, count),
-        )  # fmt: skip
+        )
 
     def rank_logits(self) -> Arguments:
         s = self.shape
@@ -241,8 +272,10 @@ class Examples:
         return dict(
             copies=self._below(9, ways, s.requests, s.nodes),
             matches=self._below(9, ways, s.requests),
-            drafting=self.drafting, history=history, lengths=self._ints(lengths),
-        )  # fmt: skip
+            drafting=self.drafting,
+            history=history,
+            lengths=self._ints(lengths),
+        )
 
     def build_tree(self) -> Arguments:
         s = self.shape
@@ -257,15 +290,20 @@ class Examples:
         copies = self._below(s.vocabulary, s.requests, s.nodes)
         copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
-            tokens=self._below(9, s.requests, s.nodes), parents=self.parents,
+            tokens=self._below(9, s.requests, s.nodes),
+            parents=self.parents,
             probs=self._normal(self.max_num_reqs, s.nodes, dtype=torch.float32),
             drafting=self.drafting,
-            branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(), ids=ids,
-            edges=edges.expand(-1, -1, s.candidates, -1), copies=copies,
-            copy_probs=self._below(8, s.requests, s.nodes) / 8, p_min=self._vary(0.0, 0.0, 0.2),
-            n_min=self._vary(0, 0, 3), copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
+            branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(),
+            ids=ids,
+            edges=edges.expand(-1, -1, s.candidates, -1),
+            copies=copies,
+            copy_probs=self._below(8, s.requests, s.nodes) / 8,
+            p_min=self._vary(0.0, 0.0, 0.2),
+            n_min=self._vary(0, 0, 3),
+            copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
             ids_are_copies=self._vary(False, False, True),
-        )  # fmt: skip
+        )
 
     def _history(self) -> Arguments:
         """Texts of few distinct tokens, so that guesses are often right."""
@@ -405,13 +443,20 @@ class Examples:
         query, cache, scales = self._quantized(query, self._cache(), s.kv_heads)
         return dict(
             out=self._normal(self.tokens, heads, s.head_size),
-            query=query[:, :heads], cache=cache, scales=scales,
-            page_table=self.page_table, query_start_loc=self.query_start_loc,
-            seq_lens=self.seq_lens, positions=layout["positions"], visible=layout["visible"],
-            sinks=self._vary(None, self._normal(heads)), scale=s.head_size**-0.5,
-            window=self._vary(0, 2, 70), softcap=self._vary(0.0, 1.5),
+            query=query[:, :heads],
+            cache=cache,
+            scales=scales,
+            page_table=self.page_table,
+            query_start_loc=self.query_start_loc,
+            seq_lens=self.seq_lens,
+            positions=layout["positions"],
+            visible=layout["visible"],
+            sinks=self._vary(None, self._normal(heads)),
+            scale=s.head_size**-0.5,
+            window=self._vary(0, 2, 70),
+            softcap=self._vary(0.0, 1.5),
             max_query_len=max(self.counts),
-        )  # fmt: skip
+        )
 
     def walk_tree(self) -> Arguments:
         s = self.shape
@@ -421,19 +466,27 @@ class Examples:
         rows = int(cu_num_logits[-1])
         return dict(
             emitted=self._below(9, s.requests, s.nodes + 1),
-            num_emitted=self._below(9, s.requests).int(), paths=self._accepted()[1],
-            samples=self._below(2, rows), positions=self._below(9, rows),
-            cu_num_logits=cu_num_logits.int(), idx_mapping=self.idx_mapping,
-            prompt_lens=self.prompt_lens, tokens=self._below(2, self.max_num_reqs, s.nodes),
-            parents=self.parents, copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
+            num_emitted=self._below(9, s.requests).int(),
+            paths=self._accepted()[1],
+            samples=self._below(2, rows),
+            positions=self._below(9, rows),
+            cu_num_logits=cu_num_logits.int(),
+            idx_mapping=self.idx_mapping,
+            prompt_lens=self.prompt_lens,
+            tokens=self._below(2, self.max_num_reqs, s.nodes),
+            parents=self.parents,
+            copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
             num_copied=self._below(9, self.max_num_reqs).int(),
-        )  # fmt: skip
+        )
 
     def move_path(self) -> Arguments:
         num_emitted, paths = self._accepted()
         layers = range(self.shape.layers)
         return dict(
             caches=PagedCaches([self._cache() for _ in layers], [i % 2 for i in layers]),
-            slots=self._slots(), query_start_loc=self.query_start_loc, idx_mapping=self.idx_mapping,
-            num_emitted=num_emitted, paths=paths,
-        )  # fmt: skip
+            slots=self._slots(),
+            query_start_loc=self.query_start_loc,
+            idx_mapping=self.idx_mapping,
+            num_emitted=num_emitted,
+            paths=paths,
+        )

@@ -30,9 +30,18 @@ def reference(
 
 @triton.jit(do_not_specialize=["requests"])
 def _kernel(
-    counts, last_guesses, guessed_at, guesses, guess_stride, drafting, history, max_length, lengths,
-    requests, BLOCK: tl.constexpr,
-):  # fmt: skip
+    counts,
+    last_guesses,
+    guessed_at,
+    guesses,
+    guess_stride,
+    drafting,
+    history,
+    max_length,
+    lengths,
+    requests,
+    BLOCK: tl.constexpr,
+):
     request = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     req_idx = tl.load(drafting + request, request < requests, -1)
     drafts = req_idx >= 0

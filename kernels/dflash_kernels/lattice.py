@@ -23,9 +23,19 @@ def reference(
 
 @triton.jit
 def _kernel(
-    scores, ids, logits, gates, anchors, anchors_stride, predecessors, successors,
-    COUNT: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_RANK: tl.constexpr,
-):  # fmt: skip
+    scores,
+    ids,
+    logits,
+    gates,
+    anchors,
+    anchors_stride,
+    predecessors,
+    successors,
+    COUNT: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+):
     request, step = tl.program_id(0), tl.program_id(1)
     row = request * tl.num_programs(1) + step
     choice = tl.arange(0, BLOCK)
@@ -57,9 +67,19 @@ def launch(
 ) -> None:
     requests, depth, count = ids.shape
     _kernel[requests, depth](
-        scores, ids, logits, gates, anchors, anchors.stride(0), predecessors, successors,
-        count, gates.shape[2], max(16, triton.next_power_of_2(count)), 64,
-    )  # fmt: skip
+        scores=scores,
+        ids=ids,
+        logits=logits,
+        gates=gates,
+        anchors=anchors,
+        anchors_stride=anchors.stride(0),
+        predecessors=predecessors,
+        successors=successors,
+        COUNT=count,
+        RANK=gates.shape[2],
+        BLOCK=max(16, triton.next_power_of_2(count)),
+        BLOCK_RANK=64,
+    )
 
 
 lattice = Op(launch, reference)

@@ -39,9 +39,18 @@ def reference(
 
 @triton.jit
 def _kernel(
-    visible, positions, stock_seq_lens, query_start_loc, seq_lens, idx_mapping, prompt_lens,
-    parents, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    visible,
+    positions,
+    stock_seq_lens,
+    query_start_loc,
+    seq_lens,
+    idx_mapping,
+    prompt_lens,
+    parents,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request, first = tl.program_id(0), tl.program_id(1) * BLOCK_ROWS
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
@@ -77,9 +86,18 @@ def launch(
 ) -> None:
     width = visible.shape[1]
     _kernel[len(seq_lens), triton.cdiv(width, _BLOCK_ROWS)](
-        visible, positions, stock_seq_lens, query_start_loc, seq_lens, idx_mapping, prompt_lens,
-        parents, width, _BLOCK_ROWS, triton.next_power_of_2(width),
-    )  # fmt: skip
+        visible=visible,
+        positions=positions,
+        stock_seq_lens=stock_seq_lens,
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        idx_mapping=idx_mapping,
+        prompt_lens=prompt_lens,
+        parents=parents,
+        WIDTH=width,
+        BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK=triton.next_power_of_2(width),
+    )
 
 
 lay_out_tree = Op(launch, reference)

@@ -38,9 +38,16 @@ def reference(
 
 @triton.jit
 def _search(
-    best, drafting, history, stride, lengths,
-    MAX_MATCH: tl.constexpr, WAYS: tl.constexpr, BLOCK_WAYS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    best,
+    drafting,
+    history,
+    stride,
+    lengths,
+    MAX_MATCH: tl.constexpr,
+    WAYS: tl.constexpr,
+    BLOCK_WAYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     """Each program's best ways within its share of the text, as `match << 32 | end`."""
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     req_idx = tl.load(drafting + request).to(tl.int64)
@@ -71,9 +78,18 @@ def _search(
 
 @triton.jit
 def _copy(
-    copies, matches, best, drafting, history, stride, lengths,
-    COUNT: tl.constexpr, WAYS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    copies,
+    matches,
+    best,
+    drafting,
+    history,
+    stride,
+    lengths,
+    COUNT: tl.constexpr,
+    WAYS: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request, requests = tl.program_id(0), tl.num_programs(0)
     req_idx = tl.load(drafting + request).to(tl.int64)
     text = history + req_idx * stride

@@ -29,9 +29,18 @@ def reference(
 
 @triton.jit
 def _kernel(
-    table, like, slots, slots_stride, query_start_loc, idx_mapping, num_emitted, paths, path_width,
-    BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    table,
+    like,
+    slots,
+    slots_stride,
+    query_start_loc,
+    idx_mapping,
+    num_emitted,
+    paths,
+    path_width,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request, layer = tl.program_id(0), table + tl.program_id(1) * 8
     slots += tl.load(layer + 1) * slots_stride + tl.load(query_start_loc + request)
     path = paths + tl.load(idx_mapping + request) * path_width
@@ -55,10 +64,18 @@ def launch(
     paths: torch.Tensor,
 ) -> None:
     _kernel[len(idx_mapping), len(caches.tensors)](
-        caches.table, caches.tensors[0], slots, slots.stride(0), query_start_loc, idx_mapping,
-        num_emitted, paths, paths.stride(0),
-        triton.next_power_of_2(caches.heads), triton.next_power_of_2(caches.width),
-    )  # fmt: skip
+        table=caches.table,
+        like=caches.tensors[0],
+        slots=slots,
+        slots_stride=slots.stride(0),
+        query_start_loc=query_start_loc,
+        idx_mapping=idx_mapping,
+        num_emitted=num_emitted,
+        paths=paths,
+        path_width=paths.stride(0),
+        BLOCK_HEADS=triton.next_power_of_2(caches.heads),
+        BLOCK=triton.next_power_of_2(caches.width),
+    )
 
 
 move_path = Op(launch, reference)

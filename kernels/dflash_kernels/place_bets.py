@@ -81,13 +81,35 @@ def _bet(place, tokens, classes, priors, exists, SIZE: tl.constexpr):
 
 @triton.jit
 def _kernel(
-    edge_chances, copy_chances, alone_chances, bets, placed_at, tallies, own_tallies,
-    match_classes, support_floors, copy_priors, drafting, ids, edges, copies, matches, lengths,
+    edge_chances,
+    copy_chances,
+    alone_chances,
+    bets,
+    placed_at,
+    tallies,
+    own_tallies,
+    match_classes,
+    support_floors,
+    copy_priors,
+    drafting,
+    ids,
+    edges,
+    copies,
+    matches,
+    lengths,
     temperatures,
-    DEPTH: tl.constexpr, COLUMNS: tl.constexpr, COUNT: tl.constexpr, NODES: tl.constexpr,
-    SHARED: tl.constexpr, LEARNT: tl.constexpr, SIZE: tl.constexpr, IS_LATTICE: tl.constexpr,
-    BLOCK_STEPS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_COUNT: tl.constexpr,
-):  # fmt: skip
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    SHARED: tl.constexpr,
+    LEARNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    IS_LATTICE: tl.constexpr,
+    BLOCK_STEPS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_COUNT: tl.constexpr,
+):
     request = tl.program_id(0)
     req_idx = tl.load(drafting + request)
     if req_idx < 0:
@@ -166,9 +188,23 @@ def launch(
     block_steps = max(_EDGES_PER_PROGRAM // (block_columns * block_count), 1)
     block_steps = min(block_steps, triton.next_power_of_2(steps))
     _kernel[requests, triton.cdiv(steps, block_steps)](
-        edge_chances, copy_chances, ledger.copy_chances, ledger.bets, ledger.placed_at,
-        ledger.tallies, ledger.own_tallies, ledger.match_classes, ledger.support_floors,
-        ledger.copy_priors, drafting, ids, edges, copies, matches, lengths, temperatures,
+        edge_chances=edge_chances,
+        copy_chances=copy_chances,
+        alone_chances=ledger.copy_chances,
+        bets=ledger.bets,
+        placed_at=ledger.placed_at,
+        tallies=ledger.tallies,
+        own_tallies=ledger.own_tallies,
+        match_classes=ledger.match_classes,
+        support_floors=ledger.support_floors,
+        copy_priors=ledger.copy_priors,
+        drafting=drafting,
+        ids=ids,
+        edges=edges,
+        copies=copies,
+        matches=matches,
+        lengths=lengths,
+        temperatures=temperatures,
         DEPTH=depth,
         COLUMNS=columns,
         COUNT=ledger.candidates,
@@ -180,7 +216,7 @@ def launch(
         BLOCK_STEPS=block_steps,
         BLOCK_COLUMNS=block_columns,
         BLOCK_COUNT=block_count,
-    )  # fmt: skip
+    )
 
 
 place_bets = Op(launch, reference)

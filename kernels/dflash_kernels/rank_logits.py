@@ -60,9 +60,15 @@ def _best_indices(scores, index, COUNT: tl.constexpr, BLOCK_COUNT: tl.constexpr)
 
 @triton.jit
 def _summarise(
-    maxima, sums, logits, stride,
-    WIDTH: tl.constexpr, SEGMENTS: tl.constexpr, SEGMENT: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    maxima,
+    sums,
+    logits,
+    stride,
+    WIDTH: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     segment = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     column = segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
@@ -76,10 +82,20 @@ def _summarise(
 
 @triton.jit(do_not_specialize_on_alignment=["values", "columns", "totals"])
 def _select(
-    values, columns, totals, maxima, sums, logits, stride,
-    WIDTH: tl.constexpr, SEGMENTS: tl.constexpr, SEGMENT: tl.constexpr, COUNT: tl.constexpr,
-    BLOCK_SEGMENTS: tl.constexpr, BLOCK_COUNT: tl.constexpr,
-):  # fmt: skip
+    values,
+    columns,
+    totals,
+    maxima,
+    sums,
+    logits,
+    stride,
+    WIDTH: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK_SEGMENTS: tl.constexpr,
+    BLOCK_COUNT: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
     segment = tl.arange(0, BLOCK_SEGMENTS)
@@ -113,12 +129,18 @@ def launch(
         maxima, sums, logits, logits.stride(0), **sizes, BLOCK=_SEGMENTS_PER_PROGRAM
     )
     _select[(rows,)](
-        values, columns, totals, maxima, sums, logits, logits.stride(0),
+        values=values,
+        columns=columns,
+        totals=totals,
+        maxima=maxima,
+        sums=sums,
+        logits=logits,
+        stride=logits.stride(0),
         **sizes,
         COUNT=count,
         BLOCK_SEGMENTS=triton.next_power_of_2(max(segments, count)),
         BLOCK_COUNT=triton.next_power_of_2(count),
-    )  # fmt: skip
+    )
 
 
 rank_logits = Op(launch, reference)

@@ -38,10 +38,21 @@ def reference(
 
 @triton.jit
 def _tally(
-    tallies, bets, placed_at, bet_steps, drafting, history, max_length, lengths,
-    NODES: tl.constexpr, FIRST_DRAFTED: tl.constexpr, SIZE: tl.constexpr, UNIT: tl.constexpr,
-    BLOCK_NODES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    tallies,
+    bets,
+    placed_at,
+    bet_steps,
+    drafting,
+    history,
+    max_length,
+    lengths,
+    NODES: tl.constexpr,
+    FIRST_DRAFTED: tl.constexpr,
+    SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    BLOCK_NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     req_idx = tl.load(drafting + tl.program_id(0))
     if req_idx < 0:
         return
@@ -76,10 +87,22 @@ def _halve(tallies, CLASSES: tl.constexpr, MEMORY: tl.constexpr, BLOCK: tl.const
 
 @triton.jit
 def _tally_own(
-    own_tallies, tallies, bets, placed_at, drafting, history, max_length, lengths,
-    FIRST_DRAFTED: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr, UNIT: tl.constexpr,
-    PRIOR: tl.constexpr, DECAY: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    own_tallies,
+    tallies,
+    bets,
+    placed_at,
+    drafting,
+    history,
+    max_length,
+    lengths,
+    FIRST_DRAFTED: tl.constexpr,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    PRIOR: tl.constexpr,
+    DECAY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     req_idx = tl.load(drafting + tl.program_id(0))
     if req_idx < 0:
         return

@@ -18,9 +18,19 @@ def reference(
 
 @triton.jit
 def _kernel(
-    logits, hidden, head, head_stride, listed, rows, count, WIDTH: tl.constexpr,
-    WIDEN: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
-):  # fmt: skip
+    logits,
+    hidden,
+    head,
+    head_stride,
+    listed,
+    rows,
+    count,
+    WIDTH: tl.constexpr,
+    WIDEN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+):
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tokens = tl.load(listed + column, column < count, 0).to(tl.int64)[:, None]
@@ -41,9 +51,19 @@ def launch(
     (rows, width), count = hidden.shape, len(listed)
     block_rows = 16 if rows <= 16 else 64
     _kernel[triton.cdiv(rows, block_rows), triton.cdiv(count, 64)](
-        logits, hidden, head, head.stride(0), listed, rows, count, width,
-        triton.knobs.runtime.interpret, block_rows, 64, 64,  # It cannot multiply bfloat16.
-    )  # fmt: skip
+        logits=logits,
+        hidden=hidden,
+        head=head,
+        head_stride=head.stride(0),
+        listed=listed,
+        rows=rows,
+        count=count,
+        WIDTH=width,
+        WIDEN=triton.knobs.runtime.interpret,  # It cannot multiply bfloat16.
+        BLOCK_ROWS=block_rows,
+        BLOCK=64,
+        BLOCK_WIDTH=64,
+    )
 
 
 shortlist_logits = Op(launch, reference)

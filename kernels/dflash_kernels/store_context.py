@@ -40,10 +40,22 @@ def reference(
 
 @triton.jit
 def _kernel(
-    kv, key_norms, cos_sin, positions, slots, slots_stride, table, eps, value_scale,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, NEOX: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-):  # fmt: skip
+    kv,
+    key_norms,
+    cos_sin,
+    positions,
+    slots,
+    slots_stride,
+    table,
+    eps,
+    value_scale,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NEOX: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
     token, layer = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head, channel = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
     inside = (head < HEADS) & (channel < SIZE)
@@ -93,11 +105,22 @@ def launch(
 ) -> None:
     tokens, layers, _, heads, size = kv.shape
     _kernel[tokens, layers](
-        kv, key_norms, cos_sin, positions, slots, slots.stride(0),
-        None if caches is None else caches.table, eps, value_scale,
-        heads, size, cos_sin.shape[1], neox,
-        triton.next_power_of_2(heads), triton.next_power_of_2(size),
-    )  # fmt: skip
+        kv=kv,
+        key_norms=key_norms,
+        cos_sin=cos_sin,
+        positions=positions,
+        slots=slots,
+        slots_stride=slots.stride(0),
+        table=None if caches is None else caches.table,
+        eps=eps,
+        value_scale=value_scale,
+        HEADS=heads,
+        SIZE=size,
+        ROTARY=cos_sin.shape[1],
+        NEOX=neox,
+        BLOCK_HEADS=triton.next_power_of_2(heads),
+        BLOCK_SIZE=triton.next_power_of_2(size),
+    )
 
 
 store_context = Op(launch, reference)

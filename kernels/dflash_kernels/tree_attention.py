@@ -75,9 +75,16 @@ def _count_blocks(count, length, WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS
 
 @triton.jit
 def _load_block(
-    cache, page_stride, token_stride, pages, index, exists,
-    PAGE: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-):  # fmt: skip
+    cache,
+    page_stride,
+    token_stride,
+    pages,
+    index,
+    exists,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
     """Keys and values. Those that do not exist are zero, since a stale slot may hold NaN."""
     channel = tl.arange(0, BLOCK_SIZE)[None, :]
     page = tl.load(pages + index // PAGE, exists, 0).to(tl.int64)
@@ -119,15 +126,46 @@ def _accumulate(
 
 @triton.jit(do_not_specialize=["requests"])
 def _attend(
-    out, partials, totals, spans, query, query_stride, cache, page_stride, head_stride,
-    token_stride, page_table, table_stride, query_start_loc, seq_lens, positions, visible, sinks,
-    scale, requests, query_scales, query_scales_stride, key_scales, key_scales_stride,
-    value_scales, value_scales_stride, HAS_FP8: tl.constexpr,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDEN: tl.constexpr, LEAST_BLOCKS: tl.constexpr,
-    BLOCK_REQUESTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    BLOCK_NEW: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-):  # fmt: skip
+    out,
+    partials,
+    totals,
+    spans,
+    query,
+    query_stride,
+    cache,
+    page_stride,
+    head_stride,
+    token_stride,
+    page_table,
+    table_stride,
+    query_start_loc,
+    seq_lens,
+    positions,
+    visible,
+    sinks,
+    scale,
+    requests,
+    query_scales,
+    query_scales_stride,
+    key_scales,
+    key_scales_stride,
+    value_scales,
+    value_scales_stride,
+    HAS_FP8: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    WIDEN: tl.constexpr,
+    LEAST_BLOCKS: tl.constexpr,
+    BLOCK_REQUESTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_NEW: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
     tile, kv_head, program = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     cache += kv_head.to(tl.int64) * head_stride
     if key_scales is not None:
@@ -183,9 +221,16 @@ def _attend(
             for first in range(low, high, BLOCK_KEYS):
                 index = first + tl.arange(0, BLOCK_KEYS)
                 keys, values = _load_block(
-                    cache, page_stride, token_stride, pages, index, index < context,
-                    PAGE, SIZE, BLOCK_SIZE,
-                )  # fmt: skip
+                    cache=cache,
+                    page_stride=page_stride,
+                    token_stride=token_stride,
+                    pages=pages,
+                    index=index,
+                    exists=index < context,
+                    PAGE=PAGE,
+                    SIZE=SIZE,
+                    BLOCK_SIZE=BLOCK_SIZE,
+                )
                 seen = index[None, :] < context
                 if WINDOW:
                     seen = seen & (index[None, :] > horizon)
@@ -196,9 +241,16 @@ def _attend(
             for first in tl.range(0, tl.where(has_end, count, 0), BLOCK_NEW, num_stages=1):
                 new = first + tl.arange(0, BLOCK_NEW)
                 keys, values = _load_block(
-                    cache, page_stride, token_stride, pages, context + new, new < count,
-                    PAGE, SIZE, BLOCK_SIZE,
-                )  # fmt: skip
+                    cache=cache,
+                    page_stride=page_stride,
+                    token_stride=token_stride,
+                    pages=pages,
+                    index=context + new,
+                    exists=new < count,
+                    PAGE=PAGE,
+                    SIZE=SIZE,
+                    BLOCK_SIZE=BLOCK_SIZE,
+                )
                 flags = visible + root * WIDTH + (row[:, None] * WIDTH + new[None, :])
                 is_visible = tl.load(flags, real[:, None] & (new < WIDTH)[None, :], 0) != 0
                 if WINDOW:
@@ -231,10 +283,19 @@ def _attend(
 
 @triton.jit
 def _merge(
-    out, partials, totals, spans, query_start_loc, seq_lens,
-    GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_PARTS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-):  # fmt: skip
+    out,
+    partials,
+    totals,
+    spans,
+    query_start_loc,
+    seq_lens,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
     tile, kv_head, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
@@ -325,9 +386,25 @@ def launch(
     sizes = {"GROUP": group, "SIZE": size, "WIDTH": width, "BLOCK_SIZE": block_size}
     query, cache = fp8.as_bytes(query), fp8.as_bytes(cache)
     _attend[tiles, kv_heads, programs](
-        out, partials, totals, spans, query, query.stride(0), cache, *cache.stride()[:3],
-        page_table, page_table.stride(0), query_start_loc, seq_lens, positions, visible, sinks,
-        scale, requests,
+        out=out,
+        partials=partials,
+        totals=totals,
+        spans=spans,
+        query=query,
+        query_stride=query.stride(0),
+        cache=cache,
+        page_stride=cache.stride(0),
+        head_stride=cache.stride(1),
+        token_stride=cache.stride(2),
+        page_table=page_table,
+        table_stride=page_table.stride(0),
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        positions=positions,
+        visible=visible,
+        sinks=sinks,
+        scale=scale,
+        requests=requests,
         **fp8.scale_arguments(scales),
         **sizes,
         HAS_FP8=limits.architecture >= fp8.FIRST_ARCHITECTURE,
@@ -342,13 +419,18 @@ def launch(
         BLOCK_NEW=min(32, tiling.keys),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-    )  # fmt: skip
+    )
     _merge[triton.cdiv(lines, tiling.merge_rows), kv_heads, requests](
-        out, partials, totals, spans, query_start_loc, seq_lens,
+        out=out,
+        partials=partials,
+        totals=totals,
+        spans=spans,
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
         **sizes,
         BLOCK_PARTS=tiling.merge_parts,
         BLOCK_ROWS=tiling.merge_rows,
-    )  # fmt: skip
+    )
 
 
 tree_attention = Op(launch, reference)

@@ -36,13 +36,30 @@ def reference(
 
 @triton.jit(do_not_specialize=PER_STEP)
 def _kernel(
-    queries, inputs, keys, values, capacity,
-    x, x_stride, weight,
-    windows, slot_stride, past_stride, channel_stride,
-    start_loc, batch_rows, slots, slots_stride, visible,
-    KEY_WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    queries,
+    inputs,
+    keys,
+    values,
+    capacity,
+    x,
+    x_stride,
+    weight,
+    windows,
+    slot_stride,
+    past_stride,
+    channel_stride,
+    start_loc,
+    batch_rows,
+    slots,
+    slots_stride,
+    visible,
+    KEY_WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     tree = tl.program_id(1)
     start = tl.load(start_loc + tree)
     count = tl.load(start_loc + tree + 1) - start

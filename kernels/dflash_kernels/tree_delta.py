@@ -108,14 +108,37 @@ def _invert(lower, depths, ROWS: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit(do_not_specialize=PER_STEP)
 def _kernel(
-    out, queries, keys, values, gates, capacity,
-    a, a_stride, b, b_stride, a_log, dt_bias, beta_scale,
-    states, slot_stride,
-    start_loc, batch_rows, slots, slots_stride, visible,
-    KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_VALUES: tl.constexpr,
-    PRECISION: tl.constexpr, WIDEN: tl.constexpr,
-):  # fmt: skip
+    out,
+    queries,
+    keys,
+    values,
+    gates,
+    capacity,
+    a,
+    a_stride,
+    b,
+    b_stride,
+    a_log,
+    dt_bias,
+    beta_scale,
+    states,
+    slot_stride,
+    start_loc,
+    batch_rows,
+    slots,
+    slots_stride,
+    visible,
+    KEY_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_VALUES: tl.constexpr,
+    PRECISION: tl.constexpr,
+    WIDEN: tl.constexpr,
+):
     head, tree = tl.program_id(0), tl.program_id(1)
     start = tl.load(start_loc + tree)
     count = tl.load(start_loc + tree + 1) - start

@@ -47,10 +47,22 @@ def reference(
 
 @triton.jit
 def _kernel(
-    tokens, tokens_stride, scores, ids, drafting, temperatures, seeds, lengths,
-    draft_logits, req_stride, step_stride, written_ids,
-    DEPTH: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    tokens,
+    tokens_stride,
+    scores,
+    ids,
+    drafting,
+    temperatures,
+    seeds,
+    lengths,
+    draft_logits,
+    req_stride,
+    step_stride,
+    written_ids,
+    DEPTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request = tl.program_id(0)
     req_idx = tl.load(drafting + request).to(tl.int64)
     lane = tl.arange(0, BLOCK)
@@ -97,10 +109,23 @@ def launch(
     requests, depth, count = ids.shape
     strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
     _kernel[(requests,)](
-        tokens, tokens.stride(0), scores, ids, drafting, temperatures, seeds, lengths,
-        draft_logits, *strides, written_ids, depth, count, triton.next_power_of_2(count),
+        tokens=tokens,
+        tokens_stride=tokens.stride(0),
+        scores=scores,
+        ids=ids,
+        drafting=drafting,
+        temperatures=temperatures,
+        seeds=seeds,
+        lengths=lengths,
+        draft_logits=draft_logits,
+        req_stride=strides[0],
+        step_stride=strides[1],
+        written_ids=written_ids,
+        DEPTH=depth,
+        COUNT=count,
+        BLOCK=triton.next_power_of_2(count),
         num_warps=1,
-    )  # fmt: skip
+    )
 
 
 walk_lattice = Op(launch, reference)

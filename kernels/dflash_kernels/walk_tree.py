@@ -40,9 +40,21 @@ def reference(
 
 @triton.jit
 def _kernel(
-    emitted, num_emitted, paths, num_copied, samples, positions, cu_num_logits, idx_mapping,
-    prompt_lens, tokens, parents, copied, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    emitted,
+    num_emitted,
+    paths,
+    num_copied,
+    samples,
+    positions,
+    cu_num_logits,
+    idx_mapping,
+    prompt_lens,
+    tokens,
+    parents,
+    copied,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request = tl.program_id(0)
     req_idx, start = tl.load(idx_mapping + request), tl.load(cu_num_logits + request)
     count = tl.load(cu_num_logits + request + 1) - start
@@ -81,9 +93,22 @@ def launch(
 ) -> None:
     requests, width = emitted.shape
     _kernel[(requests,)](
-        emitted, num_emitted, paths, num_copied, samples, positions, cu_num_logits, idx_mapping,
-        prompt_lens, tokens, parents, copied, width, triton.next_power_of_2(width), num_warps=1,
-    )  # fmt: skip
+        emitted=emitted,
+        num_emitted=num_emitted,
+        paths=paths,
+        num_copied=num_copied,
+        samples=samples,
+        positions=positions,
+        cu_num_logits=cu_num_logits,
+        idx_mapping=idx_mapping,
+        prompt_lens=prompt_lens,
+        tokens=tokens,
+        parents=parents,
+        copied=copied,
+        WIDTH=width,
+        BLOCK=triton.next_power_of_2(width),
+        num_warps=1,
+    )
 
 
 walk_tree = Op(launch, reference)

@@ -54,10 +54,22 @@ def reference(
 
 @triton.jit
 def _kernel(
-    ids, edges, bets, tallies, first_chances, match_classes, copy_priors, drafting, copies, matches,
-    temperatures, NODES: tl.constexpr, FIRST_RIVAL: tl.constexpr, SIZE: tl.constexpr,
+    ids,
+    edges,
+    bets,
+    tallies,
+    first_chances,
+    match_classes,
+    copy_priors,
+    drafting,
+    copies,
+    matches,
+    temperatures,
+    NODES: tl.constexpr,
+    FIRST_RIVAL: tl.constexpr,
+    SIZE: tl.constexpr,
     BLOCK_NODES: tl.constexpr,
-):  # fmt: skip
+):
     request, requests = tl.program_id(0), tl.num_programs(0)
     req_idx = tl.load(drafting + request)
     if req_idx < 0:

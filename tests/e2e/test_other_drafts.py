@@ -12,12 +12,11 @@ from dflash_plugin.checkpoint import architectures
 from dflash_plugin.checkpoint.inspection import MAX_SELECTOR_TOP_K
 from dflash_plugin.checkpoint.spec import DFlash2
 from dflash_plugin.cli import main
-from dflash_plugin.cli.prompts import read_prompts
 from tests.support import checkpoints
 from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, configure, dflash, engine, greedy
 from tests.support.oracles import AuthorsOracle, TorchOracle, assert_greedy, assert_proposals
-from tests.support.pairs import SHARED, SMOL, STARTER, tiny_pair
+from tests.support.pairs import BUNDLED, SMOL, real_prompts, tiny_pair
 from tests.support.tiny_models import DEPTH, DRAFT, MASK, MAX_LENGTH, VOCAB, prompts
 
 ABSENT = object()
@@ -74,17 +73,19 @@ def assert_drafts_as(oracle, pair, running):
         assert_proposals(oracle, output, running.proposals(output))
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the starter draft")
 @pytest.mark.usefixtures("smol_files")
-def test_the_starter_with_a_smaller_vocabulary_takes_the_recorded_steps(tmp_path):
-    draft = changed(STARTER, tmp_path, {"vocab_size": 49152 - 512})
-    rows = [json.loads(line) for line in (STARTER / "reference.jsonl").read_text().splitlines()]
-    rows = rows[::4]
-    asked = [read_prompts(SHARED / "prompts" / f"{row['set']}.jsonl")[row["index"]] for row in rows]
+def test_the_bundled_draft_with_a_smaller_vocabulary_proposes_the_same(tmp_path):
+    size = 49152 - 512
+    books = {
+        name: x[:size] for name, x in checkpoints.load(BUNDLED)[1].items() if "codebook" in name
+    }
+    draft = changed(BUNDLED, tmp_path, with_vocabulary(size), tensors=books)
     real = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
+    oracle = AuthorsOracle(SMOL, BUNDLED)
     with engine(SMOL, dflash(draft, PLAIN, 7), real) as e:
-        outputs = e.llm.chat(asked, greedy(64, ignore_eos=False, logprobs=None), use_tqdm=False)
-        assert [e.step_lengths(x) for x in outputs] == [row["step_lengths"] for row in rows]
+        settings = greedy(48, ignore_eos=False, logprobs=None)
+        for output in e.llm.chat(real_prompts(1), settings, use_tqdm=False):
+            assert_proposals(oracle, output, e.proposals(output), depth=7)
 
 
 @pytest.mark.parametrize("size", [SMALLER, LARGER])

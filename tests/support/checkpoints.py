@@ -94,6 +94,8 @@ def save_gguf(path, config, tensors, kind="F16", architecture="dflash", raw=None
     for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
         if key in nested:
             writer.add_uint32(f"dflash.{key}", nested[key])
+    if config.get("is_causal"):
+        writer.add_causal_attention(True)
     if config.get("sliding_window"):
         writer.add_sliding_window(config["sliding_window"])
         writer.add_array(
@@ -107,6 +109,8 @@ def save_gguf(path, config, tensors, kind="F16", architecture="dflash", raw=None
         for ours, theirs in _GGUF_NAMES:
             name = name.replace(ours, theirs)
         stored = gguf.GGMLQuantizationType[kind if tensor.dim() == 2 else "F32"]
+        if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0]:  # Its rows are no whole blocks.
+            stored = gguf.GGMLQuantizationType.F32
         if name == "d2t":
             writer.add_tensor(name, tensor.numpy() + np.arange(len(tensor)))
         elif original in (raw or {}):

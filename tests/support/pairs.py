@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from dflash_plugin.cli.prompts import read_prompts
 from tests.support import checkpoints, tiny_models
 
 _HERE = Path(__file__).parent
@@ -24,9 +25,7 @@ _WRAPPERS = {
     "vision": ("hybrid", tiny_models.wrap_with_vision),
 }
 
-SHARED = _HERE.parents[2] / "shared" / "data"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STARTER = SHARED / "starter-draft"
 BUNDLED = _HERE.parents[1] / "dflash_plugin" / "bundled_draft"
 
 
@@ -34,6 +33,12 @@ class Pair(NamedTuple):
     target: Path
     draft: Path
     text_model: Path  # What transformers runs as the oracle.
+
+
+def real_prompts(count):
+    """The first conversations of each set that `make bench` sends."""
+    sets = sorted((_HERE.parents[1] / "benchmarks" / "prompts").glob("*.jsonl"))
+    return [messages for path in sets for messages in read_prompts(path)[:count]]
 
 
 def _built(name, build):

@@ -172,9 +172,14 @@ def _attend(
                     present = min(TILE, end - first)
                     found_keys = min(TILE + AHEAD, end - first)
                     _find(
-                        places, pages, first, first + found_keys, page_size, page_stride,
-                        token_stride,
-                    )  # fmt: skip
+                        places=places,
+                        pages=pages,
+                        first=first,
+                        end=first + found_keys,
+                        page_size=page_size,
+                        page_stride=page_stride,
+                        token_stride=token_stride,
+                    )
                     # A page before the window may have been reused, so it is not read. The tile
                     # may still hold another request's NaN there, which no zero weight would hide.
                     skipped = max(oldest - first, 0)
@@ -267,17 +272,46 @@ def paged_attention(
         requests = (
             starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
         )
-    factors: list[torch.Tensor | None] = list(scales or (None, None, None))
+    query_scales, key_scales, value_scales = scales or (None, None, None)
     if query.dtype != FP8:
-        factors[0] = None
-    strides = [0 if factor is None else factor.stride(0) for factor in factors]
+        query_scales = None
     _attend(
-        out, query, cache, page_table, starts, seq_lens, positions, visible, sinks, requests,
-        *query.shape, out.shape[2], query.shape[2] if value_offset is None else value_offset,
-        query.shape[1] // cache.shape[1], *query.stride()[:2], cache.shape[2], *cache.stride()[:3],
-        page_table.stride(0), 0 if visible is None else visible.shape[1], window, causal, scale,
-        softcap, lse, *factors, *strides,
-    )  # fmt: skip
+        out=out,
+        query=query,
+        cache=cache,
+        page_table=page_table,
+        starts=starts,
+        seq_lens=seq_lens,
+        positions=positions,
+        visible=visible,
+        sinks=sinks,
+        requests=requests,
+        tokens=query.shape[0],
+        heads=query.shape[1],
+        key_size=query.shape[2],
+        value_size=out.shape[2],
+        value_offset=query.shape[2] if value_offset is None else value_offset,
+        group=query.shape[1] // cache.shape[1],
+        query_stride=query.stride(0),
+        query_head_stride=query.stride(1),
+        page_size=cache.shape[2],
+        page_stride=cache.stride(0),
+        head_stride=cache.stride(1),
+        token_stride=cache.stride(2),
+        table_stride=page_table.stride(0),
+        width=0 if visible is None else visible.shape[1],
+        window=window,
+        causal=causal,
+        scale=scale,
+        softcap=softcap,
+        lse=lse,
+        query_scales=query_scales,
+        key_scales=key_scales,
+        value_scales=value_scales,
+        query_scales_stride=0 if query_scales is None else query_scales.stride(0),
+        key_scales_stride=0 if key_scales is None else key_scales.stride(0),
+        value_scales_stride=0 if value_scales is None else value_scales.stride(0),
+    )
 
 
 def tree_attention(
@@ -343,7 +377,21 @@ def write_cache(
     if cache.itemsize == 1:  # Bytes are copied four at a time.
         cache, key, value = (x.view(torch.float32) for x in (cache, key, value))
     _write(
-        cache, key, value, slots, min(key.shape[0], slots.shape[0]), *key.shape[1:], value.shape[2],
-        *key.stride()[:2], *value.stride()[:2], cache.shape[2], *cache.stride()[:3],
+        cache=cache,
+        key=key,
+        value=value,
+        slots=slots,
+        tokens=min(key.shape[0], slots.shape[0]),
+        heads=key.shape[1],
+        key_size=key.shape[2],
+        value_size=value.shape[2],
+        key_stride=key.stride(0),
+        key_head_stride=key.stride(1),
+        value_stride=value.stride(0),
+        value_head_stride=value.stride(1),
+        page_size=cache.shape[2],
+        page_stride=cache.stride(0),
+        head_stride=cache.stride(1),
+        token_stride=cache.stride(2),
         serial_rows=64,
-    )  # fmt: skip
+    )

@@ -72,7 +72,19 @@ def delta_rule(
 ) -> torch.Tensor:
     out = torch.empty(len(mixed), *states.shape[1:3], dtype=torch.float32)
     _recur(
-        out, mixed.contiguous(), decays.contiguous(), rates.contiguous(), states, slots, first_slot,
-        keeps_all, *mixed.shape, *states.shape[1:], states.stride(0),
-    )  # fmt: skip
+        out=out,
+        mixed=mixed.contiguous(),
+        decays=decays.contiguous(),
+        rates=rates.contiguous(),
+        states=states,
+        slots=slots,
+        first_slot=first_slot,
+        keeps_all=keeps_all,
+        rows=mixed.shape[0],
+        channels=mixed.shape[1],
+        heads=states.shape[1],
+        value_size=states.shape[2],
+        key_size=states.shape[3],
+        slot_stride=states.stride(0),
+    )
     return out

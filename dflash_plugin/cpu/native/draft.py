@@ -68,10 +68,23 @@ def context_inputs(
     page_table: Tensor, page_size: int, page_stride: int, max_position: int,
 ) -> None:  # fmt: skip
     _context_inputs(
-        rows, positions, slots, query_start_loc, seq_lens, idx_mapping, num_sampled, num_rejected,
-        paths, page_table, page_size, page_stride, max_position, idx_mapping.shape[0],
-        paths.stride(0), page_table.stride(0),
-    )  # fmt: skip
+        rows=rows,
+        positions=positions,
+        slots=slots,
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        idx_mapping=idx_mapping,
+        num_sampled=num_sampled,
+        num_rejected=num_rejected,
+        paths=paths,
+        page_table=page_table,
+        page_size=page_size,
+        page_stride=page_stride,
+        max_position=max_position,
+        requests=idx_mapping.shape[0],
+        path_width=paths.stride(0),
+        table_stride=page_table.stride(0),
+    )
 
 
 @Kernel
@@ -107,9 +120,23 @@ def store_context(
 ) -> None:  # fmt: skip
     tokens, layers, _, heads, size = kv.shape
     _store_context(
-        kv, key_norms, cos_sin, positions, slots, caches and caches.table, eps, value_scale, neox,
-        tokens, layers, heads, size, cos_sin.shape[1], slots.stride(0), serial_rows=32,
-    )  # fmt: skip
+        kv=kv,
+        key_norms=key_norms,
+        cos_sin=cos_sin,
+        positions=positions,
+        slots=slots,
+        table=None if caches is None else caches.table,
+        eps=eps,
+        value_scale=value_scale,
+        neox=neox,
+        tokens=tokens,
+        layers=layers,
+        heads=heads,
+        size=size,
+        rotary=cos_sin.shape[1],
+        slots_stride=slots.stride(0),
+        serial_rows=32,
+    )
 
 
 @Kernel
@@ -146,10 +173,28 @@ def block_inputs(
     max_position: int, max_length: int, mask_id: int,
 ) -> None:  # fmt: skip
     _block_inputs(
-        ids, positions, slots, lengths, drafting, seq_lens, idx_mapping, num_sampled, num_rejected,
-        anchors, owned_pages, page_table, page_size, page_stride, max_position, max_length, mask_id,
-        *ids.shape, idx_mapping.shape[0], page_table.stride(0),
-    )  # fmt: skip
+        ids=ids,
+        positions=positions,
+        slots=slots,
+        lengths=lengths,
+        drafting=drafting,
+        seq_lens=seq_lens,
+        idx_mapping=idx_mapping,
+        num_sampled=num_sampled,
+        num_rejected=num_rejected,
+        anchors=anchors,
+        owned_pages=owned_pages,
+        page_table=page_table,
+        page_size=page_size,
+        page_stride=page_stride,
+        max_position=max_position,
+        max_length=max_length,
+        mask_id=mask_id,
+        padded=ids.shape[0],
+        rows=ids.shape[1],
+        requests=idx_mapping.shape[0],
+        table_stride=page_table.stride(0),
+    )
 
 
 @Kernel
@@ -270,6 +315,19 @@ def walk_lattice(
 ) -> None:  # fmt: skip
     strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
     _walk_lattice(
-        tokens, scores, ids, drafting, temperatures, seeds, lengths, draft_logits, written_ids,
-        *ids.shape, tokens.stride(0), *strides,
-    )  # fmt: skip
+        tokens=tokens,
+        scores=scores,
+        ids=ids,
+        drafting=drafting,
+        temperatures=temperatures,
+        seeds=seeds,
+        lengths=lengths,
+        draft_logits=draft_logits,
+        written_ids=written_ids,
+        requests=ids.shape[0],
+        depth=ids.shape[1],
+        count=ids.shape[2],
+        tokens_stride=tokens.stride(0),
+        req_stride=strides[0],
+        step_stride=strides[1],
+    )

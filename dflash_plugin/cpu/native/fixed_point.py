@@ -194,10 +194,15 @@ def _fixed_matmul(
                 panel, tile = turn // tiles, turn % tiles
                 first, end = count * tile // tiles, count * (tile + 1) // tiles
                 _tile(
-                    end - first, sums + (first * GROUP + panel * PANEL), inputs + first * length,
-                    own + panel * length * PANEL, blocks, pairs,
-                    own + (length * GROUP + length * step * turn // 4), step,
-                )  # fmt: skip
+                    end - first,
+                    sums + (first * GROUP + panel * PANEL),
+                    inputs + first * length,
+                    own + panel * length * PANEL,
+                    blocks,
+                    pairs,
+                    own + (length * GROUP + length * step * turn // 4),
+                    step,
+                )
             store_group(out + start * width, sums, bias, group * GROUP, count, width)
     release(inputs)
     release(sums)

@@ -84,13 +84,14 @@ class Kernel:
         self._kinds = [int if kind is lang.Rows else kind for kind in kinds]
         self._rows_at = None  # Among the packed values, of which a pointer takes two.
         if lang.Rows in kinds:
-            self._rows_at = sum(1 + (kind in _TAGS) for kind in kinds[: kinds.index(lang.Rows)])
+            before = kinds[: kinds.index(lang.Rows)]
+            self._rows_at = sum(2 if kind in _TAGS else 1 for kind in before)
         self._tags = [_TAGS.get(kind) for kind in self._kinds]
         self._pack = struct.Struct("".join(_FORMATS[kind] for kind in self._kinds) + "0q").pack
 
     @cached_property
     def _compiled(self) -> Any:
-        team = [types.int64] * 2 * self._threaded
+        team = [types.int64, types.int64] if self._threaded else []
         signature = types.void(*team, *(_NUMBA_TYPES.get(k, types.float32) for k in self._kinds))
         return compile_kernel(self._function, signature)
 
@@ -100,8 +101,10 @@ class Kernel:
         kinds = [_LLVM_TYPES.get(kind, lang.F32) for kind in self._kinds]
         return _link_entry(self._compiled.address, kinds, self._threaded)
 
-    def __call__(self, *args: Any, serial_rows: int = 0) -> None:
+    def __call__(self, *args: Any, serial_rows: int = 0, **named: Any) -> None:
         """Up to `serial_rows`, more threads would cost more than they save."""
+        if named:
+            args += tuple([named[name] for name in self.names[len(args) :]])
         flat: list[float] = []
         for tags, arg in zip(self._tags, args, strict=True):
             if tags is None:

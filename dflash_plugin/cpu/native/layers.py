@@ -84,10 +84,20 @@ def rms_norm(
             rows = rows.reshape(len(rows) if rows.dim() > 1 else 1, -1, x.shape[-1])
         rows = rows if rows.stride(2) == 1 else rows.contiguous()
         _rms_norm(
-            out, summed, rows, residual if residual is None else residual.contiguous(), weight,
-            *rows.shape, *rows.stride()[:2], weight.stride(0) * (weight.dim() == 2), eps,
+            out=out,
+            summed=summed,
+            x=rows,
+            residual=residual if residual is None else residual.contiguous(),
+            weight=weight,
+            outer=rows.shape[0],
+            inner=rows.shape[1],
+            size=rows.shape[2],
+            outer_stride=rows.stride(0),
+            inner_stride=rows.stride(1),
+            weight_stride=weight.stride(0) if weight.dim() == 2 else 0,
+            eps=eps,
             serial_rows=_serial(rows),
-        )  # fmt: skip
+        )
     return out if summed is None else (out, summed)
 
 

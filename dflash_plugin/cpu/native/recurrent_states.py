@@ -68,10 +68,15 @@ def carry_states(
                 + state * block_table_stride_req
             )
             _move(
-                pages, mamba_state_idx[state], src_col[state], token_bias[state],
-                state_base_addrs[i], state_block_strides[i],
-                state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
-            )  # fmt: skip
+                pages=pages,
+                to=mamba_state_idx[state],
+                source=src_col[state],
+                row=token_bias[state],
+                start=state_base_addrs[i],
+                stride=state_block_strides[i],
+                size=state_inner_sizes[i] * state_elem_sizes[i],
+                window=state_conv_widths[i],
+            )
 
 
 @Kernel
@@ -93,10 +98,15 @@ def keep_boundary_states(
         for i in range(programs_1 if row >= 0 else 0):
             pages = pointer_at(block_table_ptrs[state_group_indices[i]], mamba_state_idx)
             _move(
-                pages + state * block_table_stride_req, to, mamba_state_idx[state], row,
-                state_base_addrs[i], state_block_strides[i],
-                state_inner_sizes[i] * state_elem_sizes[i], state_conv_widths[i],
-            )  # fmt: skip
+                pages=pages + state * block_table_stride_req,
+                to=to,
+                source=mamba_state_idx[state],
+                row=row,
+                start=state_base_addrs[i],
+                stride=state_block_strides[i],
+                size=state_inner_sizes[i] * state_elem_sizes[i],
+                window=state_conv_widths[i],
+            )
 
 
 @Kernel

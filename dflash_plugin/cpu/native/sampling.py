@@ -82,9 +82,18 @@ def gumbel_sample(
 ) -> torch.Tensor:
     out, logits = torch.empty(len(logits), dtype=torch.int64), as_rows(logits)
     _sample(
-        out, logits, expanded_idx_mapping.contiguous(), temperature, seed, pos.contiguous(),
-        *logits.shape, logits.stride(0), apply_temperature, _DRAFT_SALT * is_drafting,
-    )  # fmt: skip
+        out=out,
+        logits=logits,
+        states=expanded_idx_mapping.contiguous(),
+        temperatures=temperature,
+        seeds=seed,
+        positions=pos.contiguous(),
+        rows=logits.shape[0],
+        count=logits.shape[1],
+        stride=logits.stride(0),
+        divides=apply_temperature,
+        salt=_DRAFT_SALT if is_drafting else 0,
+    )
     return out
 
 
@@ -150,7 +159,18 @@ def rejection_sample(
     emitted = torch.zeros(len(idx_mapping), num_speculative_steps + 1, dtype=torch.int64)
     num_emitted = torch.zeros(len(idx_mapping), dtype=torch.int32)
     _verify_chains(
-        emitted, num_emitted, target_logits, draft_sampled, cu_num_logits, pos, idx_mapping,
-        temperature, seed, *emitted.shape, target_logits.shape[1], target_logits.stride(0),
-    )  # fmt: skip
+        emitted=emitted,
+        num_emitted=num_emitted,
+        logits=target_logits,
+        drafts=draft_sampled,
+        starts=cu_num_logits,
+        positions=pos,
+        states=idx_mapping,
+        temperatures=temperature,
+        seeds=seed,
+        requests=emitted.shape[0],
+        width=emitted.shape[1],
+        count=target_logits.shape[1],
+        stride=target_logits.stride(0),
+    )
     return emitted, num_emitted

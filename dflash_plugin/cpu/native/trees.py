@@ -36,6 +36,8 @@ def _rank_ways(text: Ints, length: int, sizes: Ints, ends: Ints, ways: int) -> N
                 place -= 1
             sizes[place] = size
             ends[place] = end
+            if sizes[ways - 1] == MAX_MATCH:  # No earlier match can be better.
+                return
 
 
 @Kernel
@@ -140,9 +142,27 @@ def build_tree(
     n_min: int, ids_are_copies: bool,
 ) -> None:  # fmt: skip
     _build_tree(
-        tokens, parents, probs, copied, drafting, branching, ids, edges, copies, copy_probs, p_min,
-        n_min, ids_are_copies, *tokens.shape, *ids.shape[1:], *edges.stride()[:3],
-    )  # fmt: skip
+        tokens=tokens,
+        parents=parents,
+        probs=probs,
+        copied=copied,
+        drafting=drafting,
+        branching=branching,
+        ids=ids,
+        edges=edges,
+        copies=copies,
+        copy_probs=copy_probs,
+        p_min=p_min,
+        n_min=n_min,
+        ids_are_copies=ids_are_copies,
+        requests=tokens.shape[0],
+        nodes=tokens.shape[1],
+        max_depth=ids.shape[1],
+        count=ids.shape[2],
+        request_stride=edges.stride(0),
+        depth_stride=edges.stride(1),
+        column_stride=edges.stride(2),
+    )
 
 
 @Kernel
@@ -269,6 +289,15 @@ def move_path(
     paths: Tensor,
 ) -> None:
     _move_path(
-        caches.table, caches.tensors[0], slots, query_start_loc, idx_mapping, num_emitted, paths,
-        len(caches.tensors), idx_mapping.shape[0], slots.stride(0), paths.stride(0),
-    )  # fmt: skip
+        table=caches.table,
+        like=caches.tensors[0],
+        slots=slots,
+        query_start_loc=query_start_loc,
+        idx_mapping=idx_mapping,
+        num_emitted=num_emitted,
+        paths=paths,
+        layers=len(caches.tensors),
+        requests=idx_mapping.shape[0],
+        slots_stride=slots.stride(0),
+        width=paths.stride(0),
+    )
