@@ -25,6 +25,7 @@ _WRAPPERS = {
     "vision": ("hybrid", tiny_models.wrap_with_vision),
 }
 
+SHARED = _HERE.parents[2] / "shared" / "data"  # Published configs. Their tests skip without it.
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = _HERE.parents[1] / "dflash_plugin" / "bundled_draft"
 
