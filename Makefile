@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
 
-.PHONY: setup demo test soak gpu-check
+.PHONY: setup demo bench test soak gpu-check
 
 setup: .venv/ready
 
@@ -17,6 +17,15 @@ setup: .venv/ready
 
 demo: setup
 	$(BIN)/dflash-plugin demo
+
+# The README's first table. Its six servers need 16 GB together.
+bench: setup
+	$(BIN)/dflash-plugin bench HuggingFaceTB/SmolLM2-135M-Instruct dflash_plugin/bundled_draft \
+	  --dataset-path benchmarks/prompts --interleave --repeats 1 \
+	  --serve-args='--kv-cache-memory-bytes 268435456' \
+	  --add 'built-in={"num_speculative_tokens": 3}' \
+	  --add 'plain DFlash={"num_speculative_tokens": 5, "speculator_options": {"preset": "plain"}}' \
+	  --add 'no draft={"model": null, "num_speculative_tokens": 15}'
 
 test: setup
 	$(BIN)/ruff check .

@@ -52,6 +52,7 @@ def test_version(capsys):
 )
 def test_bad_bench_arguments_exit_with_2_before_any_server(flags, message, tmp_path, capsys):
     pair = tiny_pair("dense")
+    capsys.readouterr()  # Its first use trains the draft.
     assert exit_code("bench", pair.target, pair.draft, "--result-dir", tmp_path, *flags) == 2
     printed = capsys.readouterr()
     assert message in printed.err and "vllm serve" not in printed.out
@@ -62,6 +63,7 @@ def test_bad_bench_arguments_exit_with_2_before_any_server(flags, message, tmp_p
 )
 def test_another_draft_is_checked_before_any_server(flags, capsys):
     pair, (command, flag, value) = tiny_pair("dense"), flags
+    capsys.readouterr()  # Its first use trains the draft.
     value = value.replace("{}", '{"model": "./nowhere"}')
     assert exit_code(command, pair.target, pair.draft, flag, value) == 1
     printed = capsys.readouterr()

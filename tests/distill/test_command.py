@@ -43,7 +43,7 @@ for count in range(100):
 
 
 def write_prompts(path, count):
-    path.write_text("".join(json.dumps({"messages": m}) + "\n" for _, m in conversations(count)))
+    path.write_text("".join(json.dumps(body) + "\n" for _, body in conversations(count)))
 
 
 @pytest.fixture
