@@ -98,7 +98,8 @@ def test_a_bad_config_is_refused_with_its_cause(speculative, message):
 
 
 def test_what_we_do_not_serve_is_handed_to_ngram():
+    ranks = {"decode_context_parallel_size": 2, "tensor_parallel_size": 4}
     with vllm_log() as log:
-        config = configure(tiny_pair("dense"), no_draft() | {"enable_adaptive_verification": True})
+        config = configure(tiny_pair("dense"), no_draft(), **ranks)
     assert config.speculative_config.method == "ngram"
-    assert any("hands over to vLLM's ngram, because enable_adaptive" in line for line in log)
+    assert any("hands over to vLLM's ngram, because context parallel" in line for line in log)
