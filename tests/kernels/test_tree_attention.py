@@ -39,10 +39,10 @@ def test_a_long_request_in_a_crowd_is_split_evenly_and_read_once(has_prompt, mon
         contexts = contexts[:-2]
     reads, load_block = [], module._load_block
 
-    def noted(cache, page_stride, token_stride, pages, index, exists, *sizes):
+    def noted(cache, page_stride, token_stride, pages, index, exists, **sizes):
         keys = index.handle.data[exists.handle.data].tolist()
         reads.extend((interpreter_builder.grid_idx, int(pages.handle.data[0]), key) for key in keys)
-        return load_block(cache, page_stride, token_stride, pages, index, exists, *sizes)
+        return load_block(cache, page_stride, token_stride, pages, index, exists, **sizes)
 
     monkeypatch.setattr(module, "_load_block", noted)
     monkeypatch.setattr(device, "limits", lambda _: device.Limits(programs, architecture=90))
