@@ -54,7 +54,8 @@ def kinds_of_request():
         "reasoning": ("ars", grammar(regex="([a-w][a-zA-N]{3}){12}")),
         "all at once": (
             "atu",
-            grammar(regex="([a-w][a-zA-N]{3}){12}")
+            # With no "a": it would reopen reasoning, whose forced end the grammar then rejects.
+            grammar(regex="([b-w][b-zA-N]{3}){12}")
             | penalties
             | {"bad_words": phrases, "thinking_token_budget": 9},
         ),
@@ -132,6 +133,8 @@ def test_each_kind_accepts_branches(family, cache_dtype, mode, monkeypatch, capf
         assert [kind for kind in found if not count_branches(e, found[kind])] == []
         assert not e.said("verifies chains")
         if mode == "graphs":
+            alone = answer(e, ["ordinary"], samplings=[{}])  # The last two may have ended together.
+            assert_all_same(alone, {"ordinary": expected["ordinary"][:1]}, cache_dtype)
             assert all(graph.replays for graph in e.runner.cudagraph_manager.graphs.values())
     output = "".join(capfd.readouterr())
     assert "ERROR" not in output and "matcher" not in output.lower()

@@ -72,7 +72,7 @@ def weak_draft(family):
     """A DFlash2 draft whose training has stopped early."""
 
     def build(folder):
-        tiny_models.train_draft(tiny_pair(family).target, folder, steps=30, kind="dflash2")
+        tiny_models.train_draft(tiny_pair(family).target, folder, steps=12, kind="dflash2")
 
     return _built(f"{family}-weak-draft", build)
 
