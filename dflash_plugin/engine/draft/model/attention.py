@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from dflash_plugin.checkpoint.spec import DraftSpec, Layer
+from dflash_plugin.checkpoint.spec import Layer
 
 
 class ContextStore(nn.Module, ABC):
@@ -38,14 +37,7 @@ class DraftAttention(nn.Module, ABC):
 
     attn: Attention | MLAAttention
 
-    def __init__(
-        self,
-        config: VllmConfig,
-        spec: DraftSpec,
-        layer: Layer,
-        rotary: RotaryEmbedding,
-        prefix: str,
-    ) -> None:
+    def __init__(self, layer: Layer, rotary: RotaryEmbedding) -> None:
         super().__init__()
         self.causal = layer.causal
         self.rotary_emb = rotary

@@ -38,7 +38,7 @@ class GroupedAttention(DraftAttention):
         rotary: RotaryEmbedding,
         prefix: str,
     ) -> None:
-        super().__init__(config, spec, layer, rotary, prefix)
+        super().__init__(layer, rotary)
         self.head_size = spec.head_size
         self.value_scale = spec.value_scale
         shared = {"bias": spec.bias, "quant_config": config.quant_config, "return_bias": False}

@@ -52,7 +52,7 @@ class LatentAttention(DraftAttention):
         rotary: RotaryEmbedding,
         prefix: str,
     ) -> None:
-        super().__init__(config, spec, layer, rotary, prefix)
+        super().__init__(layer, rotary)
         assert spec.latent is not None
         self.sizes = sizes = spec.latent
         self.rotary_size = spec.head_size
