@@ -1,4 +1,4 @@
-"""bfloat16 matrix products on AVX2's 16-bit integer units, which are faster than its floats.
+"""bfloat16 matrix products on x86's 16-bit integer units, which are faster than its floats.
 
 Weights and inputs are cut into blocks along the depth, and each block is scaled by a power of two
 until its norm just fits 15 bits. So no sum of products can overflow, and a value is held exactly
@@ -51,9 +51,12 @@ from dflash_plugin.cpu.native.matmul import (
 )
 from dflash_plugin.cpu.native.rows import WIDE, copy, dot, fill, share
 
-IS_FASTER = "+avx2" in FEATURES and LANES == 8  # AVX-512 multiplies floats as fast as this.
+_HAS_VNNI = "+avx512vnni" in FEATURES
+_HAS_AVX2_ALONE = "+avx2" in FEATURES and LANES == 8
+IS_FASTER = _HAS_VNNI or _HAS_AVX2_ALONE  # Without VNNI, AVX-512 multiplies floats as fast.
 _MAX_BLOCK = 512
 _UNROLL = 2
+_CACHE_LINE = 64  # Bytes.
 _INPUT_WORDS = 64 * 1024
 
 # Memory is addressed in words, each a pair of neighbouring values or one float32 unit. A block of
@@ -63,6 +66,8 @@ _INPUT_WORDS = 64 * 1024
 def _multiply_add(b: ir.IRBuilder, total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
     """total + the dot products of pairs, in place. Left to LLVM, the sums would spill."""
     signature = ir.FunctionType(x.type, [x.type] * 3)
+    if _HAS_VNNI:
+        return b.asm(signature, "vpdpwssd $2, $1, $0", "=v,v,v,0", [x, y, total], True)
     code = "vpmaddwd $2, $1, %ymm15\nvpaddd %ymm15, $0, $0"
     return b.asm(signature, code, "=x,x,x,0,~{ymm15}", [x, y, total], True)
 
@@ -99,8 +104,8 @@ def _emit_tile(rows: int, b: ir.IRBuilder, *args: ir.Value) -> None:
         with cgutils.for_range(b, b.udiv(pairs, I64(_UNROLL))) as loop:
             for i in range(_UNROLL):
                 step = b.add(first, b.add(b.mul(loop.index, I64(_UNROLL)), I64(i)))
-                for panel in range(panels):
-                    lang.prefetch(b, ahead, b.add(b.mul(step, ahead_step), I64(64 * panel)))
+                for line in range(0, 4 * PANEL * panels, _CACHE_LINE):
+                    lang.prefetch(b, ahead, b.add(b.mul(step, ahead_step), I64(line)))
                 columns = words_at(step)
                 for row in range(rows):
                     value = input_at(row, step)
