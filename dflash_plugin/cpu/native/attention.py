@@ -41,9 +41,14 @@ LINE = 32  # 16-bit elements in a cache line.
 
 @helper
 def _find(
-    places: Ints, pages: Ints, first: int, end: int, page_size: int, page_stride: int,
+    places: Ints,
+    pages: Ints,
+    first: int,
+    end: int,
+    page_size: int,
+    page_stride: int,
     token_stride: int,
-) -> None:  # fmt: skip
+) -> None:
     """Where keys `first` to `end` lie in the cache, without a division for each."""
     page, offset = divmod(first, page_size)
     for key in range(end - first):
@@ -76,9 +81,14 @@ def _eight_scores(query: Floats, keys: Floats, size: int) -> Vector:
 
 @helper
 def _absorb(
-    mixed: Floats, softmax: Floats, scores: Floats, values: Floats, reaches: Ints, lines: int,
+    mixed: Floats,
+    softmax: Floats,
+    scores: Floats,
+    values: Floats,
+    reaches: Ints,
+    lines: int,
     size: int,
-) -> None:  # fmt: skip
+) -> None:
     """Add a tile to each line's running softmax.
 
     Each stage runs over all lines before the next, so that their latencies overlap.
@@ -109,14 +119,44 @@ def _scale_of(scales: Floats, index: int) -> np.float32:
 
 @Kernel
 def _attend(
-    thread: int, threads: int, out: Floats, query: Floats, cache: Floats, page_table: Ints,
-    starts: Ints, seq_lens: Ints, positions: Ints, visible: Ints, sinks: Floats, requests: int,
-    tokens: Rows, heads: int, key_size: int, value_size: int, value_offset: int, group: int,
-    query_stride: int, query_head_stride: int, page_size: int, page_stride: int, head_stride: int,
-    token_stride: int, table_stride: int, width: int, window: int, causal: int, scale: float,
-    softcap: float, lse: Floats, query_scales: Floats, key_scales: Floats, value_scales: Floats,
-    query_scales_stride: int, key_scales_stride: int, value_scales_stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    query: Floats,
+    cache: Floats,
+    page_table: Ints,
+    starts: Ints,
+    seq_lens: Ints,
+    positions: Ints,
+    visible: Ints,
+    sinks: Floats,
+    requests: int,
+    tokens: Rows,
+    heads: int,
+    key_size: int,
+    value_size: int,
+    value_offset: int,
+    group: int,
+    query_stride: int,
+    query_head_stride: int,
+    page_size: int,
+    page_stride: int,
+    head_stride: int,
+    token_stride: int,
+    table_stride: int,
+    width: int,
+    window: int,
+    causal: int,
+    scale: float,
+    softcap: float,
+    lse: Floats,
+    query_scales: Floats,
+    key_scales: Floats,
+    value_scales: Floats,
+    query_scales_stride: int,
+    key_scales_stride: int,
+    value_scales_stride: int,
+) -> None:
     key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
     most = min(group, MAX_LINES // CHUNK)  # Heads at a time.
     keys = heap_floats(TILE * key_pad)
@@ -349,11 +389,25 @@ def tree_attention(
 
 @Kernel
 def _write(
-    thread: int, threads: int, cache: Floats, key: Floats, value: Floats, slots: Ints, tokens: Rows,
-    heads: int, key_size: int, value_size: int, key_stride: int, key_head_stride: int,
-    value_stride: int, value_head_stride: int, page_size: int, page_stride: int, head_stride: int,
+    thread: int,
+    threads: int,
+    cache: Floats,
+    key: Floats,
+    value: Floats,
+    slots: Ints,
+    tokens: Rows,
+    heads: int,
+    key_size: int,
+    value_size: int,
+    key_stride: int,
+    key_head_stride: int,
+    value_stride: int,
+    value_head_stride: int,
+    page_size: int,
+    page_stride: int,
+    head_stride: int,
     token_stride: int,
-) -> None:  # fmt: skip
+) -> None:
     for token in share(tokens, thread, threads):
         slot = slots[token]
         for head in range(heads if slot >= 0 else 0):

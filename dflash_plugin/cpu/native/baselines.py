@@ -12,16 +12,41 @@ def _slot(pages: Ints, width: int, position: int, size: int, stride: int) -> int
 
 @Kernel
 def dflash_inputs(
-    out_input_ids: Ints, out_query_positions: Ints, out_is_padding: Ints, out_query_start_loc: Ints,
-    out_seq_lens: Ints, out_query_slot_mapping: Ints, out_context_positions: Ints,
-    out_context_slot_mapping: Ints, out_sample_indices: Ints, out_sample_pos: Ints,
-    out_sample_idx_mapping: Ints, out_temperature: Floats, out_seeds: Ints, target_positions: Ints,
-    target_query_start_loc: Ints, idx_mapping: Ints, last_sampled: Ints, next_prefill_tokens: Ints,
-    num_sampled: Ints, num_rejected: Ints, temperature: Floats, seeds: Ints, block_table: Ints,
-    block_table_stride: int, parallel_drafting_token_id: int, block_size: int, block_stride: int,
-    num_query_per_req: int, num_speculative_steps: int, max_num_reqs: int, max_num_tokens: int,
-    max_model_len: int, num_reqs: int, sample_from_anchor: int,
-) -> None:  # fmt: skip
+    out_input_ids: Ints,
+    out_query_positions: Ints,
+    out_is_padding: Ints,
+    out_query_start_loc: Ints,
+    out_seq_lens: Ints,
+    out_query_slot_mapping: Ints,
+    out_context_positions: Ints,
+    out_context_slot_mapping: Ints,
+    out_sample_indices: Ints,
+    out_sample_pos: Ints,
+    out_sample_idx_mapping: Ints,
+    out_temperature: Floats,
+    out_seeds: Ints,
+    target_positions: Ints,
+    target_query_start_loc: Ints,
+    idx_mapping: Ints,
+    last_sampled: Ints,
+    next_prefill_tokens: Ints,
+    num_sampled: Ints,
+    num_rejected: Ints,
+    temperature: Floats,
+    seeds: Ints,
+    block_table: Ints,
+    block_table_stride: int,
+    parallel_drafting_token_id: int,
+    block_size: int,
+    block_stride: int,
+    num_query_per_req: int,
+    num_speculative_steps: int,
+    max_num_reqs: int,
+    max_num_tokens: int,
+    max_model_len: int,
+    num_reqs: int,
+    sample_from_anchor: int,
+) -> None:
     rows, depth = num_query_per_req, num_speculative_steps
     for row in range(num_reqs * rows, max_num_tokens):
         out_input_ids[row] = out_query_positions[row] = 0
@@ -59,9 +84,15 @@ def dflash_inputs(
 
 @Kernel
 def dflash2_walk(
-    programs_0: int, scores: Floats, candidate: Ints, req_state: Ints, tokens: Ints,
-    realized_scores: Floats, num_steps: int, top_k: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    scores: Floats,
+    candidate: Ints,
+    req_state: Ints,
+    tokens: Ints,
+    realized_scores: Floats,
+    num_steps: int,
+    top_k: int,
+) -> None:
     """Greedy drafts only."""
     for request in range(programs_0):
         is_real, chosen = req_state[request * num_steps] >= 0, 0
@@ -92,9 +123,17 @@ def _latest_match(text: Ints, length: int, most: int) -> tuple[int, int]:
 
 @Kernel
 def ngram_scan(
-    programs_0: int, token_ids: Ints, token_ids_stride: int, idx_mapping: Ints, total_len: Ints,
-    num_sampled: Ints, scratch: Ints, scratch_stride: int, min_n: int, max_n: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    token_ids: Ints,
+    token_ids_stride: int,
+    idx_mapping: Ints,
+    total_len: Ints,
+    num_sampled: Ints,
+    scratch: Ints,
+    scratch_stride: int,
+    min_n: int,
+    max_n: int,
+) -> None:
     """Leaves where the continuation starts, or 0, for `ngram_copy`."""
     for request in range(programs_0):
         state = idx_mapping[request]
@@ -104,9 +143,17 @@ def ngram_scan(
 
 @Kernel
 def ngram_copy(
-    programs_0: int, token_ids: Ints, token_ids_stride: int, idx_mapping: Ints, total_len: Ints,
-    last_sampled: Ints, scratch: Ints, scratch_stride: int, drafts: Ints, k: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    token_ids: Ints,
+    token_ids_stride: int,
+    idx_mapping: Ints,
+    total_len: Ints,
+    last_sampled: Ints,
+    scratch: Ints,
+    scratch_stride: int,
+    drafts: Ints,
+    k: int,
+) -> None:
     for request in range(programs_0):
         state, start = idx_mapping[request], scratch[request * scratch_stride]
         for i in range(k):

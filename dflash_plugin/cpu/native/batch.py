@@ -7,10 +7,18 @@ from dflash_plugin.cpu.native.rows import copy
 
 @Kernel
 def prompt_inputs(
-    programs_0: int, input_ids: Ints, next_prefill_tokens: Ints, next_prefill_tokens_stride: int,
-    num_lookahead: int, idx_mapping: Ints, query_start_loc: Ints, all_token_ids: Ints,
-    all_token_ids_stride: int, prefill_lens: Ints, num_computed_tokens: Ints,
-) -> None:  # fmt: skip
+    programs_0: int,
+    input_ids: Ints,
+    next_prefill_tokens: Ints,
+    next_prefill_tokens_stride: int,
+    num_lookahead: int,
+    idx_mapping: Ints,
+    query_start_loc: Ints,
+    all_token_ids: Ints,
+    all_token_ids_stride: int,
+    prefill_lens: Ints,
+    num_computed_tokens: Ints,
+) -> None:
     for request in range(programs_0):
         state, start = idx_mapping[request], query_start_loc[request]
         count, left = (
@@ -28,9 +36,14 @@ def prompt_inputs(
 
 @Kernel
 def positions_and_lengths(
-    programs_0: int, pos: Ints, seq_lens: Ints, idx_mapping: Ints, query_start_loc: Ints,
-    num_computed_tokens: Ints, max_num_reqs: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    pos: Ints,
+    seq_lens: Ints,
+    idx_mapping: Ints,
+    query_start_loc: Ints,
+    num_computed_tokens: Ints,
+    max_num_reqs: int,
+) -> None:
     for request in range(max_num_reqs):
         length = 0
         if request < programs_0 - 1:
@@ -43,11 +56,19 @@ def positions_and_lengths(
 
 @Kernel
 def decode_inputs(
-    programs_0: int, input_ids: Ints, idx_mapping: Ints, last_sampled_tokens: Ints,
-    query_start_loc: Ints, seq_lens: Ints, prefill_len: Ints, draft_tokens: Ints,
-    draft_tokens_stride: int, cu_num_logits: Ints, logits_indices: Ints,
+    programs_0: int,
+    input_ids: Ints,
+    idx_mapping: Ints,
+    last_sampled_tokens: Ints,
+    query_start_loc: Ints,
+    seq_lens: Ints,
+    prefill_len: Ints,
+    draft_tokens: Ints,
+    draft_tokens_stride: int,
+    cu_num_logits: Ints,
+    logits_indices: Ints,
     num_new_sampled_tokens: int,
-) -> None:  # fmt: skip
+) -> None:
     for request in range(programs_0):
         state, count = idx_mapping[request], cu_num_logits[request + 1] - cu_num_logits[request]
         first, past_prompt = (
@@ -65,9 +86,14 @@ def decode_inputs(
 
 @Kernel
 def count_rejected(
-    programs_0: int, num_sampled: Ints, num_rejected: Ints, seq_lens: Ints, cu_num_logits: Ints,
-    idx_mapping: Ints, prefill_len: Ints,
-) -> None:  # fmt: skip
+    programs_0: int,
+    num_sampled: Ints,
+    num_rejected: Ints,
+    seq_lens: Ints,
+    cu_num_logits: Ints,
+    idx_mapping: Ints,
+    prefill_len: Ints,
+) -> None:
     for request in range(programs_0):
         if seq_lens[request] < prefill_len[idx_mapping[request]]:
             num_sampled[request] = num_rejected[request] = 0
@@ -79,12 +105,24 @@ def count_rejected(
 
 @Kernel
 def commit_tokens(
-    programs_0: int, idx_mapping: Ints, num_computed_tokens: Ints, last_sampled_tokens: Ints,
-    output_bin_counts: Ints, output_bin_counts_stride: int, sampled_tokens: Ints,
-    sampled_tokens_stride: int, num_sampled: Ints, num_rejected: Ints, query_start_loc: Ints,
-    all_token_ids: Ints, all_token_ids_stride: int, total_len: Ints, draft_tokens: Ints,
-    draft_tokens_out: Ints, num_draft_tokens: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    idx_mapping: Ints,
+    num_computed_tokens: Ints,
+    last_sampled_tokens: Ints,
+    output_bin_counts: Ints,
+    output_bin_counts_stride: int,
+    sampled_tokens: Ints,
+    sampled_tokens_stride: int,
+    num_sampled: Ints,
+    num_rejected: Ints,
+    query_start_loc: Ints,
+    all_token_ids: Ints,
+    all_token_ids_stride: int,
+    total_len: Ints,
+    draft_tokens: Ints,
+    draft_tokens_out: Ints,
+    num_draft_tokens: int,
+) -> None:
     for request in range(programs_0):
         state = idx_mapping[request]
         if state < 0:
@@ -106,9 +144,12 @@ def commit_tokens(
 
 @Kernel
 def expand_states(
-    programs_0: int, idx_mapping: Ints, expanded_idx_mapping: Ints, expanded_local_pos: Ints,
+    programs_0: int,
+    idx_mapping: Ints,
+    expanded_idx_mapping: Ints,
+    expanded_local_pos: Ints,
     cu_num_logits: Ints,
-) -> None:  # fmt: skip
+) -> None:
     for request in range(programs_0):
         for row in range(cu_num_logits[request], cu_num_logits[request + 1]):
             expanded_idx_mapping[row] = idx_mapping[request]
@@ -117,11 +158,20 @@ def expand_states(
 
 @Kernel
 def gather_tables(
-    programs_0: int, programs_1: int, batch_idx_to_req_idx: Ints, src_block_table_ptrs: Ints,
-    dst_block_table_ptrs: Ints, block_table_strides: Ints, num_blocks: Ints, num_blocks_stride: int,
-    num_reqs: int, num_computed_tokens: Ints, sliding_window_reach: Ints, block_sizes: Ints,
+    programs_0: int,
+    programs_1: int,
+    batch_idx_to_req_idx: Ints,
+    src_block_table_ptrs: Ints,
+    dst_block_table_ptrs: Ints,
+    block_table_strides: Ints,
+    num_blocks: Ints,
+    num_blocks_stride: int,
+    num_reqs: int,
+    num_computed_tokens: Ints,
+    sliding_window_reach: Ints,
+    block_sizes: Ints,
     mask_sliding_window: int,
-) -> None:  # fmt: skip
+) -> None:
     for group in range(programs_0):
         width, reach = block_table_strides[group], sliding_window_reach[group] * mask_sliding_window
         for request in range(programs_1):
@@ -141,10 +191,19 @@ def gather_tables(
 
 @Kernel
 def map_slots(
-    programs_0: int, programs_1: int, max_num_tokens: int, idx_mapping: Ints, query_start_loc: Ints,
-    pos: Ints, block_table_ptrs: Ints, block_table_strides: Ints, block_sizes: Ints,
-    slot_mapping_enabled: Ints, slot_mappings: Ints, slot_mappings_stride: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    programs_1: int,
+    max_num_tokens: int,
+    idx_mapping: Ints,
+    query_start_loc: Ints,
+    pos: Ints,
+    block_table_ptrs: Ints,
+    block_table_strides: Ints,
+    block_sizes: Ints,
+    slot_mapping_enabled: Ints,
+    slot_mappings: Ints,
+    slot_mappings_stride: int,
+) -> None:
     for group in range(programs_0):
         slots, size = slot_mappings + group * slot_mappings_stride, block_sizes[group]
         for row in range(max_num_tokens):
@@ -163,9 +222,16 @@ def map_slots(
 
 @Kernel
 def staged_writes(
-    programs_0: int, output: Ints, output_stride: int, output_strides: Ints, write_indices: Ints,
-    write_starts: Ints, write_contents: Ints, write_cu_lens: Ints, write_group_ids: Ints,
-) -> None:  # fmt: skip
+    programs_0: int,
+    output: Ints,
+    output_stride: int,
+    output_strides: Ints,
+    write_indices: Ints,
+    write_starts: Ints,
+    write_contents: Ints,
+    write_cu_lens: Ints,
+    write_group_ids: Ints,
+) -> None:
     done = 0
     for write in range(programs_0):
         row = output + write_indices[write] * output_stride
@@ -182,9 +248,16 @@ def staged_writes(
 
 @Kernel
 def gather_drafts(
-    draft_sampled: Ints, pos: Ints, input_ids: Ints, positions: Ints, logits_indices: Ints,
-    expanded_idx_mapping: Ints, expanded_local_pos: Ints, prefill_len: Ints, num_logits: int,
-) -> None:  # fmt: skip
+    draft_sampled: Ints,
+    pos: Ints,
+    input_ids: Ints,
+    positions: Ints,
+    logits_indices: Ints,
+    expanded_idx_mapping: Ints,
+    expanded_local_pos: Ints,
+    prefill_len: Ints,
+    num_logits: int,
+) -> None:
     for i in range(num_logits):
         row, local = logits_indices[i], expanded_local_pos[i]
         pos[i] = positions[row]
@@ -194,11 +267,19 @@ def gather_drafts(
 
 @Kernel
 def rope_positions(
-    programs_0: int, positions: Ints, positions_stride: int, prefill_positions: Ints,
-    prefill_positions_stride0: int, prefill_positions_stride1: int, prefill_delta: Ints,
-    idx_mapping: Ints, query_start_loc: Ints, prefill_lens: Ints, input_positions: Ints,
+    programs_0: int,
+    positions: Ints,
+    positions_stride: int,
+    prefill_positions: Ints,
+    prefill_positions_stride0: int,
+    prefill_positions_stride1: int,
+    prefill_delta: Ints,
+    idx_mapping: Ints,
+    query_start_loc: Ints,
+    prefill_lens: Ints,
+    input_positions: Ints,
     num_dims: int,
-) -> None:  # fmt: skip
+) -> None:
     """M-RoPE: a prompt's come from its table, and an answer's follow at a fixed distance."""
     for request in range(programs_0):
         req_idx = idx_mapping[request]
@@ -215,10 +296,17 @@ def rope_positions(
 
 @Kernel
 def overlay_prompt_embeds(
-    programs_0: int, inputs_embeds: Floats, inputs_embeds_stride: int, embeds_ptrs: Ints,
-    mask_ptrs: Ints, embeds_lens: Ints, idx_mapping: Ints, query_start_loc: Ints,
-    num_computed_tokens: Ints, hidden_size: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    inputs_embeds: Floats,
+    inputs_embeds_stride: int,
+    embeds_ptrs: Ints,
+    mask_ptrs: Ints,
+    embeds_lens: Ints,
+    idx_mapping: Ints,
+    query_start_loc: Ints,
+    num_computed_tokens: Ints,
+    hidden_size: int,
+) -> None:
     for request in range(programs_0):
         req_idx = idx_mapping[request]
         start = query_start_loc[request]

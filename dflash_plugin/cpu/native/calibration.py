@@ -31,10 +31,21 @@ def _ratio(tallies: Ints, kind: int) -> np.float32:
 
 @Kernel
 def _settle_bets(
-    tallies: Ints, own_tallies: Floats, bets: Ints, placed_at: Ints, bet_steps: Ints,
-    drafting: Ints, history: Ints, lengths: Ints, requests: int, size: int, nodes: int,
-    first_drafted: int, candidates: int, max_length: int,
-) -> None:  # fmt: skip
+    tallies: Ints,
+    own_tallies: Floats,
+    bets: Ints,
+    placed_at: Ints,
+    bet_steps: Ints,
+    drafting: Ints,
+    history: Ints,
+    lengths: Ints,
+    requests: int,
+    size: int,
+    nodes: int,
+    first_drafted: int,
+    candidates: int,
+    max_length: int,
+) -> None:
     for is_own in range(2):  # A request's own tally is measured against the updated common one.
         for request in range(requests):
             req_idx = drafting[request]
@@ -49,10 +60,12 @@ def _settle_bets(
             ):
                 followed += 1
             hits = expected = np.float32(0)
-            for i in range(first_drafted * is_own, first_drafted + candidates if is_own else size):
+            first = first_drafted if is_own else 0
+            end = first_drafted + candidates if is_own else size
+            for i in range(first, end):
                 step, kind, stake = bet_steps[i], tokens[size + i], tokens[2 * size + i]
                 if stake and step < known and (i >= first_drafted or step <= followed):
-                    won = UNIT * (tokens[i] == text[min(start + step, max_length - 1)])
+                    won = UNIT if tokens[i] == text[min(start + step, max_length - 1)] else 0
                     if is_own:
                         hits, expected = hits + won, expected + stake * _ratio(tallies, kind)
                     else:
@@ -74,12 +87,33 @@ def _place(bets: Ints, size: int, i: int, token: int, kind: int, prior: np.float
 
 @Kernel
 def _place_bets(
-    weighed: Floats, chances: Floats, alone: Floats, bets: Ints, placed_at: Ints, tallies: Ints,
-    own_tallies: Floats, match_classes: Ints, support_floors: Floats, copy_priors: Floats,
-    drafting: Ints, ids: Ints, edges: Floats, copies: Ints, matches: Ints, lengths: Ints,
-    temperatures: Floats, requests: int, depth: int, columns: int, count: int, nodes: int,
-    shared: int, learnt: int, size: int, is_lattice: int,
-) -> None:  # fmt: skip
+    weighed: Floats,
+    chances: Floats,
+    alone: Floats,
+    bets: Ints,
+    placed_at: Ints,
+    tallies: Ints,
+    own_tallies: Floats,
+    match_classes: Ints,
+    support_floors: Floats,
+    copy_priors: Floats,
+    drafting: Ints,
+    ids: Ints,
+    edges: Floats,
+    copies: Ints,
+    matches: Ints,
+    lengths: Ints,
+    temperatures: Floats,
+    requests: int,
+    depth: int,
+    columns: int,
+    count: int,
+    nodes: int,
+    shared: int,
+    learnt: int,
+    size: int,
+    is_lattice: int,
+) -> None:
     for request in range(requests):
         req_idx = drafting[request]
         if req_idx < 0:
@@ -123,7 +157,8 @@ def _place_bets(
                         weight = edges[(row * columns + column) * count + i]
                         support += weight / columns if weight > 0 else 0
                 for i in range(ALONE - 1):
-                    kind += support > support_floors[i]
+                    if support > support_floors[i]:
+                        kind += 1
                 prior = copy_priors[kind] if matches[request] else np.float32(0)
                 _place(own, size, nodes + step, token, kind + offset, prior)
                 chance = min(prior * _ratio(tallies, kind + offset), CEILING)
@@ -132,20 +167,20 @@ def _place_bets(
 
 def settle_bets(ledger: Ledger, drafting: Tensor, history: Tensor, lengths: Tensor) -> None:
     _settle_bets(
-        ledger.tallies,
-        ledger.own_tallies,
-        ledger.bets,
-        ledger.placed_at,
-        ledger.bet_steps,
-        drafting,
-        history,
-        lengths,
-        len(drafting),
-        ledger.size,
-        ledger.nodes,
-        ledger.first_drafted,
-        ledger.candidates,
-        history.shape[1],
+        tallies=ledger.tallies,
+        own_tallies=ledger.own_tallies,
+        bets=ledger.bets,
+        placed_at=ledger.placed_at,
+        bet_steps=ledger.bet_steps,
+        drafting=drafting,
+        history=history,
+        lengths=lengths,
+        requests=len(drafting),
+        size=ledger.size,
+        nodes=ledger.nodes,
+        first_drafted=ledger.first_drafted,
+        candidates=ledger.candidates,
+        max_length=history.shape[1],
     )
 
 
@@ -162,38 +197,53 @@ def place_bets(
     temperatures: Tensor,
 ) -> None:
     _place_bets(
-        edge_chances,
-        copy_chances,
-        ledger.copy_chances,
-        ledger.bets,
-        ledger.placed_at,
-        ledger.tallies,
-        ledger.own_tallies,
-        ledger.match_classes,
-        ledger.support_floors,
-        ledger.copy_priors,
-        drafting,
-        ids,
-        edges,
-        copies,
-        matches,
-        lengths,
-        temperatures,
-        *edges.shape,
-        ledger.nodes,
-        ledger.shared,
-        ledger.learnt,
-        ledger.size,
-        ledger.is_lattice,
+        weighed=edge_chances,
+        chances=copy_chances,
+        alone=ledger.copy_chances,
+        bets=ledger.bets,
+        placed_at=ledger.placed_at,
+        tallies=ledger.tallies,
+        own_tallies=ledger.own_tallies,
+        match_classes=ledger.match_classes,
+        support_floors=ledger.support_floors,
+        copy_priors=ledger.copy_priors,
+        drafting=drafting,
+        ids=ids,
+        edges=edges,
+        copies=copies,
+        matches=matches,
+        lengths=lengths,
+        temperatures=temperatures,
+        requests=edges.shape[0],
+        depth=edges.shape[1],
+        columns=edges.shape[2],
+        count=edges.shape[3],
+        nodes=ledger.nodes,
+        shared=ledger.shared,
+        learnt=ledger.learnt,
+        size=ledger.size,
+        is_lattice=ledger.is_lattice,
     )
 
 
 @Kernel
 def _weigh_rivals(
-    ids: Ints, edges: Floats, bets: Ints, tallies: Ints, first_chances: Floats, match_classes: Ints,
-    copy_priors: Floats, drafting: Ints, copies: Ints, matches: Ints, temperatures: Floats,
-    requests: int, nodes: int, first_rival: int, size: int,
-) -> None:  # fmt: skip
+    ids: Ints,
+    edges: Floats,
+    bets: Ints,
+    tallies: Ints,
+    first_chances: Floats,
+    match_classes: Ints,
+    copy_priors: Floats,
+    drafting: Ints,
+    copies: Ints,
+    matches: Ints,
+    temperatures: Floats,
+    requests: int,
+    nodes: int,
+    first_rival: int,
+    size: int,
+) -> None:
     for request in range(requests):
         req_idx = drafting[request]
         if req_idx < 0:
@@ -234,29 +284,37 @@ def weigh_rivals(
     temperatures: Tensor,
 ) -> None:
     _weigh_rivals(
-        ids,
-        edges,
-        ledger.bets,
-        ledger.tallies,
-        ledger.copy_chances,
-        ledger.match_classes,
-        ledger.copy_priors,
-        drafting,
-        copies,
-        matches,
-        temperatures,
-        len(drafting),
-        ledger.nodes,
-        ledger.first_rival,
-        ledger.size,
+        ids=ids,
+        edges=edges,
+        bets=ledger.bets,
+        tallies=ledger.tallies,
+        first_chances=ledger.copy_chances,
+        match_classes=ledger.match_classes,
+        copy_priors=ledger.copy_priors,
+        drafting=drafting,
+        copies=copies,
+        matches=matches,
+        temperatures=temperatures,
+        requests=len(drafting),
+        nodes=ledger.nodes,
+        first_rival=ledger.first_rival,
+        size=ledger.size,
     )
 
 
 @Kernel
 def _judge_guesses(
-    counts: Ints, last_guesses: Ints, guessed_at: Ints, guesses: Ints, drafting: Ints,
-    history: Ints, lengths: Ints, requests: int, guess_stride: int, max_length: int,
-) -> None:  # fmt: skip
+    counts: Ints,
+    last_guesses: Ints,
+    guessed_at: Ints,
+    guesses: Ints,
+    drafting: Ints,
+    history: Ints,
+    lengths: Ints,
+    requests: int,
+    guess_stride: int,
+    max_length: int,
+) -> None:
     for request in range(requests):
         req_idx = drafting[request]
         if req_idx < 0:
@@ -280,14 +338,14 @@ def judge_guesses(
     lengths: Tensor,
 ) -> None:
     _judge_guesses(
-        counts,
-        last_guesses,
-        guessed_at,
-        guesses,
-        drafting,
-        history,
-        lengths,
-        len(drafting),
-        guesses.stride(0),
-        history.stride(0),
+        counts=counts,
+        last_guesses=last_guesses,
+        guessed_at=guessed_at,
+        guesses=guesses,
+        drafting=drafting,
+        history=history,
+        lengths=lengths,
+        requests=len(drafting),
+        guess_stride=guesses.stride(0),
+        max_length=history.stride(0),
     )

@@ -29,10 +29,23 @@ def blend(x: Floats, keep: np.float32, y: Floats, add: np.float32, size: int) ->
 
 @Kernel
 def _recur(
-    thread: int, threads: int, out: Floats, mixed: Floats, decays: Floats, rates: Floats,
-    states: Floats, slots: Ints, first_slot: int, keeps_all: int, rows: int, channels: int,
-    heads: int, value_size: int, key_size: int, slot_stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    mixed: Floats,
+    decays: Floats,
+    rates: Floats,
+    states: Floats,
+    slots: Ints,
+    first_slot: int,
+    keeps_all: int,
+    rows: int,
+    channels: int,
+    heads: int,
+    value_size: int,
+    key_size: int,
+    slot_stride: int,
+) -> None:
     size, key_width = value_size * key_size, (channels - heads * value_size) // 2
     state = heap_floats(size)
     for head in share(heads, thread, threads):

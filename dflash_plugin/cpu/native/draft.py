@@ -1,6 +1,5 @@
 """The draft pass's kernels. `dflash_kernels` has the specification of each, under the same name."""
 
-import numpy as np
 import torch
 
 from dflash_kernels.paged import PagedCaches
@@ -8,24 +7,15 @@ from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
     Rows,
-    fma,
     heap_floats,
     helper,
-    load,
     pointer_at,
     release,
 )
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.layers import normalise, rotate_head
 from dflash_plugin.cpu.native.rows import (
-    LANES,
-    NEG_INF,
-    WIDE,
-    argmax,
     copy,
-    dot,
-    fill,
-    logsumexp,
     share,
 )
 
@@ -40,11 +30,23 @@ def cache_entry(layer: Ints, slot: int, like: Floats) -> Floats:
 
 @Kernel
 def _context_inputs(
-    rows: Ints, positions: Ints, slots: Ints, query_start_loc: Ints, seq_lens: Ints,
-    idx_mapping: Ints, num_sampled: Ints, num_rejected: Ints, paths: Ints, page_table: Ints,
-    page_size: int, page_stride: int, max_position: int, requests: int, path_width: int,
+    rows: Ints,
+    positions: Ints,
+    slots: Ints,
+    query_start_loc: Ints,
+    seq_lens: Ints,
+    idx_mapping: Ints,
+    num_sampled: Ints,
+    num_rejected: Ints,
+    paths: Ints,
+    page_table: Ints,
+    page_size: int,
+    page_stride: int,
+    max_position: int,
+    requests: int,
+    path_width: int,
     table_stride: int,
-) -> None:  # fmt: skip
+) -> None:
     for request in range(requests):
         start, count = (
             query_start_loc[request],
@@ -63,10 +65,20 @@ def _context_inputs(
 
 
 def context_inputs(
-    rows: Tensor, positions: Tensor, slots: Tensor, query_start_loc: Tensor, seq_lens: Tensor,
-    idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor, paths: Tensor,
-    page_table: Tensor, page_size: int, page_stride: int, max_position: int,
-) -> None:  # fmt: skip
+    rows: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    idx_mapping: Tensor,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    paths: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    page_stride: int,
+    max_position: int,
+) -> None:
     _context_inputs(
         rows=rows,
         positions=positions,
@@ -89,10 +101,24 @@ def context_inputs(
 
 @Kernel
 def _store_context(
-    thread: int, threads: int, kv: Floats, key_norms: Floats, cos_sin: Floats, positions: Ints,
-    slots: Ints, table: Ints, eps: float, value_scale: float, neox: int, tokens: Rows, layers: int,
-    heads: int, size: int, rotary: int, slots_stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    kv: Floats,
+    key_norms: Floats,
+    cos_sin: Floats,
+    positions: Ints,
+    slots: Ints,
+    table: Ints,
+    eps: float,
+    value_scale: float,
+    neox: int,
+    tokens: Rows,
+    layers: int,
+    heads: int,
+    size: int,
+    rotary: int,
+    slots_stride: int,
+) -> None:
     values = heap_floats(size)
     for row in share(tokens * layers, thread, threads):
         token, layer = row // layers, row % layers
@@ -115,9 +141,16 @@ def _store_context(
 
 
 def store_context(
-    kv: Tensor, key_norms: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor,
-    caches: PagedCaches | None, eps: float, value_scale: float, neox: bool,
-) -> None:  # fmt: skip
+    kv: Tensor,
+    key_norms: Tensor,
+    cos_sin: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    caches: PagedCaches | None,
+    eps: float,
+    value_scale: float,
+    neox: bool,
+) -> None:
     tokens, layers, _, heads, size = kv.shape
     _store_context(
         kv=kv,
@@ -141,11 +174,28 @@ def store_context(
 
 @Kernel
 def _block_inputs(
-    ids: Ints, positions: Ints, slots: Ints, lengths: Ints, drafting: Ints, seq_lens: Ints,
-    idx_mapping: Ints, num_sampled: Ints, num_rejected: Ints, anchors: Ints, owned_pages: Ints,
-    page_table: Ints, page_size: int, page_stride: int, max_position: int, max_length: int,
-    mask_id: int, padded: int, rows: int, requests: int, table_stride: int,
-) -> None:  # fmt: skip
+    ids: Ints,
+    positions: Ints,
+    slots: Ints,
+    lengths: Ints,
+    drafting: Ints,
+    seq_lens: Ints,
+    idx_mapping: Ints,
+    num_sampled: Ints,
+    num_rejected: Ints,
+    anchors: Ints,
+    owned_pages: Ints,
+    page_table: Ints,
+    page_size: int,
+    page_stride: int,
+    max_position: int,
+    max_length: int,
+    mask_id: int,
+    padded: int,
+    rows: int,
+    requests: int,
+    table_stride: int,
+) -> None:
     for request in range(padded):
         is_real = request < requests
         context = seq_lens[request] - num_rejected[request] if is_real else 0
@@ -153,7 +203,7 @@ def _block_inputs(
             idx_mapping[request] if is_real and num_sampled[request] > 0 else -1
         )
         limit = min(owned_pages[req_idx] * page_size, max_length) if req_idx >= 0 else 0
-        lengths[request] = min(context + rows, max_length) * is_real
+        lengths[request] = min(context + rows, max_length) if is_real else 0
         for i in range(rows):
             row, position = request * rows + i, context + i
             page = (
@@ -162,16 +212,29 @@ def _block_inputs(
                 else 0
             )
             ids[row] = anchors[req_idx] if i == 0 and req_idx >= 0 else mask_id
-            positions[row] = min(position, max_position) * is_real
+            positions[row] = min(position, max_position) if is_real else 0
             slots[row] = page * page_stride + position % page_size if page > 0 else -1
 
 
 def block_inputs(
-    ids: Tensor, positions: Tensor, slots: Tensor, lengths: Tensor, drafting: Tensor,
-    seq_lens: Tensor, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor,
-    anchors: Tensor, owned_pages: Tensor, page_table: Tensor, page_size: int, page_stride: int,
-    max_position: int, max_length: int, mask_id: int,
-) -> None:  # fmt: skip
+    ids: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+    drafting: Tensor,
+    seq_lens: Tensor,
+    idx_mapping: Tensor,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    anchors: Tensor,
+    owned_pages: Tensor,
+    page_table: Tensor,
+    page_size: int,
+    page_stride: int,
+    max_position: int,
+    max_length: int,
+    mask_id: int,
+) -> None:
     _block_inputs(
         ids=ids,
         positions=positions,
@@ -194,140 +257,4 @@ def block_inputs(
         rows=ids.shape[1],
         requests=idx_mapping.shape[0],
         table_stride=page_table.stride(0),
-    )
-
-
-@Kernel
-def _block_conv(
-    thread: int, threads: int, out: Floats, x: Floats, base: Floats, deltas: Floats, block: int,
-    rows: int, channels: int, taps: int, groups: int, deltas_stride: int,
-) -> None:  # fmt: skip
-    total, size = heap_floats(channels), channels // groups
-    for row in share(rows, thread, threads):
-        fill(total, 0, channels, 0.0)
-        for tap in range(min(taps, row % block + 1)):
-            source, weights = x + (row - tap) * channels, base + tap * channels
-            for group in range(groups):
-                delta = deltas[row * deltas_stride + tap * groups + group]
-                first, whole = group * size, (group + 1) * size - size % WIDE
-                for i in range(first, whole, WIDE):
-                    weight = load(weights, i, WIDE) + delta
-                    total[i] = fma(weight, load(source, i, WIDE), load(total, i, WIDE))
-                for i in range(whole, first + size - size % LANES, LANES):
-                    weight = load(weights, i, LANES) + delta
-                    total[i] = fma(weight, load(source, i, LANES), load(total, i, LANES))
-                whole = first + size - size % LANES
-                for i in range(whole, first + size):
-                    total[i] += (weights[i] + delta) * source[i]
-        copy(out + row * channels, total, channels)
-    release(total)
-
-
-def block_conv(out: Tensor, x: Tensor, base: Tensor, deltas: Tensor, block: int) -> None:
-    _block_conv(out, x, base, deltas, block, *x.shape, *deltas.shape[1:], deltas.stride(0))
-
-
-@Kernel
-def _lattice(
-    thread: int, threads: int, scores: Floats, ids: Ints, logits: Floats, gates: Floats,
-    anchors: Ints, predecessors: Floats, successors: Floats, requests: int, depth: int, count: int,
-    rank: int, anchors_stride: int,
-) -> None:  # fmt: skip
-    gated, after = heap_floats(rank), heap_floats(count * rank)
-    whole = rank - rank % LANES
-    for row in share(requests * depth, thread, threads):
-        for b in range(count):
-            copy(after + b * rank, successors + ids[row * count + b] * rank, rank)
-        for a in range(count):
-            token = (
-                ids[(row - 1) * count + a]
-                if row % depth
-                else anchors[row // depth * anchors_stride]
-            )
-            for i in range(0, whole, LANES):
-                gated[i] = load(predecessors, token * rank + i, LANES) * load(
-                    gates, row * rank + i, LANES
-                )
-            for i in range(whole, rank):
-                gated[i] = predecessors[token * rank + i] * gates[row * rank + i]
-            for b in range(count):
-                scores[(row * count + a) * count + b] = logits[row * count + b] + dot(
-                    gated, after + b * rank, rank
-                )
-    release(gated)
-    release(after)
-
-
-def lattice(
-    scores: Tensor, ids: Tensor, logits: Tensor, gates: Tensor, anchors: Tensor,
-    predecessors: Tensor, successors: Tensor,
-) -> None:  # fmt: skip
-    _lattice(
-        scores,
-        ids,
-        logits,
-        gates,
-        anchors,
-        predecessors,
-        successors,
-        *ids.shape,
-        gates.shape[2],
-        anchors.stride(0),
-    )
-
-
-@Kernel
-def _walk_lattice(
-    tokens: Ints, scores: Floats, ids: Ints, drafting: Ints, temperatures: Floats, seeds: Ints,
-    lengths: Ints, draft_logits: Floats, written_ids: Ints, requests: int, depth: int, count: int,
-    tokens_stride: int, req_stride: int, step_stride: int,
-) -> None:  # fmt: skip
-    for request in range(requests):
-        req_idx, choice = drafting[request], 0
-        for step in range(depth):
-            candidates = ids + (request * depth + step) * count
-            row = scores + ((request * depth + step) * count + choice) * count
-            choice = argmax(row, count)
-            if draft_logits and req_idx >= 0:
-                temperature = temperatures[req_idx]
-                if temperature > 0:
-                    bits = (seeds[req_idx] ^ seeds[req_idx] >> 32) & 0x7FFFFFFF
-                    for _ in range(3):
-                        bits = (bits + lengths[req_idx] + step) * 0x2C1B3C6D & 0x7FFFFFFF
-                        bits ^= bits >> 15
-                    left, total = (bits >> 7) / 2**24, logsumexp(row, count, temperature)
-                    choice = 0
-                    for i in range(count - 1):
-                        left -= np.exp(row[i] / temperature - total)
-                        choice += left >= 0
-                logits = draft_logits + (req_idx * req_stride + step * step_stride)
-                written = written_ids + (req_idx * depth + step) * count
-                for i in range(count):
-                    logits[written[i]] = NEG_INF
-                for i in range(count):
-                    logits[candidates[i]], written[i] = row[i], candidates[i]
-            tokens[request * tokens_stride + step] = candidates[choice]
-
-
-def walk_lattice(
-    tokens: Tensor, scores: Tensor, ids: Tensor, drafting: Tensor, temperatures: Tensor,
-    seeds: Tensor, lengths: Tensor, draft_logits: Tensor | None, written_ids: Tensor | None,
-) -> None:  # fmt: skip
-    strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
-    _walk_lattice(
-        tokens=tokens,
-        scores=scores,
-        ids=ids,
-        drafting=drafting,
-        temperatures=temperatures,
-        seeds=seeds,
-        lengths=lengths,
-        draft_logits=draft_logits,
-        written_ids=written_ids,
-        requests=ids.shape[0],
-        depth=ids.shape[1],
-        count=ids.shape[2],
-        tokens_stride=tokens.stride(0),
-        req_stride=strides[0],
-        step_stride=strides[1],
     )

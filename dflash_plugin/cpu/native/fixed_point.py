@@ -170,18 +170,37 @@ def _encode(to: Floats, row: Floats, scales: Floats, depth: int, blocks: int, pa
 
 @Kernel
 def _encode_rows(
-    thread: int, threads: int, out: Floats, x: Floats, scales: Floats, rows: int, depth: int,
-    x_stride: int, blocks: int, pairs: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    x: Floats,
+    scales: Floats,
+    rows: int,
+    depth: int,
+    x_stride: int,
+    blocks: int,
+    pairs: int,
+) -> None:
     for row in share(rows, thread, threads):
         _encode(out + row * blocks * (pairs + 1), x + row * x_stride, scales, depth, blocks, pairs)
 
 
 @Kernel
 def _fixed_matmul(
-    thread: int, threads: int, out: Floats, x: Floats, scales: Floats, weights: Ints, bias: Floats,
-    rows: Rows, width: int, depth: int, x_stride: int, blocks: int, pairs: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    x: Floats,
+    scales: Floats,
+    weights: Ints,
+    bias: Floats,
+    rows: Rows,
+    width: int,
+    depth: int,
+    x_stride: int,
+    blocks: int,
+    pairs: int,
+) -> None:
     length = blocks * (pairs + 1)
     chunk = min(rows, max(_INPUT_WORDS // length // TILE_ROWS, 1) * TILE_ROWS)
     inputs, sums = heap_floats(chunk * length), heap_floats(chunk * GROUP)
@@ -223,14 +242,34 @@ class FixedPointLinear(PackedLinear):
         super().__init__(weight)
 
     def _as_stored(self, weight: torch.Tensor) -> torch.Tensor:
-        weight, layout = as_rows(weight), (self._blocks, self._pairs)
+        weight = as_rows(weight)
         words = torch.empty((len(weight), self._blocks * (self._pairs + 1)), dtype=torch.float32)
-        _encode_rows(words, weight, 1 / self._scales, *weight.shape, weight.stride(0), *layout)
+        _encode_rows(
+            out=words,
+            x=weight,
+            scales=1 / self._scales,
+            rows=weight.shape[0],
+            depth=weight.shape[1],
+            x_stride=weight.stride(0),
+            blocks=self._blocks,
+            pairs=self._pairs,
+        )
         return words.view(torch.int32)
 
     def _multiply(self, out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> None:
-        sizes = (x.shape[0], self.width, self.depth, x.stride(0), self._blocks, self._pairs)
-        _fixed_matmul(out, x, self._scales, self._weights, bias, *sizes)
+        _fixed_matmul(
+            out=out,
+            x=x,
+            scales=self._scales,
+            weights=self._weights,
+            bias=bias,
+            rows=x.shape[0],
+            width=self.width,
+            depth=self.depth,
+            x_stride=x.stride(0),
+            blocks=self._blocks,
+            pairs=self._pairs,
+        )
 
 
 def pack(weight: torch.Tensor) -> PackedLinear:

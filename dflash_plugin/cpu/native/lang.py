@@ -437,8 +437,8 @@ def fold(_: Any, x: Any, y: Any, distance: Any) -> Any:
 
     def body(b: ir.IRBuilder, x: ir.Value, y: ir.Value, _: ir.Value) -> ir.Value:
         lanes = range(x.type.count)
-        stay = [i + len(lanes) * bool(i & gap) for i in lanes]
-        cross = [(i ^ gap) + len(lanes) * bool(i & gap) for i in lanes]
+        stay = [i + len(lanes) if i & gap else i for i in lanes]
+        cross = [lane ^ gap for lane in stay]
         return b.fadd(_pick(b, x, y, stay), _pick(b, x, y, cross))
 
     return emit_as(x(x, y, distance), body)

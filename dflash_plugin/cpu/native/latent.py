@@ -19,14 +19,39 @@ def _blend(mixed: Floats, kept: np.float32, added: Floats, weight: np.float32, s
 
 @Kernel
 def _merge(
-    thread: int, threads: int, out: Floats, lse: Floats, query_latent: Floats,
-    query_rotary: Floats, cache: Floats, page_table: Ints, query_start_loc: Ints, seq_lens: Ints,
-    visible: Ints, query_scale: Floats, key_scale: Floats, scale: float, log_of_base: float,
-    requests: int, width: int, heads: int, rank: int, rotary: int, page_size: int,
-    table_stride: int, out_stride: int, out_head_stride: int, lse_stride: int,
-    lse_head_stride: int, latent_stride: int, latent_head_stride: int, rotary_stride: int,
-    rotary_head_stride: int, page_stride: int, token_stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    lse: Floats,
+    query_latent: Floats,
+    query_rotary: Floats,
+    cache: Floats,
+    page_table: Ints,
+    query_start_loc: Ints,
+    seq_lens: Ints,
+    visible: Ints,
+    query_scale: Floats,
+    key_scale: Floats,
+    scale: float,
+    log_of_base: float,
+    requests: int,
+    width: int,
+    heads: int,
+    rank: int,
+    rotary: int,
+    page_size: int,
+    table_stride: int,
+    out_stride: int,
+    out_head_stride: int,
+    lse_stride: int,
+    lse_head_stride: int,
+    latent_stride: int,
+    latent_head_stride: int,
+    rotary_stride: int,
+    rotary_head_stride: int,
+    page_stride: int,
+    token_stride: int,
+) -> None:
     value_scale = key_scale[0] if key_scale else np.float32(1)
     scale *= value_scale * (query_scale[0] if query_scale else np.float32(1))
     size = rank + rotary
@@ -90,9 +115,35 @@ def merge_latent(
 ) -> None:
     query_scale = scales.query if scales and query_latent.dtype == FP8 else None
     key_scale = scales.key if scales else None
-    tensors = (out, lse, query_latent, query_rotary, cache)
-    indices = (page_table, query_start_loc, seq_lens, visible)
-    factors = (query_scale, key_scale, scale, math.log(lse_base))
-    sizes = (len(seq_lens), visible.shape[1], *out.shape[1:], query_rotary.shape[2], cache.shape[1])
-    strides = [stride for tensor in tensors for stride in tensor.stride()[:2]]
-    _merge(*tensors, *indices, *factors, *sizes, page_table.stride(0), *strides)
+    _merge(
+        out=out,
+        lse=lse,
+        query_latent=query_latent,
+        query_rotary=query_rotary,
+        cache=cache,
+        page_table=page_table,
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        visible=visible,
+        query_scale=query_scale,
+        key_scale=key_scale,
+        scale=scale,
+        log_of_base=math.log(lse_base),
+        requests=len(seq_lens),
+        width=visible.shape[1],
+        heads=out.shape[1],
+        rank=out.shape[2],
+        rotary=query_rotary.shape[2],
+        page_size=cache.shape[1],
+        table_stride=page_table.stride(0),
+        out_stride=out.stride(0),
+        out_head_stride=out.stride(1),
+        lse_stride=lse.stride(0),
+        lse_head_stride=lse.stride(1),
+        latent_stride=query_latent.stride(0),
+        latent_head_stride=query_latent.stride(1),
+        rotary_stride=query_rotary.stride(0),
+        rotary_head_stride=query_rotary.stride(1),
+        page_stride=cache.stride(0),
+        token_stride=cache.stride(1),
+    )

@@ -54,10 +54,21 @@ def rotate_head(x: Floats, cos_sin: Floats, half: int, neox: int) -> None:
 
 @Kernel
 def _rms_norm(
-    thread: int, threads: int, out: Floats, summed: Floats, x: Floats, residual: Floats,
-    weight: Floats, outer: Rows, inner: int, size: int, outer_stride: int, inner_stride: int,
-    weight_stride: int, eps: float,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    summed: Floats,
+    x: Floats,
+    residual: Floats,
+    weight: Floats,
+    outer: Rows,
+    inner: int,
+    size: int,
+    outer_stride: int,
+    inner_stride: int,
+    weight_stride: int,
+    eps: float,
+) -> None:
     values = heap_floats(size)
     whole = size - size % WIDE
     for row in share(outer * inner, thread, threads):
@@ -103,9 +114,18 @@ def rms_norm(
 
 @Kernel
 def _rotate(
-    thread: int, threads: int, x: Floats, positions: Ints, cos_sin: Floats, tokens: Rows,
-    heads: int, token_stride: int, head_stride: int, width: int, neox: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    x: Floats,
+    positions: Ints,
+    cos_sin: Floats,
+    tokens: Rows,
+    heads: int,
+    token_stride: int,
+    head_stride: int,
+    width: int,
+    neox: int,
+) -> None:
     for token in share(tokens, thread, threads):
         angles = cos_sin + positions[token] * width
         for head in range(heads):
@@ -125,15 +145,34 @@ def rotate(
     for x in (query, key):
         if x is not None and x.numel():
             heads = x.view(positions.shape[0], -1, head_size)
-            sizes = (*heads.shape[:2], *heads.stride()[:2], cos_sin.shape[1])
-            _rotate(heads, positions, cos_sin, *sizes, neox, serial_rows=_serial(heads))
+            _rotate(
+                x=heads,
+                positions=positions,
+                cos_sin=cos_sin,
+                tokens=heads.shape[0],
+                heads=heads.shape[1],
+                token_stride=heads.stride(0),
+                head_stride=heads.stride(1),
+                width=cos_sin.shape[1],
+                neox=neox,
+                serial_rows=_serial(heads),
+            )
 
 
 @Kernel
 def _rotate_halves(
-    thread: int, threads: int, out: Floats, x: Floats, cos: Floats, sin: Floats, heads: int,
-    tokens: Rows, size: int, head_stride: int, token_stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    x: Floats,
+    cos: Floats,
+    sin: Floats,
+    heads: int,
+    tokens: Rows,
+    size: int,
+    head_stride: int,
+    token_stride: int,
+) -> None:
     angles, values = heap_floats(size), heap_floats(size)
     for token in share(tokens, thread, threads):
         copy(angles, cos + token * size, size // 2)
@@ -151,7 +190,16 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
     _rotate_halves(
-        out, x, cos, sin, heads, tokens, size, *x.stride()[1:3], serial_rows=_serial(out[0])
+        out=out,
+        x=x,
+        cos=cos,
+        sin=sin,
+        heads=heads,
+        tokens=tokens,
+        size=size,
+        head_stride=x.stride(1),
+        token_stride=x.stride(2),
+        serial_rows=_serial(out[0]),
     )
     return out.transpose(1, 2)
 
@@ -174,6 +222,11 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
     rows = as_rows(x)
     _silu_and_mul(
-        out, rows, rows.shape[0], out.shape[-1], rows.stride(0), serial_rows=_serial(rows)
+        out=out,
+        x=rows,
+        rows=rows.shape[0],
+        size=out.shape[-1],
+        stride=rows.stride(0),
+        serial_rows=_serial(rows),
     )
     return out

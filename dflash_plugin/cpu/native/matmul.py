@@ -235,5 +235,14 @@ class PackedLinear:
         return out
 
     def _multiply(self, out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> None:
-        sizes = (x.shape[0], self.width, self.depth, x.stride(0), self._weights.itemsize)
-        _matmul(out, x, self._weights, bias, *sizes)
+        _matmul(
+            out=out,
+            x=x,
+            weights=self._weights,
+            bias=bias,
+            rows=x.shape[0],
+            width=self.width,
+            depth=self.depth,
+            x_stride=x.stride(0),
+            itemsize=self._weights.itemsize,
+        )

@@ -6,6 +6,7 @@ from dflash_kernels.shortlist_logits import shortlist_logits
 from dflash_plugin.cpu.native import (
     attention,
     calibration,
+    dflash2,
     draft,
     latent,
     paths,
@@ -18,7 +19,17 @@ NATIVE_OPS = [op for op in ALL_OPS if op is not shortlist_logits]  # PackedShort
 
 
 def native_of(op: Op) -> Implementation:
-    modules = (attention, calibration, draft, latent, paths, recurrent_trees, trees, truncation)
+    modules = (
+        attention,
+        calibration,
+        dflash2,
+        draft,
+        latent,
+        paths,
+        recurrent_trees,
+        trees,
+        truncation,
+    )
     return next(getattr(module, op.name) for module in modules if hasattr(module, op.name))
 
 

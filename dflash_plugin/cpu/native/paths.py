@@ -15,9 +15,15 @@ from dflash_plugin.cpu.native.rows import share
 
 @Kernel
 def _trace_paths(
-    paths: Ints, depths: Ints, expanded_idx_mapping: Ints, expanded_local_pos: Ints,
-    tokens: Ints, parents: Ints, rows: int, nodes: int,
-) -> None:  # fmt: skip
+    paths: Ints,
+    depths: Ints,
+    expanded_idx_mapping: Ints,
+    expanded_local_pos: Ints,
+    tokens: Ints,
+    parents: Ints,
+    rows: int,
+    nodes: int,
+) -> None:
     for row in range(rows):
         node = expanded_local_pos[row]
         depths[row] = 0
@@ -38,8 +44,16 @@ def trace_paths(
     tokens: Tensor,
     parents: Tensor,
 ) -> None:
-    rows = (expanded_idx_mapping, expanded_local_pos)
-    _trace_paths(paths, depths, *rows, tokens, parents, *paths.shape)
+    _trace_paths(
+        paths=paths,
+        depths=depths,
+        expanded_idx_mapping=expanded_idx_mapping,
+        expanded_local_pos=expanded_local_pos,
+        tokens=tokens,
+        parents=parents,
+        rows=paths.shape[0],
+        nodes=paths.shape[1],
+    )
 
 
 @helper
@@ -67,17 +81,31 @@ def _list_seen(seen: Ints, counts: Ints, bits: Ints, vocabulary: int) -> int:
 def _count_in(path: Ints, length: int, token: int) -> int:
     count = 0
     for depth in range(length):
-        count += path[depth] == token
+        if path[depth] == token:
+            count += 1
     return count
 
 
 @Kernel
 def _penalise_paths(
-    thread: int, threads: int, logits: Floats, expanded_idx_mapping: Ints, paths: Ints,
-    depths: Ints, repetition: Floats, frequency: Floats, presence: Floats, prompt_bits: Ints,
-    counts: Ints, rows: int, vocabulary: int, nodes: int, logits_stride: int, bits_stride: int,
+    thread: int,
+    threads: int,
+    logits: Floats,
+    expanded_idx_mapping: Ints,
+    paths: Ints,
+    depths: Ints,
+    repetition: Floats,
+    frequency: Floats,
+    presence: Floats,
+    prompt_bits: Ints,
+    counts: Ints,
+    rows: int,
+    vocabulary: int,
+    nodes: int,
+    logits_stride: int,
+    bits_stride: int,
     counts_stride: int,
-) -> None:  # fmt: skip
+) -> None:
     seen = heap_ints(vocabulary + nodes)
     listed_for = -1
     num_committed = 0
@@ -113,17 +141,44 @@ def _penalise_paths(
 
 
 def penalise_paths(logits: Tensor, texts: RowTexts, penalties: Penalties) -> None:
-    rows = (texts.expanded_idx_mapping, texts.paths, texts.depths)
-    strides = [tensor.stride(0) for tensor in (logits, penalties.prompt_bits, penalties.counts)]
-    _penalise_paths(logits, *rows, *penalties, *logits.shape, texts.paths.shape[1], *strides)
+    _penalise_paths(
+        logits=logits,
+        expanded_idx_mapping=texts.expanded_idx_mapping,
+        paths=texts.paths,
+        depths=texts.depths,
+        repetition=penalties.repetition,
+        frequency=penalties.frequency,
+        presence=penalties.presence,
+        prompt_bits=penalties.prompt_bits,
+        counts=penalties.counts,
+        rows=logits.shape[0],
+        vocabulary=logits.shape[1],
+        nodes=texts.paths.shape[1],
+        logits_stride=logits.stride(0),
+        bits_stride=penalties.prompt_bits.stride(0),
+        counts_stride=penalties.counts.stride(0),
+    )
 
 
 @Kernel
 def _forbid_words(
-    logits: Floats, expanded_idx_mapping: Ints, committed: Ints, num_committed: Ints, paths: Ints,
-    depths: Ints, tokens: Ints, offsets: Ints, num_words: Ints, prompt_lens: Ints, rows: int,
-    nodes: int, logits_stride: int, committed_stride: int, tokens_stride: int, offsets_stride: int,
-) -> None:  # fmt: skip
+    logits: Floats,
+    expanded_idx_mapping: Ints,
+    committed: Ints,
+    num_committed: Ints,
+    paths: Ints,
+    depths: Ints,
+    tokens: Ints,
+    offsets: Ints,
+    num_words: Ints,
+    prompt_lens: Ints,
+    rows: int,
+    nodes: int,
+    logits_stride: int,
+    committed_stride: int,
+    tokens_stride: int,
+    offsets_stride: int,
+) -> None:
     for row in range(rows):
         req_idx = expanded_idx_mapping[row]
         forbid_words_in_row(
@@ -139,17 +194,48 @@ def _forbid_words(
 
 
 def forbid_words(logits: Tensor, texts: RowTexts, words: BadWords) -> None:
-    strides = [x.stride(0) for x in (logits, texts.committed, words.tokens, words.offsets)]
-    _forbid_words(logits, *texts, *words, *texts.paths.shape, *strides)
+    _forbid_words(
+        logits=logits,
+        expanded_idx_mapping=texts.expanded_idx_mapping,
+        committed=texts.committed,
+        num_committed=texts.num_committed,
+        paths=texts.paths,
+        depths=texts.depths,
+        tokens=words.tokens,
+        offsets=words.offsets,
+        num_words=words.num_words,
+        prompt_lens=words.prompt_lens,
+        rows=texts.paths.shape[0],
+        nodes=texts.paths.shape[1],
+        logits_stride=logits.stride(0),
+        committed_stride=texts.committed.stride(0),
+        tokens_stride=words.tokens.stride(0),
+        offsets_stride=words.offsets.stride(0),
+    )
 
 
 @Kernel
 def _end_thinking(
-    logits: Floats, expanded_idx_mapping: Ints, committed: Ints, num_committed: Ints, paths: Ints,
-    depths: Ints, budgets: Ints, opened_at: Ints, closed_at: Ints, opening: Ints, closing: Ints,
-    ending: Ints, opening_size: int, closing_size: int, ending_size: int, rows: int, nodes: int,
-    logits_stride: int, committed_stride: int,
-) -> None:  # fmt: skip
+    logits: Floats,
+    expanded_idx_mapping: Ints,
+    committed: Ints,
+    num_committed: Ints,
+    paths: Ints,
+    depths: Ints,
+    budgets: Ints,
+    opened_at: Ints,
+    closed_at: Ints,
+    opening: Ints,
+    closing: Ints,
+    ending: Ints,
+    opening_size: int,
+    closing_size: int,
+    ending_size: int,
+    rows: int,
+    nodes: int,
+    logits_stride: int,
+    committed_stride: int,
+) -> None:
     for row in range(rows):
         req_idx = expanded_idx_mapping[row]
         end_thinking_in_row(
@@ -166,6 +252,24 @@ def _end_thinking(
 
 
 def end_thinking(logits: Tensor, texts: RowTexts, thinking: Thinking) -> None:
-    sizes = [len(phrase) for phrase in (thinking.opening, thinking.closing, thinking.ending)]
-    strides = (logits.stride(0), texts.committed.stride(0))
-    _end_thinking(logits, *texts, *thinking, *sizes, *texts.paths.shape, *strides)
+    _end_thinking(
+        logits=logits,
+        expanded_idx_mapping=texts.expanded_idx_mapping,
+        committed=texts.committed,
+        num_committed=texts.num_committed,
+        paths=texts.paths,
+        depths=texts.depths,
+        budgets=thinking.budgets,
+        opened_at=thinking.opened_at,
+        closed_at=thinking.closed_at,
+        opening=thinking.opening,
+        closing=thinking.closing,
+        ending=thinking.ending,
+        opening_size=len(thinking.opening),
+        closing_size=len(thinking.closing),
+        ending_size=len(thinking.ending),
+        rows=texts.paths.shape[0],
+        nodes=texts.paths.shape[1],
+        logits_stride=logits.stride(0),
+        committed_stride=texts.committed.stride(0),
+    )

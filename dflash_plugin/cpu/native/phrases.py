@@ -22,9 +22,14 @@ def _is_at(
 
 @helper
 def _find_last(
-    phrase: Ints, size: int, first: int, length: int, committed: Ints, num_committed: int,
+    phrase: Ints,
+    size: int,
+    first: int,
+    length: int,
+    committed: Ints,
+    num_committed: int,
     drafts: Ints,
-) -> int:  # fmt: skip
+) -> int:
     """Where it last starts, from `first` on, in a text of `length` tokens; or -1."""
     for start in range(length - size, max(first, 0) - 1, -1):
         if _is_at(phrase, size, start, committed, num_committed, drafts):
@@ -34,9 +39,15 @@ def _find_last(
 
 @helper
 def forbid_words_in_row(
-    values: Floats, answer: Ints, known: int, drafts: Ints, depth: int, words: Ints, offsets: Ints,
+    values: Floats,
+    answer: Ints,
+    known: int,
+    drafts: Ints,
+    depth: int,
+    words: Ints,
+    offsets: Ints,
     num_words: int,
-) -> None:  # fmt: skip
+) -> None:
     for i in range(num_words):
         word = words + offsets[i]
         last = offsets[i + 1] - offsets[i] - 1
@@ -47,9 +58,16 @@ def forbid_words_in_row(
 
 @helper
 def end_thinking_in_row(
-    values: Floats, committed: Ints, known: int, drafts: Ints, depth: int, budget: int,
-    last_markers: tuple[int, int], phrases: tuple[Ints, Ints, Ints], sizes: tuple[int, int, int],
-) -> None:  # fmt: skip
+    values: Floats,
+    committed: Ints,
+    known: int,
+    drafts: Ints,
+    depth: int,
+    budget: int,
+    last_markers: tuple[int, int],
+    phrases: tuple[Ints, Ints, Ints],
+    sizes: tuple[int, int, int],
+) -> None:
     """`phrases` open, close and forcibly end reasoning. `last_markers` are the committed text's."""
     if budget < 0:
         return
@@ -71,12 +89,22 @@ def end_thinking_in_row(
 
 @Kernel
 def forbid_bad_words(
-    programs_0: int, logits: Floats, logits_stride: int, expanded_idx_mapping: Ints,
-    bad_word_token_ids: Ints, bad_word_token_ids_stride: int, bad_word_offsets: Ints,
-    bad_word_offsets_stride: int, num_bad_words: Ints, all_token_ids: Ints,
-    all_token_ids_stride: int, prompt_len: Ints, total_len: Ints, input_ids: Ints,
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    expanded_idx_mapping: Ints,
+    bad_word_token_ids: Ints,
+    bad_word_token_ids_stride: int,
+    bad_word_offsets: Ints,
+    bad_word_offsets_stride: int,
+    num_bad_words: Ints,
+    all_token_ids: Ints,
+    all_token_ids_stride: int,
+    prompt_len: Ints,
+    total_len: Ints,
+    input_ids: Ints,
     expanded_local_pos: Ints,
-) -> None:  # fmt: skip
+) -> None:
     for row in range(programs_0):
         req_idx = expanded_idx_mapping[row]
         forbid_words_in_row(
@@ -93,11 +121,21 @@ def forbid_bad_words(
 
 @Kernel
 def note_thinking_markers(
-    programs_0: int, req_ids: Ints, thinking_token_budget: Ints, all_token_ids: Ints,
-    all_token_ids_stride: int, total_len: Ints, cached_last_start: Ints, cached_last_end: Ints,
-    cached_scan_pos: Ints, reasoning_start_token_ids: Ints, natural_reasoning_end_token_ids: Ints,
-    start_len: int, natural_end_len: int, max_len: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    req_ids: Ints,
+    thinking_token_budget: Ints,
+    all_token_ids: Ints,
+    all_token_ids_stride: int,
+    total_len: Ints,
+    cached_last_start: Ints,
+    cached_last_end: Ints,
+    cached_scan_pos: Ints,
+    reasoning_start_token_ids: Ints,
+    natural_reasoning_end_token_ids: Ints,
+    start_len: int,
+    natural_end_len: int,
+    max_len: int,
+) -> None:
     for request in range(programs_0):
         req_idx = req_ids[request]
         if thinking_token_budget[req_idx] < 0:
@@ -120,12 +158,25 @@ def note_thinking_markers(
 
 @Kernel
 def end_chains_thinking(
-    programs_0: int, logits: Floats, logits_stride: int, expanded_idx_mapping: Ints,
-    thinking_token_budget: Ints, all_token_ids: Ints, all_token_ids_stride: int, total_len: Ints,
-    input_ids: Ints, expanded_local_pos: Ints, cached_last_start: Ints, cached_last_end: Ints,
-    reasoning_start_token_ids: Ints, natural_reasoning_end_token_ids: Ints,
-    reasoning_end_token_ids: Ints, start_len: int, natural_end_len: int, end_len: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    expanded_idx_mapping: Ints,
+    thinking_token_budget: Ints,
+    all_token_ids: Ints,
+    all_token_ids_stride: int,
+    total_len: Ints,
+    input_ids: Ints,
+    expanded_local_pos: Ints,
+    cached_last_start: Ints,
+    cached_last_end: Ints,
+    reasoning_start_token_ids: Ints,
+    natural_reasoning_end_token_ids: Ints,
+    reasoning_end_token_ids: Ints,
+    start_len: int,
+    natural_end_len: int,
+    end_len: int,
+) -> None:
     for row in range(programs_0):
         req_idx = expanded_idx_mapping[row]
         end_thinking_in_row(

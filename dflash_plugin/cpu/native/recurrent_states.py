@@ -18,9 +18,16 @@ def note_accepted(
 
 @Kernel
 def choose_pages(
-    idx_mapping: Ints, state_idx: Ints, num_computed_tokens: Ints, query_start_loc: Ints,
-    num_accepted_tokens: Ints, src_col: Ints, src_off: Ints, num_reqs: int, mamba_block_size: int,
-) -> None:  # fmt: skip
+    idx_mapping: Ints,
+    state_idx: Ints,
+    num_computed_tokens: Ints,
+    query_start_loc: Ints,
+    num_accepted_tokens: Ints,
+    src_col: Ints,
+    src_off: Ints,
+    num_reqs: int,
+    mamba_block_size: int,
+) -> None:
     for request in range(num_reqs):
         state = idx_mapping[request]
         if state >= 0:
@@ -53,11 +60,21 @@ def _move(
 
 @Kernel
 def carry_states(
-    programs_1: int, mamba_state_idx: Ints, src_col: Ints, token_bias: Ints, block_table_ptrs: Ints,
-    block_table_stride_req: int, state_base_addrs: Ints, state_block_strides: Ints,
-    state_elem_sizes: Ints, state_inner_sizes: Ints, state_conv_widths: Ints,
-    state_group_indices: Ints, idx_mapping: Ints, num_reqs: int,
-) -> None:  # fmt: skip
+    programs_1: int,
+    mamba_state_idx: Ints,
+    src_col: Ints,
+    token_bias: Ints,
+    block_table_ptrs: Ints,
+    block_table_stride_req: int,
+    state_base_addrs: Ints,
+    state_block_strides: Ints,
+    state_elem_sizes: Ints,
+    state_inner_sizes: Ints,
+    state_conv_widths: Ints,
+    state_group_indices: Ints,
+    idx_mapping: Ints,
+    num_reqs: int,
+) -> None:
     for request in range(num_reqs):
         state = idx_mapping[request]
         for i in range(
@@ -81,12 +98,23 @@ def carry_states(
 
 @Kernel
 def keep_boundary_states(
-    programs_1: int, num_accepted_tokens: Ints, mamba_state_idx: Ints, num_computed_tokens: Ints,
-    block_table_ptrs: Ints, block_table_stride_req: int, state_base_addrs: Ints,
-    state_block_strides: Ints, state_elem_sizes: Ints, state_inner_sizes: Ints,
-    state_conv_widths: Ints, state_group_indices: Ints, num_accepted_tokens_out: Ints,
-    idx_mapping: Ints, num_reqs: int, block_size: int,
-) -> None:  # fmt: skip
+    programs_1: int,
+    num_accepted_tokens: Ints,
+    mamba_state_idx: Ints,
+    num_computed_tokens: Ints,
+    block_table_ptrs: Ints,
+    block_table_stride_req: int,
+    state_base_addrs: Ints,
+    state_block_strides: Ints,
+    state_elem_sizes: Ints,
+    state_inner_sizes: Ints,
+    state_conv_widths: Ints,
+    state_group_indices: Ints,
+    num_accepted_tokens_out: Ints,
+    idx_mapping: Ints,
+    num_reqs: int,
+    block_size: int,
+) -> None:
     for request in range(num_reqs):
         state = idx_mapping[request]
         if state < 0:
@@ -111,9 +139,13 @@ def keep_boundary_states(
 
 @Kernel
 def zero_pages(
-    programs_0: int, programs_1: int, seg_addrs: Ints, seg_block_strides: Ints,
-    seg_page_sizes: Ints, block_ids: Ints,
-) -> None:  # fmt: skip
+    programs_0: int,
+    programs_1: int,
+    seg_addrs: Ints,
+    seg_block_strides: Ints,
+    seg_page_sizes: Ints,
+    block_ids: Ints,
+) -> None:
     """A new page of keys may have held a state. Sizes count words of four bytes."""
     for segment in range(programs_1):
         for i in range(programs_0):

@@ -30,13 +30,31 @@ def _copy_to_length(to: Floats, source: Floats, size: int, length: float) -> Non
 
 @Kernel
 def _conv(
-    thread: int, threads: int,
-    queries: Floats, inputs: Floats, keys: Floats, values: Floats, capacity: int, key_width: int,
-    x: Floats, x_stride: int, weight: Floats, channels: int, taps: int,
-    windows: Floats, slot_stride: int, past_stride: int, channel_stride: int,
-    start_loc: Ints, batch_rows: Ints, slots: Ints, slots_stride: int, trees: int,
-    visible: Ints, width: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    queries: Floats,
+    inputs: Floats,
+    keys: Floats,
+    values: Floats,
+    capacity: int,
+    key_width: int,
+    x: Floats,
+    x_stride: int,
+    weight: Floats,
+    channels: int,
+    taps: int,
+    windows: Floats,
+    slot_stride: int,
+    past_stride: int,
+    channel_stride: int,
+    start_loc: Ints,
+    batch_rows: Ints,
+    slots: Ints,
+    slots_stride: int,
+    trees: int,
+    visible: Ints,
+    width: int,
+) -> None:
     mixed = heap_floats(channels)
     value_width = channels - 2 * key_width
     for tree in range(trees):
@@ -67,39 +85,66 @@ def _conv(
     release(mixed)
 
 
-def _of_trees(trees: TreeRows) -> tuple[Tensor | int, ...]:
-    slots = (trees.slots, trees.slots.stride(0), len(trees.slots))
-    return (trees.start_loc, trees.batch_rows, *slots, trees.visible, trees.visible.shape[1])
-
-
 def tree_conv(
     queries: Tensor, records: Records, x: Tensor, weight: Tensor, windows: Tensor, trees: TreeRows
 ) -> None:
-    outputs = (queries, records.inputs, records.keys, records.values)
     _conv(
-        *outputs,
-        len(queries),
-        queries.stride(0),
-        x,
-        x.stride(0),
-        weight,
-        *weight.shape,
-        windows,
-        *windows.stride(),
-        *_of_trees(trees),
+        queries=queries,
+        inputs=records.inputs,
+        keys=records.keys,
+        values=records.values,
+        capacity=len(queries),
+        key_width=queries.stride(0),
+        x=x,
+        x_stride=x.stride(0),
+        weight=weight,
+        channels=weight.shape[0],
+        taps=weight.shape[1],
+        windows=windows,
+        slot_stride=windows.stride(0),
+        past_stride=windows.stride(1),
+        channel_stride=windows.stride(2),
+        start_loc=trees.start_loc,
+        batch_rows=trees.batch_rows,
+        slots=trees.slots,
+        slots_stride=trees.slots.stride(0),
+        trees=len(trees.slots),
+        visible=trees.visible,
+        width=trees.visible.shape[1],
     )
 
 
 @Kernel
 def _delta(
-    thread: int, threads: int,
-    out: Floats, queries: Floats, keys: Floats, values: Floats, gates: Floats,
-    capacity: int, key_heads: int, key_size: int, heads: int, value_size: int,
-    a: Floats, a_stride: int, b: Floats, b_stride: int, a_log: Floats, dt_bias: Floats,
-    beta_scale: float, states: Floats, slot_stride: int,
-    start_loc: Ints, batch_rows: Ints, slots: Ints, slots_stride: int, trees: int,
-    visible: Ints, width: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Floats,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    gates: Floats,
+    capacity: int,
+    key_heads: int,
+    key_size: int,
+    heads: int,
+    value_size: int,
+    a: Floats,
+    a_stride: int,
+    b: Floats,
+    b_stride: int,
+    a_log: Floats,
+    dt_bias: Floats,
+    beta_scale: float,
+    states: Floats,
+    slot_stride: int,
+    start_loc: Ints,
+    batch_rows: Ints,
+    slots: Ints,
+    slots_stride: int,
+    trees: int,
+    visible: Ints,
+    width: int,
+) -> None:
     """A row's state is the stored one, decayed, plus an update from each row of its path."""
     state, query = heap_floats(value_size * key_size), heap_floats(key_size)
     unit_keys, updates = heap_floats(width * key_size), heap_floats(width * value_size)
@@ -158,29 +203,48 @@ def _delta(
 def tree_delta(
     out: Tensor, records: Records, queries: Tensor, gating: Gating, states: Tensor, trees: TreeRows
 ) -> None:
-    tensors = (out, queries, records.keys, records.values, records.gates)
     _delta(
-        *tensors,
-        *queries.shape,
-        *out.shape[1:],
-        gating.a,
-        gating.a.stride(0),
-        gating.b,
-        gating.b.stride(0),
-        gating.a_log,
-        gating.dt_bias,
-        gating.beta_scale,
-        states,
-        states.stride(0),
-        *_of_trees(trees),
+        out=out,
+        queries=queries,
+        keys=records.keys,
+        values=records.values,
+        gates=records.gates,
+        capacity=queries.shape[0],
+        key_heads=queries.shape[1],
+        key_size=queries.shape[2],
+        heads=out.shape[1],
+        value_size=out.shape[2],
+        a=gating.a,
+        a_stride=gating.a.stride(0),
+        b=gating.b,
+        b_stride=gating.b.stride(0),
+        a_log=gating.a_log,
+        dt_bias=gating.dt_bias,
+        beta_scale=gating.beta_scale,
+        states=states,
+        slot_stride=states.stride(0),
+        start_loc=trees.start_loc,
+        batch_rows=trees.batch_rows,
+        slots=trees.slots,
+        slots_stride=trees.slots.stride(0),
+        trees=len(trees.slots),
+        visible=trees.visible,
+        width=trees.visible.shape[1],
     )
 
 
 @helper
 def _advance_window(
-    to: Floats, old: Floats, inputs: Floats, path: Ints, count: int,
-    past: int, channels: int, past_stride: int, channel_stride: int,
-) -> None:  # fmt: skip
+    to: Floats,
+    old: Floats,
+    inputs: Floats,
+    path: Ints,
+    count: int,
+    past: int,
+    channels: int,
+    past_stride: int,
+    channel_stride: int,
+) -> None:
     """Oldest first, so `to` may be `old`."""
     for place in range(past):
         depth = count - past + place
@@ -194,15 +258,39 @@ def _advance_window(
 
 @Kernel
 def _commit(
-    thread: int, threads: int,
-    table: Ints, windows: Floats, past: int, channels: int,
-    window_stride: int, past_stride: int, channel_stride: int,
-    states: Floats, state_stride: int, heads: int, value_size: int,
-    inputs: Floats, keys: Floats, values: Floats, gates: Floats,
-    layers: int, capacity: int, key_heads: int, key_size: int,
-    start_loc: Ints, requests: Ints, query_start_loc: Ints, idx_mapping: Ints, num_emitted: Ints,
-    paths: Ints, trees: int, path_stride: int, slots: Ints, slots_stride: int, page_size: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    table: Ints,
+    windows: Floats,
+    past: int,
+    channels: int,
+    window_stride: int,
+    past_stride: int,
+    channel_stride: int,
+    states: Floats,
+    state_stride: int,
+    heads: int,
+    value_size: int,
+    inputs: Floats,
+    keys: Floats,
+    values: Floats,
+    gates: Floats,
+    layers: int,
+    capacity: int,
+    key_heads: int,
+    key_size: int,
+    start_loc: Ints,
+    requests: Ints,
+    query_start_loc: Ints,
+    idx_mapping: Ints,
+    num_emitted: Ints,
+    paths: Ints,
+    trees: int,
+    path_stride: int,
+    slots: Ints,
+    slots_stride: int,
+    page_size: int,
+) -> None:
     size = value_size * key_size
     state, key = heap_floats(size), heap_floats(key_size)
     for job in share(trees * layers * heads, thread, threads):
@@ -251,19 +339,34 @@ def commit_states(
 ) -> None:
     windows, states = caches.windows[0], caches.states[0]
     _commit(
-        caches.table,
-        windows,
-        *windows.shape[1:],
-        *windows.stride(),
-        states,
-        states.stride(0),
-        *states.shape[1:3],
-        *records,
-        *records.keys.shape,
-        *accepted,
-        len(accepted.requests),
-        accepted.paths.stride(0),
-        slots,
-        slots.stride(0),
-        page_size,
+        table=caches.table,
+        windows=windows,
+        past=windows.shape[1],
+        channels=windows.shape[2],
+        window_stride=windows.stride(0),
+        past_stride=windows.stride(1),
+        channel_stride=windows.stride(2),
+        states=states,
+        state_stride=states.stride(0),
+        heads=states.shape[1],
+        value_size=states.shape[2],
+        inputs=records.inputs,
+        keys=records.keys,
+        values=records.values,
+        gates=records.gates,
+        layers=records.keys.shape[0],
+        capacity=records.keys.shape[1],
+        key_heads=records.keys.shape[2],
+        key_size=records.keys.shape[3],
+        start_loc=accepted.start_loc,
+        requests=accepted.requests,
+        query_start_loc=accepted.query_start_loc,
+        idx_mapping=accepted.idx_mapping,
+        num_emitted=accepted.num_emitted,
+        paths=accepted.paths,
+        trees=len(accepted.requests),
+        path_stride=accepted.paths.stride(0),
+        slots=slots,
+        slots_stride=slots.stride(0),
+        page_size=page_size,
     )

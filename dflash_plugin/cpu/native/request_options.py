@@ -9,9 +9,17 @@ from dflash_plugin.cpu.native.rows import NEG_INF, fill, largest, logsumexp, sha
 
 @Kernel
 def log_probs(
-    thread: int, threads: int, programs_0: int, output: Floats, logits: Floats, logits_stride: int,
-    topk_ids: Ints, topk_ids_stride: int, topk: int, vocab_size: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    programs_0: int,
+    output: Floats,
+    logits: Floats,
+    logits_stride: int,
+    topk_ids: Ints,
+    topk_ids_stride: int,
+    topk: int,
+    vocab_size: int,
+) -> None:
     for row in share(programs_0, thread, threads):
         values = logits + row * logits_stride
         total = logsumexp(values, vocab_size, np.float32(1))
@@ -21,22 +29,33 @@ def log_probs(
 
 @Kernel
 def ranks(
-    thread: int, threads: int, programs_0: int, output: Ints, logits: Floats, logits_stride: int,
-    token_ids: Ints, vocab_size: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    programs_0: int,
+    output: Ints,
+    logits: Floats,
+    logits_stride: int,
+    token_ids: Ints,
+    vocab_size: int,
+) -> None:
     for row in share(programs_0, thread, threads):
         values, rank = logits + row * logits_stride, 0
         own = values[token_ids[row]]
         for i in range(vocab_size):
-            rank += values[i] >= own
+            if values[i] >= own:
+                rank += 1
         output[row] = rank
 
 
 @Kernel
 def flatten_emitted(
-    programs_0: int, flat_sampled: Ints, sampled: Ints, sampled_stride: int, num_sampled: Ints,
+    programs_0: int,
+    flat_sampled: Ints,
+    sampled: Ints,
+    sampled_stride: int,
+    num_sampled: Ints,
     cu_num_logits: Ints,
-) -> None:  # fmt: skip
+) -> None:
     for request in range(programs_0):
         for i in range(num_sampled[request]):
             flat_sampled[cu_num_logits[request] + i] = sampled[request * sampled_stride + i]
@@ -44,12 +63,23 @@ def flatten_emitted(
 
 @Kernel
 def penalise(
-    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int,
-    expanded_idx_mapping: Ints, token_ids: Ints, expanded_local_pos: Ints,
-    repetition_penalty: Floats, frequency_penalty: Floats, presence_penalty: Floats,
-    prompt_bin_mask: Ints, prompt_bin_mask_stride: int, output_bin_counts: Ints,
-    output_bin_counts_stride: int, vocab_size: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    expanded_idx_mapping: Ints,
+    token_ids: Ints,
+    expanded_local_pos: Ints,
+    repetition_penalty: Floats,
+    frequency_penalty: Floats,
+    presence_penalty: Floats,
+    prompt_bin_mask: Ints,
+    prompt_bin_mask_stride: int,
+    output_bin_counts: Ints,
+    output_bin_counts_stride: int,
+    vocab_size: int,
+) -> None:
     counts = heap_ints(vocab_size)
     for row in share(programs_0, thread, threads):
         state, values = expanded_idx_mapping[row], logits + row * logits_stride
@@ -78,10 +108,18 @@ def penalise(
 
 @Kernel
 def apply_grammar(
-    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int,
-    logits_indices: Ints, cu_num_logits: Ints, bitmask: Ints, bitmask_stride: int, vocab_size: int,
+    thread: int,
+    threads: int,
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    logits_indices: Ints,
+    cu_num_logits: Ints,
+    bitmask: Ints,
+    bitmask_stride: int,
+    vocab_size: int,
     mask_stride: int,
-) -> None:  # fmt: skip
+) -> None:
     for mask in range(thread, programs_0, threads):
         request = logits_indices[mask] // mask_stride
         row = cu_num_logits[request] + logits_indices[mask] % mask_stride
@@ -95,11 +133,20 @@ def apply_grammar(
 
 @Kernel
 def choose_logprob_ids(
-    programs_0: int, out_token_ids: Ints, out_token_ids_stride: int, out_valid_mask: Ints,
-    out_valid_mask_stride: int, sampled_token_ids: Ints, topk_indices: Ints,
-    topk_indices_stride: int, expanded_idx_mapping: Ints, num_per_req_token_ids: Ints,
-    per_req_token_ids: Ints, per_req_token_ids_stride: int, num_topk: int,
-) -> None:  # fmt: skip
+    programs_0: int,
+    out_token_ids: Ints,
+    out_token_ids_stride: int,
+    out_valid_mask: Ints,
+    out_valid_mask_stride: int,
+    sampled_token_ids: Ints,
+    topk_indices: Ints,
+    topk_indices_stride: int,
+    expanded_idx_mapping: Ints,
+    num_per_req_token_ids: Ints,
+    per_req_token_ids: Ints,
+    per_req_token_ids_stride: int,
+    num_topk: int,
+) -> None:
     for row in range(programs_0):
         req_idx = expanded_idx_mapping[row]
         count = num_per_req_token_ids[req_idx]
@@ -132,13 +179,28 @@ def _forbid(values: Floats, tokens: Ints, count: int, saved: Floats) -> None:
 
 @Kernel
 def bias_logits(
-    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int, vocab_size: int,
-    expanded_idx_mapping: Ints, num_allowed_token_ids: Ints, allowed_token_ids: Ints,
-    allowed_token_ids_stride: int, num_logit_bias: Ints, bias_token_ids: Ints,
-    bias_token_ids_stride: int, bias: Floats, bias_stride: int, pos: Ints, min_lens: Ints,
-    num_stop_token_ids: Ints, restore_when_all_masked: Ints, stop_token_ids: Ints,
+    thread: int,
+    threads: int,
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    vocab_size: int,
+    expanded_idx_mapping: Ints,
+    num_allowed_token_ids: Ints,
+    allowed_token_ids: Ints,
+    allowed_token_ids_stride: int,
+    num_logit_bias: Ints,
+    bias_token_ids: Ints,
+    bias_token_ids_stride: int,
+    bias: Floats,
+    bias_stride: int,
+    pos: Ints,
+    min_lens: Ints,
+    num_stop_token_ids: Ints,
+    restore_when_all_masked: Ints,
+    stop_token_ids: Ints,
     stop_token_ids_stride: int,
-) -> None:  # fmt: skip
+) -> None:
     """`allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
     saved = heap_floats(max(allowed_token_ids_stride, stop_token_ids_stride))
     for row in share(programs_0, thread, threads):

@@ -57,9 +57,20 @@ def _draw(
 
 @Kernel
 def _sample(
-    thread: int, threads: int, out: Ints, logits: Floats, states: Ints, temperatures: Floats,
-    seeds: Ints, positions: Ints, rows: int, count: int, stride: int, divides: int, salt: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    out: Ints,
+    logits: Floats,
+    states: Ints,
+    temperatures: Floats,
+    seeds: Ints,
+    positions: Ints,
+    rows: int,
+    count: int,
+    stride: int,
+    divides: int,
+    salt: int,
+) -> None:
     for row in share(rows, thread, threads):
         state = states[row] if states else -1
         if state < 0 or temperatures[state] == 0:
@@ -99,15 +110,33 @@ def gumbel_sample(
 
 def greedy_argmax(logits: torch.Tensor) -> torch.Tensor:
     out, rows = torch.empty(logits.shape[:-1], dtype=torch.int64), as_rows(logits)
-    _sample(out, rows, None, None, None, None, *rows.shape, rows.stride(0), False, 0)
+    _sample(
+        out=out,
+        logits=rows,
+        states=None,
+        temperatures=None,
+        seeds=None,
+        positions=None,
+        rows=rows.shape[0],
+        count=rows.shape[1],
+        stride=rows.stride(0),
+        divides=False,
+        salt=0,
+    )
     return out
 
 
 @Kernel
 def divide_by_temperature(
-    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int,
-    expanded_idx_mapping: Ints, temperature: Floats, vocab_size: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    expanded_idx_mapping: Ints,
+    temperature: Floats,
+    vocab_size: int,
+) -> None:
     whole = vocab_size - vocab_size % LANES
     for row in share(programs_0, thread, threads):
         values, divisor = logits + row * logits_stride, temperature[expanded_idx_mapping[row]]
@@ -120,10 +149,22 @@ def divide_by_temperature(
 
 @Kernel
 def _verify_chains(
-    thread: int, threads: int, emitted: Ints, num_emitted: Ints, logits: Floats, drafts: Ints,
-    starts: Ints, positions: Ints, states: Ints, temperatures: Floats, seeds: Ints, requests: int,
-    width: int, count: int, stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    emitted: Ints,
+    num_emitted: Ints,
+    logits: Floats,
+    drafts: Ints,
+    starts: Ints,
+    positions: Ints,
+    states: Ints,
+    temperatures: Floats,
+    seeds: Ints,
+    requests: int,
+    width: int,
+    count: int,
+    stride: int,
+) -> None:
     one = np.float32(1)
     for request in share(requests, thread, threads):
         seed, is_greedy = seeds[states[request]], temperatures[states[request]] == 0

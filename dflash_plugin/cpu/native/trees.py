@@ -42,9 +42,18 @@ def _rank_ways(text: Ints, length: int, sizes: Ints, ends: Ints, ways: int) -> N
 
 @Kernel
 def _lookup(
-    thread: int, threads: int, copies: Ints, matches: Ints, drafting: Ints, history: Ints,
-    lengths: Ints, ways: int, requests: int, count: int, stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    copies: Ints,
+    matches: Ints,
+    drafting: Ints,
+    history: Ints,
+    lengths: Ints,
+    ways: int,
+    requests: int,
+    count: int,
+    stride: int,
+) -> None:
     sizes, ends = heap_ints(ways), heap_ints(ways)
     for request in share(requests, thread, threads):
         req_idx = drafting[request]
@@ -63,16 +72,44 @@ def _lookup(
 def lookup(
     copies: Tensor, matches: Tensor, drafting: Tensor, history: Tensor, lengths: Tensor
 ) -> None:
-    _lookup(copies, matches, drafting, history, lengths, *copies.shape, history.stride(0))
+    _lookup(
+        copies=copies,
+        matches=matches,
+        drafting=drafting,
+        history=history,
+        lengths=lengths,
+        ways=copies.shape[0],
+        requests=copies.shape[1],
+        count=copies.shape[2],
+        stride=history.stride(0),
+    )
 
 
 @Kernel
 def _build_tree(
-    thread: int, threads: int, tokens: Ints, parents: Ints, probs: Floats, copied: Ints,
-    drafting: Ints, branching: Ints, ids: Ints, edges: Floats, copies: Ints, copy_probs: Floats,
-    p_min: float, n_min: int, ids_are_copies: int, requests: int, nodes: int, max_depth: int,
-    count: int, request_stride: int, depth_stride: int, column_stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    tokens: Ints,
+    parents: Ints,
+    probs: Floats,
+    copied: Ints,
+    drafting: Ints,
+    branching: Ints,
+    ids: Ints,
+    edges: Floats,
+    copies: Ints,
+    copy_probs: Floats,
+    p_min: float,
+    n_min: int,
+    ids_are_copies: int,
+    requests: int,
+    nodes: int,
+    max_depth: int,
+    count: int,
+    request_stride: int,
+    depth_stride: int,
+    column_stride: int,
+) -> None:
     one, zero, columns = np.float32(1), np.float32(0), count + 1
     children, offers = heap_floats(nodes * columns), heap_floats(nodes)  # Path probabilities.
     depths, copied_columns = heap_ints(nodes), heap_ints(nodes)
@@ -137,10 +174,20 @@ def _build_tree(
 
 
 def build_tree(
-    tokens: Tensor, parents: Tensor, probs: Tensor, copied: Tensor, drafting: Tensor,
-    branching: Tensor, ids: Tensor, edges: Tensor, copies: Tensor, copy_probs: Tensor, p_min: float,
-    n_min: int, ids_are_copies: bool,
-) -> None:  # fmt: skip
+    tokens: Tensor,
+    parents: Tensor,
+    probs: Tensor,
+    copied: Tensor,
+    drafting: Tensor,
+    branching: Tensor,
+    ids: Tensor,
+    edges: Tensor,
+    copies: Tensor,
+    copy_probs: Tensor,
+    p_min: float,
+    n_min: int,
+    ids_are_copies: bool,
+) -> None:
     _build_tree(
         tokens=tokens,
         parents=parents,
@@ -167,9 +214,18 @@ def build_tree(
 
 @Kernel
 def _lay_out_tree(
-    visible: Ints, positions: Ints, stock_seq_lens: Ints, query_start_loc: Ints, seq_lens: Ints,
-    idx_mapping: Ints, prompt_lens: Ints, parents: Ints, requests: int, padded: int, width: int,
-) -> None:  # fmt: skip
+    visible: Ints,
+    positions: Ints,
+    stock_seq_lens: Ints,
+    query_start_loc: Ints,
+    seq_lens: Ints,
+    idx_mapping: Ints,
+    prompt_lens: Ints,
+    parents: Ints,
+    requests: int,
+    padded: int,
+    width: int,
+) -> None:
     for request in range(padded):
         count = query_start_loc[request + 1] - query_start_loc[request]
         stock_seq_lens[request] = count if 1 < count <= width else seq_lens[request]
@@ -201,26 +257,37 @@ def lay_out_tree(
     parents: Tensor,
 ) -> None:
     _lay_out_tree(
-        visible,
-        positions,
-        stock_seq_lens,
-        query_start_loc,
-        seq_lens,
-        idx_mapping,
-        prompt_lens,
-        parents,
-        idx_mapping.shape[0],
-        seq_lens.shape[0],
-        visible.shape[1],
+        visible=visible,
+        positions=positions,
+        stock_seq_lens=stock_seq_lens,
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        idx_mapping=idx_mapping,
+        prompt_lens=prompt_lens,
+        parents=parents,
+        requests=idx_mapping.shape[0],
+        padded=seq_lens.shape[0],
+        width=visible.shape[1],
     )
 
 
 @Kernel
 def _walk_tree(
-    emitted: Ints, num_emitted: Ints, paths: Ints, samples: Ints, positions: Ints,
-    cu_num_logits: Ints, idx_mapping: Ints, prompt_lens: Ints, tokens: Ints, parents: Ints,
-    copied: Ints, num_copied: Ints, requests: int, width: int,
-) -> None:  # fmt: skip
+    emitted: Ints,
+    num_emitted: Ints,
+    paths: Ints,
+    samples: Ints,
+    positions: Ints,
+    cu_num_logits: Ints,
+    idx_mapping: Ints,
+    prompt_lens: Ints,
+    tokens: Ints,
+    parents: Ints,
+    copied: Ints,
+    num_copied: Ints,
+    requests: int,
+    width: int,
+) -> None:
     for request in range(requests):
         req_idx, start = idx_mapping[request], cu_num_logits[request]
         rows = cu_num_logits[request + 1] - start if positions[start] >= prompt_lens[req_idx] else 1
@@ -239,33 +306,53 @@ def _walk_tree(
 
 
 def walk_tree(
-    emitted: Tensor, num_emitted: Tensor, paths: Tensor, samples: Tensor, positions: Tensor,
-    cu_num_logits: Tensor, idx_mapping: Tensor, prompt_lens: Tensor, tokens: Tensor,
-    parents: Tensor, copied: Tensor, num_copied: Tensor,
-) -> None:  # fmt: skip
+    emitted: Tensor,
+    num_emitted: Tensor,
+    paths: Tensor,
+    samples: Tensor,
+    positions: Tensor,
+    cu_num_logits: Tensor,
+    idx_mapping: Tensor,
+    prompt_lens: Tensor,
+    tokens: Tensor,
+    parents: Tensor,
+    copied: Tensor,
+    num_copied: Tensor,
+) -> None:
     _walk_tree(
-        emitted,
-        num_emitted,
-        paths,
-        samples,
-        positions,
-        cu_num_logits,
-        idx_mapping,
-        prompt_lens,
-        tokens,
-        parents,
-        copied,
-        num_copied,
-        *emitted.shape,
+        emitted=emitted,
+        num_emitted=num_emitted,
+        paths=paths,
+        samples=samples,
+        positions=positions,
+        cu_num_logits=cu_num_logits,
+        idx_mapping=idx_mapping,
+        prompt_lens=prompt_lens,
+        tokens=tokens,
+        parents=parents,
+        copied=copied,
+        num_copied=num_copied,
+        requests=emitted.shape[0],
+        width=emitted.shape[1],
     )
 
 
 @Kernel
 def _move_path(
-    thread: int, threads: int, table: Ints, like: Floats, slots: Ints, query_start_loc: Ints,
-    idx_mapping: Ints, num_emitted: Ints, paths: Ints, layers: int, requests: int,
-    slots_stride: int, width: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    table: Ints,
+    like: Floats,
+    slots: Ints,
+    query_start_loc: Ints,
+    idx_mapping: Ints,
+    num_emitted: Ints,
+    paths: Ints,
+    layers: int,
+    requests: int,
+    slots_stride: int,
+    width: int,
+) -> None:
     for index in share(layers, thread, threads):
         layer = table + index * 8
         for request in range(requests):

@@ -24,9 +24,15 @@ from dflash_plugin.cpu.native.rows import NEG_INF, WIDE, fill, largest, logsumex
 
 @Kernel
 def min_p(
-    thread: int, threads: int, programs_0: int, logits: Floats, logits_stride: int,
-    expanded_idx_mapping: Ints, min_p: Floats, vocab_size: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    programs_0: int,
+    logits: Floats,
+    logits_stride: int,
+    expanded_idx_mapping: Ints,
+    min_p: Floats,
+    vocab_size: int,
+) -> None:
     for row in share(programs_0, thread, threads):
         values, least = logits + row * logits_stride, min_p[expanded_idx_mapping[row]]
         if least > 0:
@@ -127,15 +133,30 @@ def top_k_top_p(
     has_topp_only_rows: bool = True,
 ) -> torch.Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    _truncate(logits, k, p, *logits.shape, logits.stride(0))
+    _truncate(
+        logits=logits,
+        ks=k,
+        ps=p,
+        rows=logits.shape[0],
+        count=logits.shape[1],
+        stride=logits.stride(0),
+    )
     return logits
 
 
 @Kernel
 def _rank(
-    thread: int, threads: int, best: Floats, columns: Ints, totals: Floats, logits: Floats,
-    wanted: int, rows: int, count: int, stride: int,
-) -> None:  # fmt: skip
+    thread: int,
+    threads: int,
+    best: Floats,
+    columns: Ints,
+    totals: Floats,
+    logits: Floats,
+    wanted: int,
+    rows: int,
+    count: int,
+    stride: int,
+) -> None:
     for row in share(rows, thread, threads):
         values, tops, places = logits + row * stride, best + row * wanted, columns + row * wanted
         for i in range(wanted):
@@ -155,4 +176,13 @@ def _rank(
 def rank_logits(
     values: torch.Tensor, columns: torch.Tensor, totals: torch.Tensor | None, logits: torch.Tensor
 ) -> None:
-    _rank(values, columns, totals, logits, values.shape[1], *logits.shape, logits.stride(0))
+    _rank(
+        best=values,
+        columns=columns,
+        totals=totals,
+        logits=logits,
+        wanted=values.shape[1],
+        rows=logits.shape[0],
+        count=logits.shape[1],
+        stride=logits.stride(0),
+    )

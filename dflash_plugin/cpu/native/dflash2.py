@@ -1,0 +1,222 @@
+"""The kernels of DFlash2's convolution and selector. `dflash_kernels` specifies each."""
+
+import numpy as np
+import torch
+
+from dflash_plugin.cpu.native.lang import (
+    Floats,
+    Ints,
+    fma,
+    heap_floats,
+    load,
+    release,
+)
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import (
+    LANES,
+    NEG_INF,
+    WIDE,
+    argmax,
+    copy,
+    dot,
+    fill,
+    logsumexp,
+    share,
+)
+
+Tensor = torch.Tensor
+
+
+@Kernel
+def _block_conv(
+    thread: int,
+    threads: int,
+    out: Floats,
+    x: Floats,
+    base: Floats,
+    deltas: Floats,
+    block: int,
+    rows: int,
+    channels: int,
+    taps: int,
+    groups: int,
+    deltas_stride: int,
+) -> None:
+    total, size = heap_floats(channels), channels // groups
+    for row in share(rows, thread, threads):
+        fill(total, 0, channels, 0.0)
+        for tap in range(min(taps, row % block + 1)):
+            source, weights = x + (row - tap) * channels, base + tap * channels
+            for group in range(groups):
+                delta = deltas[row * deltas_stride + tap * groups + group]
+                first, whole = group * size, (group + 1) * size - size % WIDE
+                for i in range(first, whole, WIDE):
+                    weight = load(weights, i, WIDE) + delta
+                    total[i] = fma(weight, load(source, i, WIDE), load(total, i, WIDE))
+                for i in range(whole, first + size - size % LANES, LANES):
+                    weight = load(weights, i, LANES) + delta
+                    total[i] = fma(weight, load(source, i, LANES), load(total, i, LANES))
+                whole = first + size - size % LANES
+                for i in range(whole, first + size):
+                    total[i] += (weights[i] + delta) * source[i]
+        copy(out + row * channels, total, channels)
+    release(total)
+
+
+def block_conv(out: Tensor, x: Tensor, base: Tensor, deltas: Tensor, block: int) -> None:
+    _block_conv(
+        out=out,
+        x=x,
+        base=base,
+        deltas=deltas,
+        block=block,
+        rows=x.shape[0],
+        channels=x.shape[1],
+        taps=deltas.shape[1],
+        groups=deltas.shape[2],
+        deltas_stride=deltas.stride(0),
+    )
+
+
+@Kernel
+def _lattice(
+    thread: int,
+    threads: int,
+    scores: Floats,
+    ids: Ints,
+    logits: Floats,
+    gates: Floats,
+    anchors: Ints,
+    predecessors: Floats,
+    successors: Floats,
+    requests: int,
+    depth: int,
+    count: int,
+    rank: int,
+    anchors_stride: int,
+) -> None:
+    gated, after = heap_floats(rank), heap_floats(count * rank)
+    whole = rank - rank % LANES
+    for row in share(requests * depth, thread, threads):
+        for b in range(count):
+            copy(after + b * rank, successors + ids[row * count + b] * rank, rank)
+        for a in range(count):
+            token = (
+                ids[(row - 1) * count + a]
+                if row % depth
+                else anchors[row // depth * anchors_stride]
+            )
+            for i in range(0, whole, LANES):
+                gated[i] = load(predecessors, token * rank + i, LANES) * load(
+                    gates, row * rank + i, LANES
+                )
+            for i in range(whole, rank):
+                gated[i] = predecessors[token * rank + i] * gates[row * rank + i]
+            for b in range(count):
+                scores[(row * count + a) * count + b] = logits[row * count + b] + dot(
+                    gated, after + b * rank, rank
+                )
+    release(gated)
+    release(after)
+
+
+def lattice(
+    scores: Tensor,
+    ids: Tensor,
+    logits: Tensor,
+    gates: Tensor,
+    anchors: Tensor,
+    predecessors: Tensor,
+    successors: Tensor,
+) -> None:
+    _lattice(
+        scores=scores,
+        ids=ids,
+        logits=logits,
+        gates=gates,
+        anchors=anchors,
+        predecessors=predecessors,
+        successors=successors,
+        requests=ids.shape[0],
+        depth=ids.shape[1],
+        count=ids.shape[2],
+        rank=gates.shape[2],
+        anchors_stride=anchors.stride(0),
+    )
+
+
+@Kernel
+def _walk_lattice(
+    tokens: Ints,
+    scores: Floats,
+    ids: Ints,
+    drafting: Ints,
+    temperatures: Floats,
+    seeds: Ints,
+    lengths: Ints,
+    draft_logits: Floats,
+    written_ids: Ints,
+    requests: int,
+    depth: int,
+    count: int,
+    tokens_stride: int,
+    req_stride: int,
+    step_stride: int,
+) -> None:
+    for request in range(requests):
+        req_idx, choice = drafting[request], 0
+        for step in range(depth):
+            candidates = ids + (request * depth + step) * count
+            row = scores + ((request * depth + step) * count + choice) * count
+            choice = argmax(row, count)
+            if draft_logits and req_idx >= 0:
+                temperature = temperatures[req_idx]
+                if temperature > 0:
+                    bits = (seeds[req_idx] ^ seeds[req_idx] >> 32) & 0x7FFFFFFF
+                    for _ in range(3):
+                        bits = (bits + lengths[req_idx] + step) * 0x2C1B3C6D & 0x7FFFFFFF
+                        bits ^= bits >> 15
+                    left, total = (bits >> 7) / 2**24, logsumexp(row, count, temperature)
+                    choice = 0
+                    for i in range(count - 1):
+                        left -= np.exp(row[i] / temperature - total)
+                        if left >= 0:
+                            choice += 1
+                logits = draft_logits + (req_idx * req_stride + step * step_stride)
+                written = written_ids + (req_idx * depth + step) * count
+                for i in range(count):
+                    logits[written[i]] = NEG_INF
+                for i in range(count):
+                    logits[candidates[i]], written[i] = row[i], candidates[i]
+            tokens[request * tokens_stride + step] = candidates[choice]
+
+
+def walk_lattice(
+    tokens: Tensor,
+    scores: Tensor,
+    ids: Tensor,
+    drafting: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    lengths: Tensor,
+    draft_logits: Tensor | None,
+    written_ids: Tensor | None,
+) -> None:
+    strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
+    _walk_lattice(
+        tokens=tokens,
+        scores=scores,
+        ids=ids,
+        drafting=drafting,
+        temperatures=temperatures,
+        seeds=seeds,
+        lengths=lengths,
+        draft_logits=draft_logits,
+        written_ids=written_ids,
+        requests=ids.shape[0],
+        depth=ids.shape[1],
+        count=ids.shape[2],
+        tokens_stride=tokens.stride(0),
+        req_stride=strides[0],
+        step_stride=strides[1],
+    )
