@@ -21,7 +21,6 @@ from dflash_plugin.engine.log import logger
 
 _MAX_TAPES = 128
 _MAX_TOKENS = 256  # Beyond this, Python is a small part of a step.
-_FEW_ROWS = 16
 
 
 def _say_no_replay(reason: str) -> None:
@@ -88,7 +87,7 @@ class Replayed:
         if recording.arguments != describe((args, kwargs)):
             return self.function(*args, **kwargs)
         recording.tape.replay()
-        if recording.result is None:
+        if recording.result is None:  # The draft pass writes to its buffers.
             return None
         if not self._is_checked:
             return self._check(recording.result, args, kwargs)
@@ -137,21 +136,6 @@ class Replayed:
 def with_new_containers(result: Any) -> Any:
     """The caller may change the lists that it is given."""
     return tree_map(lambda leaf: leaf, result)
-
-
-def replayed_on_rows(function: Callable[..., None], on_record: Callable[[], None]) -> Callable:
-    """For `function(rows, *flags)`, where the rows may lie anywhere: a few are copied."""
-    replayed = Replayed(function, lambda rows, *flags: (len(rows), *flags), on_record)
-    buffers: dict[int, torch.Tensor] = {}
-
-    def call(rows: torch.Tensor, *flags: Hashable) -> None:
-        if (count := len(rows)) > _FEW_ROWS:
-            return function(rows, *flags)
-        if count not in buffers:
-            buffers[count] = torch.empty_like(rows)
-        return replayed(buffers[count].copy_(rows), *flags)
-
-    return call
 
 
 class StepShape(NamedTuple):

@@ -18,7 +18,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
-from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model, replayed_on_rows
+from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model
 from dflash_plugin.cpu.shrinking import PRIMES
 from dflash_plugin.cpu.target_replay import ReplayedTarget
 from dflash_plugin.engine.config import FitsTheEngine
@@ -87,18 +87,13 @@ class CpuWorker(CPUWorker):
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             self._replay_target()
         if is_ours:
-            self._replay_proposer(runner.speculator)
+            proposer = runner.speculator
+            if proposer.has_draft:
+                proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
                 replay_model(draft, runner.decode_query_len, self._on_record)
-
-    def _replay_proposer(self, proposer: Any) -> None:
-        if builder := proposer.builder:
-            builder.build_from_lookup = Replayed(builder.build_from_lookup, int, self._on_record)
-        if proposer.has_draft:
-            proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
-            proposer.context.write = replayed_on_rows(proposer.context.write, self._on_record)
 
     def _replay_target(self) -> None:
         runner, lone_rows = self.model_runner, self.model_runner.decode_query_len

@@ -43,9 +43,6 @@ class TreeBuilder:
         )
         self._no_copies = torch.full_like(trees.parents, -1, dtype=torch.int64)
         self._no_matches = torch.zeros_like(trees.branching, dtype=torch.int64)
-        # For lookup alone. The addresses are fixed, for replay.
-        self._looking_up = torch.full_like(self._no_matches, -1)
-        self._looked_up = torch.full_like(self._no_copies, -1)
 
     def forget_request(self, req_idx: int) -> None:
         self.ledger.forget_request(req_idx)
@@ -66,21 +63,18 @@ class TreeBuilder:
         self._grow(tokens, drafting, ids, edge_chances, copies[0], copy_chances, False)
 
     def look_up(self, req_idx: torch.Tensor) -> torch.Tensor:
-        """Trees from lookup alone. Returns their tokens, which hold until the next call."""
-        count = len(req_idx)
-        self._looking_up[:count].copy_(req_idx)
-        self.build_from_lookup(count)
-        return self._looked_up[:count]
-
-    def build_from_lookup(self, count: int) -> None:
-        drafting, probs = self._looking_up[:count], self._trees.probs
+        """Trees from lookup alone. Returns their tokens."""
+        count, probs = len(req_idx), self._trees.probs
+        drafting = req_idx.long()
         copies, matches = self._find_copies(drafting, WAYS)
         no_ids, no_edges = drafting.new_empty(count, 0, 1), probs.new_empty(count, 0, 1, 1)
         _, copy_chances = self._bet(drafting, no_ids, no_edges, copies[0], matches[0])
         ids = drafting.new_empty(count, self._trees.nodes, WAYS)
         edges = probs.new_empty(count, self._trees.nodes, WAYS, WAYS)
         weigh_rivals(ids, edges, self.ledger, drafting, copies, matches, self._texts.temperatures)
-        self._grow(self._looked_up[:count], drafting, ids, edges, copies[0], copy_chances, True)
+        tokens = drafting.new_full((count, self._trees.nodes), -1)
+        self._grow(tokens, drafting, ids, edges, copies[0], copy_chances, True)
+        return tokens
 
     def _find_copies(self, drafting: torch.Tensor, ways: int) -> tuple[torch.Tensor, torch.Tensor]:
         copies = drafting.new_empty(ways, len(drafting), self._trees.nodes)
