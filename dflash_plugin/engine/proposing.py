@@ -1,19 +1,23 @@
 """What the runner and the budget need of a proposer, with a draft or without."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import ClassVar
 
 import torch
+from typing_extensions import override
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from dflash_plugin.drafting.options import Options
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import TreeBuilder, Trees
+from dflash_plugin.engine import upstream
 from dflash_plugin.engine.step_plan import StepPlan
 
 
-class Proposing(ABC):
+class Proposing(BaseSpeculator):
     has_draft: ClassVar[bool]
     options: Options
     texts: Texts
@@ -21,11 +25,22 @@ class Proposing(ABC):
     builder: TreeBuilder | None  # None for plain DFlash.
     draft_attn_layer_names: set[str]
     plan = StepPlan()
+    _has_new_requests = True
+    _is_serving = False  # Until the first real request, all text is synthetic.
 
     @property
     @abstractmethod
     def is_on_trial(self) -> bool:
         """Whether the draft must run, for the alarm to judge it."""
+
+    @override
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        if not self._is_serving and not upstream.is_warm_up(new_req_data.req_id):
+            self._is_serving = True
+            self.reset_state()
+        self._has_new_requests = True
+        if self.builder:
+            self.builder.forget_request(req_index)
 
     def follow(self, plan: StepPlan) -> None:
         """vLLM calls `propose`, so the plan cannot be one of its arguments."""

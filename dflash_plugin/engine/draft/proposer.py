@@ -63,8 +63,6 @@ class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
         self.block = BlockBuffers(self.max_num_reqs, self.num_query_per_req, device)
         self.alarm = AcceptanceAlarm(self.texts)
         self._num_computed_tokens = req_states.num_computed_tokens.gpu
-        self._has_new_requests = True
-        self._is_serving = False  # Until the first real request, all text is synthetic.
 
     @override
     def load_draft_model(
@@ -146,13 +144,8 @@ class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
 
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if not self._is_serving and not upstream.is_warm_up(new_req_data.req_id):
-            self._is_serving = True
-            self.reset_state()
-        self._has_new_requests = True
+        super().add_request(req_index, new_req_data)
         self.alarm.forget_request(req_index)
-        if self.builder:
-            self.builder.forget_request(req_index)
 
     @override
     @torch.inference_mode()

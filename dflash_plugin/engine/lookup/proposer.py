@@ -4,21 +4,19 @@ import torch
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.attention.backend import AttentionMetadata
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import TreeBuilder, Trees
-from dflash_plugin.engine import start_up, upstream
+from dflash_plugin.engine import start_up
 from dflash_plugin.engine.config import options_of
 from dflash_plugin.engine.deployment import is_gpu_path
 from dflash_plugin.engine.proposing import Proposing
 
 
-class LookupProposer(Proposing, BaseSpeculator):
+class LookupProposer(Proposing):
     has_draft = False
     builder: TreeBuilder
 
@@ -34,8 +32,6 @@ class LookupProposer(Proposing, BaseSpeculator):
         self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
         self.builder = TreeBuilder(self.trees, self.texts, self.options, 1, is_lattice=True)
         self.draft_attn_layer_names = set()
-        self._has_new_requests = True
-        self._is_serving = False  # Until the first real request, all text is synthetic.
         start_up.announce_lookup(self.options, self.trees.nodes)
 
     @property
@@ -53,14 +49,6 @@ class LookupProposer(Proposing, BaseSpeculator):
     @override
     def reset_state(self) -> None:
         self.builder.ledger.reset()
-
-    @override
-    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if not self._is_serving and not upstream.is_warm_up(new_req_data.req_id):
-            self._is_serving = True
-            self.reset_state()
-        self._has_new_requests = True
-        self.builder.forget_request(req_index)
 
     @override
     @torch.inference_mode()
