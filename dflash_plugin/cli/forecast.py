@@ -54,24 +54,19 @@ def forecast(plan: Plan, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]
     return findings
 
 
-def _uses_stock_sampler(plan: Plan) -> bool:
-    methods = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
-    return any(plan.speculative.get(key, usual) != usual for key, usual in methods.items())
-
-
 def _settle(plan: Plan, draft: DraftSpec | None, deployment: Deployment) -> Options:
     given = check_options(plan.speculative.get("speculator_options"))
     if draft is None:
         return settle_without_draft(given, plan.depth or LOOKUP_DEPTH, deployment)
     options = settle_with_draft(given, plan.depth or draft.trained_depth, deployment)
-    return options.plain() if _uses_stock_sampler(plan) else options
+    return options.plain() if plan.uses_stock_sampler else options
 
 
 def _obstacle_to_trees(plan: Plan, geometry: Geometry, deployment: Deployment) -> str | None:
     has_other_recurrence = deployment.is_recurrent and not deployment.has_gated_delta
     reasons = {
         "pipeline parallelism is on": plan.stages > 1,
-        "the sample methods need vLLM's sampler": _uses_stock_sampler(plan),
+        "the sample methods need vLLM's sampler": plan.uses_stock_sampler,
         "the target's recurrent layers are not Gated DeltaNet": has_other_recurrence,
         "the target has sparse MLA": geometry.is_sparse,
         f"the KV cache is in {plan.cache_dtype}": plan.cache_dtype not in _TREE_CACHES,

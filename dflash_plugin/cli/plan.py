@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from dflash_plugin.drafting.presets import needs_stock_sampler, reason_for_built_in
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -26,9 +28,15 @@ class Plan:
     @property
     def hand_over_reason(self) -> str | None:
         """Of those that a `--speculative-config` can give."""
-        options = self.speculative.get("speculator_options") or {}
-        if self.speculative.get("prefill_context_kv_only"):
-            return "prefill_context_kv_only is on"
-        if self.speculative.get("enable_adaptive_verification") and options.get("budget") != "auto":
-            return "enable_adaptive_verification is on"
-        return None
+        return reason_for_built_in(
+            given=self.speculative.get("speculator_options") or {},
+            prefill_context_kv_only=bool(self.speculative.get("prefill_context_kv_only")),
+            enable_adaptive_verification=bool(self.speculative.get("enable_adaptive_verification")),
+        )
+
+    @property
+    def uses_stock_sampler(self) -> bool:
+        return needs_stock_sampler(
+            draft_sample_method=self.speculative.get("draft_sample_method", "greedy"),
+            rejection_sample_method=self.speculative.get("rejection_sample_method", "standard"),
+        )

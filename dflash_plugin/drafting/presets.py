@@ -85,3 +85,19 @@ def count_wanted_slots(options: Options, deployment: Deployment) -> int:
     if not options.tree_nodes and options.lookup and options.budget == "auto":
         return max(options.depth, FULL.tree_nodes)  # Unused rows cost nothing.
     return options.tree_nodes or options.depth
+
+
+def needs_stock_sampler(draft_sample_method: str, rejection_sample_method: str) -> bool:
+    """Ours takes greedy proposals, and accepts by the target's own samples."""
+    return draft_sample_method != "greedy" or rejection_sample_method != "standard"
+
+
+def reason_for_built_in(
+    given: Mapping[str, Any], prefill_context_kv_only: bool, enable_adaptive_verification: bool
+) -> str | None:
+    """The key of `--speculative-config` that only vLLM's own DFlash can honour."""
+    if prefill_context_kv_only:
+        return "prefill_context_kv_only is on"
+    if enable_adaptive_verification and given.get("budget") != "auto":
+        return "enable_adaptive_verification is on"
+    return None

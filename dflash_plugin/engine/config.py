@@ -22,7 +22,11 @@ from dflash_plugin.drafting.options import (
     check_options,
     is_settled,
 )
-from dflash_plugin.drafting.presets import count_wanted_slots, settle_with_draft
+from dflash_plugin.drafting.presets import (
+    count_wanted_slots,
+    needs_stock_sampler,
+    settle_with_draft,
+)
 from dflash_plugin.engine import crowds, hybrid_cache, slots, upstream
 from dflash_plugin.engine.budget import ladder
 from dflash_plugin.engine.deployment import (
@@ -224,7 +228,7 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
 
 def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
     """Turn off what would be wrong, or cannot work, with the other settings."""
-    if spec.draft_sample_method != "greedy" or spec.rejection_sample_method != "standard":
+    if needs_stock_sampler(spec.draft_sample_method, spec.rejection_sample_method):
         if options != options.plain():
             logger.info(
                 "dflash-plugin drafts plain chains: vLLM's sampler judges them, as the sample "
