@@ -54,7 +54,7 @@ def divergences(models):
 
 if __name__ == "__main__":
     if not IS_FASTER:
-        raise SystemExit("Fixed point is for processors with AVX2 and no AVX-512.")
+        raise SystemExit("Fixed point needs AVX2 alone, or AVX-512 with VNNI.")
     torch.set_grad_enabled(False)
     models, all_products = zip(*map(model_with, KINDS.values()), strict=True)
     print("Columns:", ", ".join(KINDS))

@@ -33,7 +33,7 @@ def test_a_products_rows_are_right_and_independent_of_the_batch(rows, width, dep
     assert torch.equal(linear(x)[-1:], linear(x[-1:]))
 
 
-needs_fixed_point = pytest.mark.skipif(not fixed_point.IS_FASTER, reason="is for AVX2 alone")
+needs_fixed_point = pytest.mark.skipif(not fixed_point.IS_FASTER, reason="floats are as fast here")
 
 
 @needs_fixed_point

@@ -10,7 +10,7 @@ import pytest
 from dflash_plugin.cpu import tape
 from tests.support.graphs import Graph, use_graph_stand_in
 from tests.support.rehearsal import HostWaits
-from tests.support.serving import ROOT
+from tests.support.serving import PYTHONPATH
 
 
 def graph_environment(folder):
@@ -21,7 +21,7 @@ def graph_environment(folder):
         f"[vllm.general_plugins]\ngraph_ranks = {__name__}:install\n"
     )
     return {
-        "PYTHONPATH": f"{ROOT}:{folder}",
+        "PYTHONPATH": f"{PYTHONPATH}:{folder}",
         "PROBE_FOLDER": str(folder),
         "DFLASH_PLUGIN_CPU_PATH": "gpu",
     }

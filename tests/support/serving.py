@@ -14,12 +14,14 @@ TINY_FLAGS = [
     *("--block-size", "16", "--kv-cache-memory-bytes", str(16 << 20)),
 ]
 ROOT = Path(__file__).parents[2]
+PYTHONPATH = f"{ROOT}:{Path(__file__).with_name('site')}"
 ENV = {k: v for k, v in os.environ.items() if k != "VLLM_ENABLE_V1_MULTIPROCESSING"}
+ENV["PYTHONPATH"] = PYTHONPATH
 ENV["PATH"] = f"{Path(sys.executable).parent}:{ENV['PATH']}"
 
 
 def serve(target, speculative, *flags, **environment):
-    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": str(ROOT), **environment}
+    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": PYTHONPATH, **environment}
     return Server(
         str(target), speculative, [*TINY_FLAGS, *flags], environment=environment, start_seconds=400
     )
