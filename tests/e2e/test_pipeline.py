@@ -26,10 +26,11 @@ def test_unsorted_taps_with_one_on_the_boundary_give_one_ranks_proposals(family,
     target, draft = tiny_pair(family).target, tmp_path / "draft"
     spec = replace(DRAFT, taps=(2, 0, 1))
     write_draft(StoredDraft(spec, random_tensors(spec)), draft)
+    longest = 20 + 2 * (DEPTH + 1)  # The server's last two steps may draft past its 20 tokens.
     with engine(target, dflash(draft)) as e:
         alone = {
             (*o.prompt_token_ids, *o.outputs[0].token_ids)[: anchor + 1]: tokens
-            for o in e.generate(PROMPTS, greedy(24))
+            for o in e.generate(PROMPTS, greedy(longest))
             for anchor, tokens in e.proposals(o).items()
         }
     with serve(target, dflash(draft), *FLAGS, *PROBE, PROBE_FOLDER=str(tmp_path)) as server:
