@@ -6,7 +6,7 @@ defaults, in one engine, where each prompt is answered with and without a penalt
 
 import os
 
-os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="WARNING")
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
 
 import argparse
 from collections import Counter

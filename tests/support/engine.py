@@ -53,17 +53,15 @@ def vllm_log():
 
     for said_once in vars(logger).values():
         getattr(said_once, "cache_clear", lambda: None)()
-    lines, make_record = [], logging.getLogRecordFactory()
+    lines, handle = [], logging.Logger.handle
 
-    def keep(*args, **kwargs):  # vLLM replaces its loggers' handlers as an engine starts.
-        lines.append((record := make_record(*args, **kwargs)).getMessage())
-        return record
+    def keep(self, record):
+        lines.append(record.getMessage())
+        handle(self, record)
 
-    logging.setLogRecordFactory(keep)
-    try:
+    # A handler or a record factory would not do: vLLM sets its own of both as an engine starts.
+    with mock.patch.object(logging.Logger, "handle", keep):
         yield lines
-    finally:
-        logging.setLogRecordFactory(make_record)
 
 
 class Tree(NamedTuple):
