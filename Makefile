@@ -18,7 +18,7 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/dflash-plugin demo
 
-# The README's first table. Its six servers need 16 GB together.
+# The first row of the README's speeds. Its six servers need 16 GB together.
 bench: setup
 	$(BIN)/dflash-plugin bench HuggingFaceTB/SmolLM2-135M-Instruct dflash_plugin/bundled_draft \
 	  --dataset-path benchmarks/prompts --interleave --repeats 1 \
