@@ -1,19 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
+INSTALL := $(BIN)/uv pip install --compile-bytecode
 
-.PHONY: setup demo bench test soak gpu-check
+# The tested releases of vLLM. `.venv` has the newer.
+RECORDS := $(sort $(basename $(notdir $(wildcard dflash_plugin/porting/records/*.json))))
+NEWER_VLLM := $(lastword $(RECORDS))
+OLDER_VLLM := $(firstword $(RECORDS))
+OLDER := .venv-$(OLDER_VLLM)
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: setup demo bench lint test test-all records soak gpu-check
 
 setup: .venv/ready
 
 # The authors' package is the tests' oracle. Its own pins conflict with vLLM's.
+define install
+	$(INSTALL) --python $(1)/bin/python --editable '.[test]' vllm==$(2)
+	$(INSTALL) --python $(1)/bin/python --no-deps dflash==0.1.0
+	$(1)/bin/python -m dflash_plugin.cpu.native.ahead
+	touch $(1)/ready
+endef
+
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
-	$(INSTALL) --editable '.[test]'
-	$(INSTALL) --no-deps dflash==0.1.0
-	$(BIN)/python -m dflash_plugin.cpu.native.ahead
-	touch $@
+	$(BIN)/python -m pip install --quiet uv
+	$(call install,.venv,$(NEWER_VLLM))
+
+$(OLDER)/ready: .venv/ready
+	$(PYTHON) -m venv --without-pip $(OLDER)
+	$(call install,$(OLDER),$(OLDER_VLLM))
 
 demo: setup
 	$(BIN)/dflash-plugin demo
@@ -27,11 +42,24 @@ bench: setup
 	  --add 'plain DFlash={"num_speculative_tokens": 5, "speculator_options": {"preset": "plain"}}' \
 	  --add 'no draft={"model": null, "num_speculative_tokens": 15}'
 
-test: setup
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test: lint $(OLDER)/ready
+	$(BIN)/python $(PYTEST) -m 'not slow'
+	$(OLDER)/bin/python $(PYTEST) -m 'not slow and not starts_processes' \
+	  tests/e2e tests/test_compat.py tests/test_porting.py
+
+test-all: lint $(OLDER)/ready
+	$(BIN)/python $(PYTEST)
+	$(OLDER)/bin/python $(PYTEST)
+
+# After a change to what the plugin uses of vLLM.
+records: $(OLDER)/ready
+	$(BIN)/python -m dflash_plugin.porting --record
+	$(OLDER)/bin/python -m dflash_plugin.porting --record
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak

@@ -19,7 +19,8 @@ from tests.support.engine import Engine, dflash, engine
 
 MEMORY, TOKENS = 20 << 30, 4096
 PAIRS = ("qwen3.6-35b-a3b", "qwen3.8-27b")
-SYSTEMS = ("no draft", "built-in", "full")
+SYSTEMS = ("no draft", "built-in", "ReplaySSM", "full")
+REPLAYSSM_DEPTH = 7  # The most draft tokens that `--use-replayssm` takes on Gated DeltaNet.
 _WIDTHS = (
     "hidden_size",
     "intermediate_size",
@@ -55,7 +56,7 @@ def started(deployment: Deployment, system: str, **arguments: Any) -> Iterator[E
         if system != "no draft":
             options = {"preset": "full"} if system == "full" else None
             speculative = dflash(folder / "draft", options, deployment.depth)
-        if system == "built-in":
+        if system in ("built-in", "ReplaySSM"):
             config = json.loads((folder / "draft" / "config.json").read_text())
             config["architectures"][0] += "BuiltIn"
             (folder / "draft" / "config.json").write_text(json.dumps(config))
@@ -63,47 +64,74 @@ def started(deployment: Deployment, system: str, **arguments: Any) -> Iterator[E
             yield running
 
 
-def _as_on_a_gpu() -> Any:
-    """There, a prompt's pass can leave a state for the prefix cache, in a page of its own."""
+@contextmanager
+def _as_on_a_gpu() -> Iterator[None]:
+    """There, a prompt's pass can leave a state for the prefix cache, in a page of its own.
+
+    No step runs here, so it does not matter that the CPU has no kernels for ReplaySSM.
+    """
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
         FLA_CHUNK_SIZE,
         QwenGatedDeltaNetAttention,
     )
 
     method = "get_cache_checkpoint_alignment"
-    return mock.patch.object(QwenGatedDeltaNetAttention, method, return_value=FLA_CHUNK_SIZE)
+    with (
+        mock.patch.object(QwenGatedDeltaNetAttention, method, return_value=FLA_CHUNK_SIZE),
+        mock.patch("dflash_plugin.cpu.platform.PortableCpuPlatform.refuse_replayssm"),
+    ):
+        yield
+
+
+def has_replayssm() -> bool:
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+
+    return getattr(Qwen3_5ForCausalLM, "supports_replayssm", False)
+
+
+def _plan_cache(config: Any, layers: dict[str, Any], memory: int) -> Any:
+    from vllm.v1.core import kv_cache_planning as planning
+
+    arguments = (config, [layers], [memory], planning.get_global_kv_cache_groups(config, [layers]))
+    if hasattr(planning, "plan_kv_cache"):
+        return planning.plan_kv_cache(*arguments)[1][0]
+    return planning.get_kv_cache_configs(*arguments)[0]
 
 
 def count_requests(deployment: Deployment, system: str, prefix_caching: bool) -> float:
-    from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-    with (
-        _as_on_a_gpu(),
-        started(deployment, system, enable_prefix_caching=prefix_caching) as running,
-    ):
+    arguments = {"enable_prefix_caching": prefix_caching, "use_replayssm": system == "ReplaySSM"}
+    if system == "ReplaySSM":
+        deployment = replace(deployment, depth=min(deployment.depth, REPLAYSSM_DEPTH))
+    with _as_on_a_gpu(), started(deployment, system, **arguments) as running:
         config, runner = running.core.vllm_config, running.runner
         records = runner.tree_layers.nbytes if system == "full" else 0
         config.cache_config.num_gpu_blocks_override = None
-        layers = [runner.get_kv_cache_layer_configs()]
-        groups = get_global_kv_cache_groups(config, layers)
-        (cache,) = get_kv_cache_configs(config, layers, [MEMORY - records], groups)
+        cache = _plan_cache(config, runner.get_kv_cache_layer_configs(), MEMORY - records)
         return get_max_concurrency_for_kv_cache_config(config, cache)
 
 
 def main() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    print(f"Requests of {TOKENS:,} tokens in {MEMORY >> 30} GiB.\n")
-    print(f"| Target | Draft tokens | Prefix caching | {' | '.join(SYSTEMS)} | Over the built-in |")
-    print("|---|--:|---|--:|--:|--:|--:|")
+    systems = [each for each in SYSTEMS if each != "ReplaySSM" or has_replayssm()]
+    peers = systems[1:-1]
+    print(f"Requests of {TOKENS:,} tokens in {MEMORY >> 30} GiB.")
+    if has_replayssm():
+        print(f"ReplaySSM is the built-in with --use-replayssm and {REPLAYSSM_DEPTH} draft tokens.")
+    else:
+        print("This vLLM has no --use-replayssm for these targets.")
+    figures = [*systems, *(f"Over {peer}" for peer in peers)]
+    print(f"\n| Target | Draft tokens | Prefix caching | {' | '.join(figures)} |")
+    print("|---|--:|---|" + "--:|" * len(figures))
     for name in PAIRS:
         for prefix_caching in (True, False):
             deployment = DEPLOYMENTS[name]
-            counts = {each: count_requests(deployment, each, prefix_caching) for each in SYSTEMS}
+            counts = {each: count_requests(deployment, each, prefix_caching) for each in systems}
             cells = [name, str(deployment.depth), "on" if prefix_caching else "off"]
             cells += [f"{count:.1f}" for count in counts.values()]
-            cells.append(f"{counts['full'] / counts['built-in']:.2f}x")
+            cells += [f"{counts['full'] / counts[peer]:.2f}x" for peer in peers]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,9 +26,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_imports_in_subprocesses():
+def quick_imports_and_planted_timings():
+    from tests.support.clocks import plant_usual_prices
+    from tests.support.warm import PYTHONPATH
+
+    plant_usual_prices()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support/site"), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", PYTHONPATH, prepend=os.pathsep)
         yield
 
 

@@ -113,6 +113,16 @@ def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_cachi
     assert ours >= least * theirs
 
 
+def test_one_state_holds_more_requests_than_replayssm():
+    if not capacity.has_replayssm():
+        pytest.skip("this vLLM has no ReplaySSM for Gated DeltaNet")
+    ours, replayed, built_in = (
+        capacity.count_requests(DEPLOYMENTS["qwen3.8-27b"], system, True)
+        for system in ("full", "ReplaySSM", "built-in")
+    )
+    assert ours > replayed > 1.5 * built_in
+
+
 @pytest.mark.parametrize("kv_heads", [2, 8], ids=["a smaller draft", "a larger draft"])
 def test_a_prompt_sent_twice_hits_at_real_page_sizes(kv_heads):
     """Its last whole state page ends halfway through a page of the draft or the target."""

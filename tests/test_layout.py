@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "dflash_plugin/distill": {"distill", "outputs", "checkpoint", "dflash_kernels"},
     "dflash_plugin/engine": {"engine", "drafting", "checkpoint", "dflash_kernels", "vllm"},
     "dflash_plugin/cpu": {"cpu", "engine", "drafting", "dflash_kernels", "vllm"},
+    "dflash_plugin/porting": {"porting"},
     "dflash_plugin/cli": {
         "cli",
         "cpu",
@@ -22,7 +23,7 @@ MAY_IMPORT = {
         "outputs",
         "drafting",
         "checkpoint",
-        "compatibility",
+        "porting",
         "dflash_kernels",
     },
 }

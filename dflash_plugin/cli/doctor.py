@@ -17,9 +17,17 @@ from dflash_plugin.cli.offers import offers_for
 from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.plan import Plan
 from dflash_plugin.cli.speculative import speculative_settings
-from dflash_plugin.compatibility import vllm_fault
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
 from dflash_plugin.drafting.options import asks_for_lookup
+from dflash_plugin.engine.compat.versions import (
+    ALLOW_UNTESTED,
+    WAYS_OUT,
+    WHILE_INACTIVE,
+    allows_untested_vllm,
+    describe_untested_vllm,
+)
+from dflash_plugin.porting.changes import find_changes
+from dflash_plugin.porting.vllm_source import SourceError, VllmSource
 
 _REINSTALL = "Install dflash-plugin again, with its dependencies."
 
@@ -128,9 +136,11 @@ def _install(requires_gpu: bool, runs_kernels: bool) -> Iterator[Finding]:
     except metadata.PackageNotFoundError as missing:
         yield Finding("error", "versions", f"{missing.name} is not installed.", _REINSTALL)
         return
-    fault = vllm_fault()
-    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
-    yield Finding("error" if fault else "ok", "versions", fault or listed)
+    if untested := describe_untested_vllm():
+        yield from _untested_vllm(untested)
+    else:
+        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        yield Finding("ok", "versions", listed)
 
     gpus = 0 if cpu_mode() == "1" else _gpu_count()
     files = gpu_files() if cpu_mode() == "auto" else []
@@ -152,13 +162,32 @@ def _install(requires_gpu: bool, runs_kernels: bool) -> Iterator[Finding]:
     if on_cpu and not uses_native_kernels():
         fix = "Unset DFLASH_PLUGIN_CPU_KERNELS."
         yield Finding("warning", "kernels", "They run on Triton's interpreter, which is slow.", fix)
-    elif runs_kernels and not fault:
+    elif runs_kernels and (not untested or allows_untested_vllm()):
         yield from _kernels(bool(gpus))
     else:
         kind = "Native code" if on_cpu else "Triton"
         yield Finding(
             "ok", "kernels", f"{kind}, compiled at first start. --run-kernels tests them."
         )
+
+
+def _untested_vllm(untested: str) -> Iterator[Finding]:
+    if allows_untested_vllm():
+        message = f"{untested} It runs regardless, because {ALLOW_UNTESTED} is set."
+        yield Finding("warning", "versions", message)
+    else:
+        message = f"{untested} So it is not active. {WHILE_INACTIVE}"
+        yield Finding("error", "versions", message, WAYS_OUT)
+    try:
+        version, changes = find_changes(VllmSource.installed())
+    except SourceError as error:
+        yield Finding("warning", "vllm_changes", str(error))
+        return
+    if not changes:
+        message = f"Nothing that the plugin rests on differs from vLLM {version}."
+        yield Finding("ok", "vllm_changes", message)
+    for change in changes:
+        yield Finding("warning", "vllm_changes", f"Since vLLM {version}, {change}.")
 
 
 def _entry_points(on_cpu: bool) -> Iterator[Finding]:

@@ -28,11 +28,7 @@ class Plan:
     @property
     def hand_over_reason(self) -> str | None:
         """Of those that a `--speculative-config` can give."""
-        return reason_for_built_in(
-            given=self.speculative.get("speculator_options") or {},
-            prefill_context_kv_only=bool(self.speculative.get("prefill_context_kv_only")),
-            enable_adaptive_verification=bool(self.speculative.get("enable_adaptive_verification")),
-        )
+        return reason_for_built_in(self.speculative)
 
     @property
     def uses_stock_sampler(self) -> bool:

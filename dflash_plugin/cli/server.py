@@ -79,9 +79,18 @@ class Server:
             http_client=openai.DefaultHttpxClient(trust_env=False),  # No proxy is to be asked.
         )
         self._log = tempfile.NamedTemporaryFile(prefix="dflash-plugin-", suffix=".log")
+        self.process = self._start_process()
+        try:
+            self._wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _start_process(self) -> subprocess.Popen[bytes]:
         prctl = ctypes.CDLL(None).prctl
         inherited = {k: v for k, v in _ENVIRONMENT.items() if k != "VLLM_API_KEY"}
-        self.process = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-m", "vllm.entrypoints.cli.main", *self._arguments],
             env={"VLLM_NO_USAGE_STATS": "1", **inherited, **self._variables},
             stdin=subprocess.DEVNULL,
@@ -90,12 +99,6 @@ class Server:
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If we are killed.
         )
-        try:
-            self._wait_until_ready()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
 
     def _answers(self) -> bool:
         with contextlib.suppress(CommandError), self._client() as client:

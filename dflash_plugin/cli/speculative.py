@@ -43,7 +43,7 @@ def _check_no_stray_option(settings: dict[str, Any]) -> None:
 def _check_with_vllm(settings: dict[str, Any]) -> None:
     from pydantic import ValidationError
 
-    from dflash_plugin.engine.upstream import SpeculativeConfig
+    from dflash_plugin.engine.compat.config import SpeculativeConfig
 
     keys = [field.name for field in dataclasses.fields(SpeculativeConfig) if field.init]
     for key in settings:

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from dflash_kernels.fp8 import FP8
 from dflash_plugin.cpu.native.attention import paged_attention, write_cache
-from dflash_plugin.engine.upstream import scales_of
+from dflash_plugin.engine.compat.layers import scales_of
 
 
 def quantize(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

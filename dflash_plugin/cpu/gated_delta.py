@@ -53,7 +53,7 @@ def forward_core(
     context = get_forward_context()
     if (batch := (context.attn_metadata or {}).get(layer.prefix)) is None:
         return
-    assert batch.checkpoint is None  # Only GPU backends are asked for mid-prompt states.
+    assert batch.checkpoint is None  # See `supply_gated_delta`.
     windows, states = layer.kv_cache[:2]
     windows = windows.mT if is_conv_state_dim_first() else windows  # [slots, rows, channels]
     kernel = layer.conv1d.weight.flatten(1).float()

@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 from dflash_kernels.fp8 import FP8
 from dflash_plugin.cpu.attention import PagedBackend, PagedBuilder, quantize
 from dflash_plugin.cpu.native.attention import paged_attention, write_cache
-from dflash_plugin.engine.upstream import scales_of
+from dflash_plugin.engine.compat.layers import scales_of
 
 
 @dataclass

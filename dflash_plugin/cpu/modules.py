@@ -18,7 +18,21 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native import layers
 from dflash_plugin.cpu.native.fixed_point import pack
+from dflash_plugin.engine.compat.patch import Patch
 from dflash_plugin.engine.draft.model.dflash2 import convolve_blocks
+
+_native = partial(
+    Patch,
+    cause="Without vLLM's CPU extension this runs as slow PyTorch, or not at all",
+    until="vLLM's wheel has kernels for the CPU",
+)
+_LINEAR = _native("vllm.model_executor.layers.vocab_parallel_embedding.ParallelLMHead.cpu_linear")
+_CUSTOM_OP = _native("vllm.model_executor.custom_op.CustomOp._forward_method")
+_EXPERTS = _native(
+    "vllm.model_executor.layers.fused_moe.modular_kernel.FusedMoEExpertsModular.apply"
+)
+_CONVOLVE = _native("vllm.model_executor.models.qwen3_dflash2.DFlashGroupedConv._convolve")
+_ATTENTION_FORWARD = _native("transformers.models.llama.modeling_llama.LlamaAttention.forward")
 
 
 def _norm(module: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
@@ -50,7 +64,7 @@ def _rotate_natively_in(attention: Any) -> None:
     if forward is not None and "apply_rotary_pos_emb" in forward.__code__.co_names:
         names = {**forward.__globals__, "apply_rotary_pos_emb": _rotate_both}
         own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-        attention.forward = MethodType(own, attention)
+        _ATTENTION_FORWARD.replace(MethodType(own, attention), on=attention)
 
 
 def _convolve(module: Any, x: torch.Tensor, deltas: torch.Tensor, side: int) -> torch.Tensor:
@@ -65,7 +79,7 @@ def _computes_as(module: nn.Module, layer: Any) -> bool:
 def _pack_on_first_use(head: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
     """Whether an embedding table also serves as a head shows only then."""
     with tape.paused():
-        head.cpu_linear = pack(weight)
+        _LINEAR.replace(pack(weight), on=head)
     return head.cpu_linear(x, weight, bias)
 
 
@@ -88,7 +102,8 @@ def pack_experts(model: nn.Module) -> bool:
         ):
             from dflash_plugin.cpu.experts import PackedExperts
 
-            kernel.fused_experts.apply, found = PackedExperts(module), True
+            _EXPERTS.replace(PackedExperts(module), on=kernel.fused_experts)
+            found = True
     return found
 
 
@@ -96,21 +111,21 @@ def make_native(model: nn.Module, frees_weights: bool) -> None:
     module: Any
     for name, module in model.named_modules():
         if _is_packable(module):
-            module.cpu_linear = pack(module.weight)
+            _LINEAR.replace(pack(module.weight), on=module)
             # Models read routers' and latent projections' weights directly.
             is_read_directly = name.endswith(("gate", "router", "kv_b_proj"))
             if frees_weights and not is_read_directly:
                 module.weight.data = module.weight.new_empty(0)
         elif isinstance(module, VocabParallelEmbedding):
             if type(module.quant_method) is UnquantizedEmbeddingMethod:
-                module.cpu_linear = partial(_pack_on_first_use, module)
+                _LINEAR.replace(partial(_pack_on_first_use, module), on=module)
         elif _computes_as(module, RMSNorm) and module.variance_size_override is None:
-            module._forward_method = partial(_norm, module)
+            _CUSTOM_OP.replace(partial(_norm, module), on=module)
         elif _computes_as(module, SiluAndMul):
-            module._forward_method = layers.silu_and_mul
+            _CUSTOM_OP.replace(layers.silu_and_mul, on=module)
         elif _computes_as(module, RotaryEmbedding):
-            module._forward_method = partial(_rotate, module)
+            _CUSTOM_OP.replace(partial(_rotate, module), on=module)
         elif type(module).__name__ == "LlamaAttention":
             _rotate_natively_in(module)
         elif type(module).__name__ == "DFlashGroupedConv":
-            module._convolve = partial(_convolve, module)
+            _CONVOLVE.replace(partial(_convolve, module), on=module)

@@ -5,7 +5,12 @@ from functools import cache
 import torch
 
 from dflash_plugin.cpu.native import layers
+from dflash_plugin.engine.compat.patch import Patch
 
+_HAS_KERNELS = "vLLM's wheel has kernels for the CPU"
+_GATED_DELTA = (
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention."
+)
 _extension = torch.library.Library("_C", "FRAGMENT")
 _vllm = torch.library.Library("vllm", "FRAGMENT")
 
@@ -38,24 +43,40 @@ def supply_extension() -> None:
 
 
 def hide_bfloat16_units() -> None:
-    """On a processor that has them, vLLM would pack weights for kernels that the wheel lacks."""
-    torch.cpu._is_amx_tile_supported = lambda: False
-    torch.cpu._is_avx512_bf16_supported = lambda: False
+    cause = "On a processor that has them, vLLM would pack weights for kernels that the wheel lacks"
+    for target in ("torch.cpu._is_amx_tile_supported", "torch.cpu._is_avx512_bf16_supported"):
+        Patch(target, cause, until=_HAS_KERNELS).replace(lambda: False)
 
 
 def supply_device_functions() -> None:
-    """Triton's interpreter lacks libdevice, whose log1p vLLM needs to verify sampled drafts."""
     from vllm.triton_utils import tl, tldevice
 
-    tldevice.log1p = lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype)
+    Patch(
+        "triton.language.extra.libdevice.log1p",
+        cause="vLLM needs it to verify sampled drafts",
+        until="Triton's interpreter has libdevice",
+    ).replace(lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype), on=tldevice)
 
 
-def supply_gated_delta() -> None:
+def supply_gated_delta(model: torch.nn.Module) -> None:
     """Call after loading: a model that needs this operator defines it as it is built."""
-    if hasattr(torch.ops.vllm, "cpu_gdn_attention_core"):
-        from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
+    if not hasattr(torch.ops.vllm, "cpu_gdn_attention_core"):
+        return
+    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
-        from dflash_plugin.cpu import gated_delta
+    from dflash_plugin.cpu import gated_delta
 
-        qwen_gdn_linear_attn.QwenGatedDeltaNetAttention._forward_core = gated_delta.forward_core
-        _vllm.impl("cpu_gdn_attention_core", gated_delta.dispatch, "CPU", allow_override=True)
+    Patch(
+        _GATED_DELTA + "_forward_core",
+        cause="vLLM's own needs its CPU extension, and another state layout than a GPU's",
+        until=_HAS_KERNELS,
+    ).replace(gated_delta.forward_core)
+    _vllm.impl("cpu_gdn_attention_core", gated_delta.dispatch, "CPU", allow_override=True)
+    alignment = Patch(
+        _GATED_DELTA + "_checkpoint_alignment",
+        cause="vLLM's CPU kernel leaves a state in the middle of a prompt, and ours does not",
+        until=_HAS_KERNELS,
+    )
+    for layer in model.modules():
+        if isinstance(layer, QwenGatedDeltaNetAttention):
+            alignment.replace(None, on=layer)

@@ -4,11 +4,10 @@ Triton's interpreter takes milliseconds for each. It still runs the rarer kernel
 arguments of these.
 """
 
-import inspect
 import warnings
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -24,9 +23,10 @@ from dflash_plugin.cpu.native import (
     sampling,
     truncation,
 )
-from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.ops import use_native_ops
 from dflash_plugin.cpu.native.shortlist import PackedShortlist
+from dflash_plugin.cpu.stand_ins import InPlaceOfKernel, in_place_of_launcher
+from dflash_plugin.engine.compat.patch import Patch
 from dflash_plugin.engine.draft.head import DraftHead
 
 _RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
@@ -70,77 +70,49 @@ KERNELS = {
     _STATES + "precopy_mamba_align_fused_kernel": recurrent_states.carry_states,
     _STATES + "postprocess_mamba_fused_kernel": recurrent_states.keep_boundary_states,
 }
-# The native kernels assume these arguments, where a kernel has them.
-_USUAL = {
-    "cp_size": 1,
-    "sample_probabilistic": False,
-    "has_idx_mapping": True,
-    "precomputed_new_computed": True,
-    "conv_state_dim_first": False,
-    "zero_temporal_token_bias": False,
-    "skip_temporal_state_copy": False,
+# Arguments that a native kernel has no use for: tile sizes, and those of the rarer paths.
+_IGNORED = {
+    batch.prompt_inputs: "lookahead_block",
+    batch.map_slots: "dcp_sharded cp_rank cp_interleave pad_id triton_block_size",
+    batch.staged_writes: "multi_group",
+    batch.overlay_prompt_embeds: "token_block",
+    baselines.dflash_inputs: "cp_rank cp_interleave pad_slot_id num_pad_programs",
+    baselines.dflash2_walk: "sample_pos temperature seeds block_k use_fp64",
+    baselines.ngram_scan: "l max_n_po2 block_l",
+    baselines.ngram_copy: "num_sampled l n_blocks k_po2 n_blocks_po2",
+    request_options.log_probs: "topk_block_size",
+    request_options.choose_logprob_ids: "padded_cols",
+    request_options.bias_logits: "logits_block_size check_all_masked_rows",
+    phrases.note_thinking_markers: "block",
+    recurrent_states.carry_states: "state_dim_row_count state_dim_row_stride copy_block_size "
+    "temporal_tiles",
+    recurrent_states.keep_boundary_states: "state_dim_row_count state_dim_row_stride "
+    "copy_block_size temporal_tiles num_scheduled_tokens num_draft_tokens",
 }
-LAUNCHERS: dict[str, Callable[..., Any]] = {
-    _RUNNER + "sample.gumbel.gumbel_sample": sampling.gumbel_sample,
-    _RUNNER + "sample.greedy_argmax.greedy_argmax": sampling.greedy_argmax,
-    _RUNNER + "spec_decode.rejection_sampler_utils.rejection_sample": sampling.rejection_sample,
-    _TOP_K_TOP_P: truncation.top_k_top_p,
+
+
+class Launcher(NamedTuple):
+    native: Callable[..., Any]
+    ignored: str = ""
+    rare: str = ""  # A call that sets one of these arguments is left to vLLM's code.
+
+
+LAUNCHERS = {
+    _RUNNER + "sample.gumbel.gumbel_sample": Launcher(
+        sampling.gumbel_sample,
+        rare="logits_cache logits_cache_col logits_cache_source logits_cache_row_mapping bias "
+        "use_fp64",
+    ),
+    _RUNNER + "sample.greedy_argmax.greedy_argmax": Launcher(sampling.greedy_argmax),
+    _RUNNER + "spec_decode.rejection_sampler_utils.rejection_sample": Launcher(
+        sampling.rejection_sample,
+        ignored="draft_temperature",  # It applies only to draft logits.
+        rare="draft_logits_cache synthetic_conditional_rates use_fp64 use_block_verification "
+        "contexts watermarking watermarking_skip_mask watermark_key fly_window_size "
+        "fly_entropy_threshold fly_entropy_top_k",
+    ),
+    _TOP_K_TOP_P: Launcher(truncation.top_k_top_p, ignored="has_topp_only_rows", rare="mask_value"),
 }
-
-
-@cache
-def _plain(name: str) -> str:
-    """BLOCK_SIZE is a tile's size, and must not pass for block_size, which is a page's."""
-    return name if name == "BLOCK_SIZE" else name.lower().removesuffix("_ptr")
-
-
-class _InPlaceOfKernel:
-    """A native parameter takes the Triton argument of its name, or the grid's `programs_N`."""
-
-    def __init__(self, native: Kernel, original: Any) -> None:
-        self._native, self._original = native, original
-        self._names = [_plain(name) for name in original.arg_names]
-        self._assumed = _USUAL.keys() & self._names
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        def launch(*args: Any, **kwargs: Any) -> None:
-            given = dict(zip(self._names, args, strict=False))
-            given.update((_plain(name), value) for name, value in kwargs.items())
-            programs = grid({"BLOCK_SIZE": 1}) if callable(grid) else grid  # Only rows matter then.
-            given["programs_0"], given["programs_1"] = (*programs, 1)[:2]
-            contents = given.get("write_contents")
-            is_rare = any(given.get(name, _USUAL[name]) != _USUAL[name] for name in self._assumed)
-            if is_rare or (contents is not None and contents.is_floating_point()):
-                return self._original[grid](*args, **kwargs)
-            if "output_stride" in given:  # A number for one tensor, and a table for several.
-                given["output_strides"] = given["output_stride"] if given["multi_group"] else None
-                given["output_stride"] = 0 if given["multi_group"] else given["output_stride"]
-            self._native(*(given[name] for name in self._native.names))
-
-        return launch
-
-
-def _in_place_of_launcher(
-    native: Callable[..., Any], original: Callable[..., Any]
-) -> Callable[..., Any]:
-    """`native` serves a call unless it sets something that `native` has no parameter for."""
-    parameters, served = (
-        inspect.signature(original).parameters,
-        set(inspect.signature(native).parameters),
-    )
-    unset = {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
-
-    @wraps(original)
-    def launch(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(parameters, args, strict=False)) | kwargs
-        for name, value in given.items():
-            if name not in served and (
-                type(value) is not type(unset[name]) or value != unset[name]
-            ):
-                return original(*args, **kwargs)
-        return native(**{name: value for name, value in given.items() if name in served})
-
-    return launch
 
 
 @cache
@@ -149,10 +121,26 @@ def install() -> None:
     overrides = _native_overrides() if uses_native_kernels() else {_TOP_K_TOP_P: _sort_and_cut}
     with warnings.catch_warnings(action="ignore"):  # It touches every deprecated name there is.
         register_kernels(overrides)
+    _claim_top_k_top_p()
+
+
+def _claim_top_k_top_p() -> None:
+    is_supported = Patch(
+        "vllm.v1.sample.ops.topk_topp_triton.is_supported",
+        cause="On a device that its kernel is not for, vLLM would call its CPU extension",
+        until="an override of the kernel counts as support",
+    )
+    if is_supported.exists():
+        is_supported.replace(lambda vocab_size: True)
+        Patch(
+            "vllm.v1.sample.ops.topk_topp_triton.reserve_workspace",
+            cause="It sizes the buffers of the kernel that we replace by the GPU's processors",
+            until=is_supported.until,
+        ).replace(lambda *_: None)
 
 
 def _sort_and_cut(logits: Any, k: Any, p: Any, has_topp_only_rows: bool = True) -> Any:
-    """vLLM's kernel casts a loop's variable, which on the interpreter is a plain integer."""
+    """vLLM's kernel does not run on the interpreter."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     return apply_top_k_top_p_pytorch(logits, k, p)
@@ -163,7 +151,9 @@ def _native_overrides() -> dict[str, Any]:
     DraftHead.shortlist_class = PackedShortlist
     overrides: dict[str, Any] = {}
     for name, kernel in KERNELS.items():
-        overrides[name] = _InPlaceOfKernel(kernel, resolve_obj_by_qualname(name))
-    for name, function in LAUNCHERS.items():
-        overrides[name] = _in_place_of_launcher(function, resolve_obj_by_qualname(name))
+        original = resolve_obj_by_qualname(name)
+        overrides[name] = InPlaceOfKernel(kernel, original, _IGNORED.get(kernel, "").split())
+    for name, (native, ignored, rare) in LAUNCHERS.items():
+        original = resolve_obj_by_qualname(name)
+        overrides[name] = in_place_of_launcher(native, original, ignored.split(), rare.split())
     return overrides

@@ -5,6 +5,8 @@ from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 
+from dflash_plugin.engine.compat.patch import set_fields
+
 
 class PortableCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # Inductor would need a C++ compiler.
@@ -61,8 +63,13 @@ class PortableCpuPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 
-        if vllm_config.compilation_config.mode is None:
-            vllm_config.compilation_config.mode = CompilationMode.NONE
+        if not isinstance(vllm_config.compilation_config.mode, int):  # None, or a sentinel.
+            set_fields(vllm_config.compilation_config, mode=CompilationMode.NONE)
+
+    @classmethod
+    def refuse_replayssm(cls, vllm_config: Any) -> None:
+        if vllm_config.cache_config.use_replayssm:
+            raise ValueError("The CPU platform has no kernels for --use-replayssm. Leave it out.")
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -70,16 +77,21 @@ class PortableCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
+        cls.refuse_replayssm(vllm_config)
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = "dflash_plugin.cpu.worker.CpuWorker"
-        parallel.enable_dbo = False
-        compilation.cudagraph_mode = CUDAGraphMode.NONE
+            set_fields(parallel, worker_cls="dflash_plugin.cpu.worker.CpuWorker")
+        set_fields(parallel, enable_dbo=False)
+        set_fields(compilation, cudagraph_mode=CUDAGraphMode.NONE)
         if compilation.mode == CompilationMode.VLLM_COMPILE:
-            compilation.mode = CompilationMode.DYNAMO_TRACE_ONCE
-            compilation.backend = compilation.backend or "inductor"
-            compilation.ir_enable_torch_wrap = False
+            set_fields(
+                compilation,
+                mode=CompilationMode.DYNAMO_TRACE_ONCE,
+                backend=compilation.backend or "inductor",
+                ir_enable_torch_wrap=False,
+            )
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-            vllm_config.cache_config.kv_cache_memory_bytes = int(float(gibibytes) * 2**30)
+            size = int(float(gibibytes) * 2**30)
+            set_fields(vllm_config.cache_config, kv_cache_memory_bytes=size)
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # Ranks may share one node.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # OpenMP hangs after a fork.
@@ -94,6 +106,7 @@ class RehearsalPlatform(PortableCpuPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from dflash_plugin.engine.deployment import GPU_WORKER
 
-        if vllm_config.parallel_config.worker_cls == GPU_WORKER:
-            vllm_config.parallel_config.worker_cls = "dflash_plugin.cpu.rehearsal.RehearsalWorker"
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == GPU_WORKER:
+            set_fields(parallel, worker_cls="dflash_plugin.cpu.rehearsal.RehearsalWorker")
         super().check_and_update_config(vllm_config)

@@ -3,13 +3,25 @@
 from dflash_plugin.cpu.worker import CpuWorker  # Its stand-ins for streams must come first.
 
 # isort: split
-import torch
-from vllm.model_executor.warmup import kernel_warmup
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from dflash_plugin.engine.budget.meters import HostEvent
+from dflash_plugin.engine.compat.patch import Patch
 from dflash_plugin.engine.worker import TreeWorker
+
+_HAS_A_GPU = "the tests have a GPU"
+_EVENT = Patch("torch.cuda.Event", cause="The budget times steps with it", until=_HAS_A_GPU)
+_JIT_WARM_UP = Patch(
+    "vllm.model_executor.warmup.jit_warmup.JitWarmupRegistry.warmup",
+    cause="Triton's interpreter cannot compile kernels ahead. The warm-up's requests still run",
+    until=_HAS_A_GPU,
+)
+_QWEN_WARM_UP = Patch(
+    "vllm.model_executor.warmup.kernel_warmup.qwen_triton_warmup",
+    cause="Its kernels insist on a GPU",
+    until=_HAS_A_GPU,
+)
 
 
 class LateEvent(HostEvent):
@@ -36,7 +48,7 @@ class LateEvent(HostEvent):
 
 class RehearsalWorker(CpuWorker, TreeWorker):
     def choose_runner(self) -> GPUModelRunner:
-        torch.cuda.Event = LateEvent  # type: ignore[misc, assignment]
+        _EVENT.replace(LateEvent)
         return self._make_model_runner()
 
     def determine_available_memory(self) -> int:
@@ -44,7 +56,6 @@ class RehearsalWorker(CpuWorker, TreeWorker):
         return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        # Triton's interpreter cannot compile kernels ahead. The warm-up's requests still run.
-        self.model_runner.jit_warmup_registry.warmup = lambda: None
-        kernel_warmup.qwen_triton_warmup = lambda *_: None  # Its kernels insist on a GPU.
+        _JIT_WARM_UP.replace(lambda: None, on=self.model_runner.jit_warmup_registry)
+        _QWEN_WARM_UP.replace(lambda *_: None)
         return TreeWorker.compile_or_warm_up_model(self)

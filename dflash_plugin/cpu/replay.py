@@ -17,8 +17,14 @@ from vllm.sequence import IntermediateTensors
 
 from dflash_plugin.cpu.host_work import find_traced_part, read_host_state
 from dflash_plugin.cpu.tape import Tape, Unrecordable
+from dflash_plugin.engine.compat.patch import Patch
 from dflash_plugin.engine.log import logger
 
+FORWARD = Patch(
+    "vllm.compilation.wrapper.TorchCompileWithNoGuardsWrapper.forward",
+    cause="Python is about half of a small model's eager step",
+    until="vLLM has graphs on the CPU that need no compiler",
+)
 _MAX_TAPES = 128
 _MAX_TOKENS = 256  # Beyond this, Python is a small part of a step.
 
@@ -169,11 +175,12 @@ def replay_model(
     if part is None:
         _say_no_replay(f"vLLM does not trace {type(model).__name__} in one piece")
         return None
-    part.forward = Replayed(
+    replayed = Replayed(
         part.forward,
         key_of=partial(_shape_of_step, longest_verified),
         on_record=on_record,
         patience=patience,
         read_state=partial(read_host_state, model),
     )
+    FORWARD.replace(replayed, on=part)
     return part

@@ -12,6 +12,7 @@ from vllm.forward_context import get_forward_context
 from dflash_plugin.cpu.replay import Replayed, describe, with_new_containers
 from dflash_plugin.cpu.shrinking import ShrinkingTape
 from dflash_plugin.cpu.tape import Arena, Step, Unrecordable
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.log import logger
 
 
@@ -75,7 +76,7 @@ class ReplayedTarget:
         host_state = self._fallback.read_state()
         for length in self._lengths:
             for metadata in layers.values():
-                metadata.max_query_len = length
+                set_fields(metadata, max_query_len=length)
             tape = ShrinkingTape(self.rows, arena)
             try:
                 with tape.record():

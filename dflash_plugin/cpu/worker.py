@@ -18,9 +18,10 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.native.ahead import compile_all
-from dflash_plugin.cpu.replay import Replayed, StepShape, replay_model
+from dflash_plugin.cpu.replay import FORWARD, Replayed, StepShape, replay_model
 from dflash_plugin.cpu.shrinking import PRIMES
 from dflash_plugin.cpu.target_replay import ReplayedTarget
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config import FitsTheEngine
 from dflash_plugin.engine.deployment import is_recurrent
 from dflash_plugin.engine.log import logger
@@ -43,7 +44,7 @@ class CpuWorker(CPUWorker):
         operators.supply_device_functions()
         operators.hide_bfloat16_units()
         parallel = vllm_config.parallel_config
-        parallel.assigned_physical_gpu_ids = None  # Or each rank would need its own NUMA node.
+        set_fields(parallel, assigned_physical_gpu_ids=None)  # Or a rank needs its own NUMA node.
         super().__init__(vllm_config, *args, **kwargs)
         self._neighbours = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
         self._threads = torch.get_num_threads()
@@ -67,11 +68,11 @@ class CpuWorker(CPUWorker):
             return make_runner(self.vllm_config, self.device)
         return GPUModelRunner(self.vllm_config, self.device)
 
-    def load_model(self, **kwargs: Any) -> None:
-        super().load_model(**kwargs)
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
         torch.set_num_threads(self._threads)  # A GPU worker has just gone down to one.
-        operators.supply_gated_delta()
         runner = self.model_runner
+        operators.supply_gated_delta(runner.get_model())
         models = torch.nn.ModuleList(filter(None, [runner.get_model(), runner.get_draft_model()]))
         self._has_experts = modules.pack_experts(models)
         if not self.compilation_config.mode:  # Or the user has asked torch.compile for the layers.
@@ -104,17 +105,17 @@ class CpuWorker(CPUWorker):
             return
         by_shape: Any = part.forward
         lengths = (1, lone_rows) if getattr(runner, "tree_layers", None) else ()
-        part.forward = ReplayedTarget(by_shape, rows, lengths, self._on_record)
+        FORWARD.replace(ReplayedTarget(by_shape, rows, lengths, self._on_record), on=part)
         self._run_dummy(1)  # What a model makes on first use must not be on a tape.
         self._run_dummy(rows)
 
     def _run_dummy(self, rows: int) -> None:
         """The target alone. vLLM's own dummy run would also sample and draft."""
         runner, step = self.model_runner, SchedulerOutput.make_empty()
-        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {"dummy": rows}, rows
+        set_fields(step, num_scheduled_tokens={"dummy": rows}, total_num_scheduled_tokens=rows)
         runner.kv_connector.set_disabled(True)
         runner.execute_model(step, dummy_run=True)
-        runner.execute_model_state = None
+        set_fields(runner, execute_model_state=None)
         runner.kv_connector.set_disabled(False)
 
     def _on_record(self) -> None:

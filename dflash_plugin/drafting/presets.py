@@ -10,6 +10,25 @@ from dflash_plugin.drafting.options import FULL, PLAIN, Options
 # Their recurrent layers are all Gated DeltaNet. Slots are counted before any layer exists.
 _ONE_STATE_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
+# The keys of `--speculative-config` that we honour, or hand over, or that vLLM applies or refuses
+# for us, or that belong to other methods. To ignore a newer one might change the answers.
+KNOWN_SETTINGS = frozenset({
+    "attention_backend", "code_revision", "draft_decode_context_parallel_size",
+    "draft_enable_eplb", "draft_lm_head_quantization", "draft_load_config", "draft_model_config",
+    "draft_parallel_config", "draft_sample_method", "draft_temperature_scale",
+    "draft_tensor_parallel_size", "dspark_draft_topk", "enable_adaptive_verification",
+    "enforce_eager", "fly_entropy_threshold", "fly_entropy_top_k", "fly_window_size",
+    "index_share_for_mtp_iteration", "kv_cache_dtype", "max_model_len", "method", "model",
+    "moe_backend", "num_speculative_tokens", "num_speculative_tokens_per_batch_size",
+    "parallel_drafting", "prefill_context_kv_only", "prefill_skip_draft_verification",
+    "prompt_lookup_max", "prompt_lookup_min", "quantization", "rejection_sample_method",
+    "revision", "speculator_options", "subfolder", "suffix_decoding_corpus_tokens",
+    "suffix_decoding_max_cached_requests", "suffix_decoding_max_spec_factor",
+    "suffix_decoding_max_tree_depth", "suffix_decoding_min_token_prob",
+    "synthetic_acceptance_length", "synthetic_acceptance_rates", "target_model_config",
+    "target_parallel_config", "tensor_parallel_size", "use_local_argmax_reduction", "xpress_topc",
+})  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -92,12 +111,13 @@ def needs_stock_sampler(draft_sample_method: str, rejection_sample_method: str) 
     return draft_sample_method != "greedy" or rejection_sample_method != "standard"
 
 
-def reason_for_built_in(
-    given: Mapping[str, Any], prefill_context_kv_only: bool, enable_adaptive_verification: bool
-) -> str | None:
-    """The key of `--speculative-config` that only vLLM's own DFlash can honour."""
-    if prefill_context_kv_only:
+def reason_for_built_in(settings: Mapping[str, Any]) -> str | None:
+    """Of the keys that are set in `--speculative-config`, one that we cannot honour."""
+    budget = (settings.get("speculator_options") or {}).get("budget")
+    if settings.get("prefill_context_kv_only"):
         return "prefill_context_kv_only is on"
-    if enable_adaptive_verification and given.get("budget") != "auto":
+    if settings.get("enable_adaptive_verification") and budget != "auto":
         return "enable_adaptive_verification is on"
+    if unknown := sorted(settings.keys() - KNOWN_SETTINGS):
+        return f"{unknown[0]} is set, and the plugin does not know that option"
     return None

@@ -27,8 +27,15 @@ from dflash_plugin.drafting.presets import (
     needs_stock_sampler,
     settle_with_draft,
 )
-from dflash_plugin.engine import crowds, hybrid_cache, slots, upstream
+from dflash_plugin.engine import crowds, hybrid_cache, slots
 from dflash_plugin.engine.budget import ladder
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.scheduler import (
+    patch_cache_groups,
+    patch_prompt_chunks,
+    patch_statistics,
+)
+from dflash_plugin.engine.compat.versions import describe_untested_vllm
 from dflash_plugin.engine.deployment import (
     GPU_WORKER,
     can_use_our_worker,
@@ -51,7 +58,7 @@ def proof_mode() -> str:
     mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
     if mode not in ("enforce", "warn"):
         raise ValueError(f"DFLASH_PLUGIN_TREE_PROOF is {mode!r}; set it to enforce or warn.")
-    return mode
+    return "enforce" if describe_untested_vllm() else mode
 
 
 def draft_of(spec: SpeculativeConfig) -> DraftSpec:
@@ -63,7 +70,7 @@ def options_of(spec: SpeculativeConfig) -> Options:
 
 
 class FitsTheEngine:
-    """The hooks that `upstream.patch_engine_configuration` calls."""
+    """The hooks that `patch_engine_configuration` calls."""
 
     spec_config: SpeculativeConfig
 
@@ -74,15 +81,17 @@ class FitsTheEngine:
         if options.one_state and (reason := reason_for_stock_layers(config)):
             logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
             options = replace(options, one_state=False)
-        spec.num_speculative_tokens = slots.count_slots(config, options)
+        if config.cache_config.use_replayssm:
+            _choose_state_scheme(config, options)
+        set_fields(spec, num_speculative_tokens=slots.count_slots(config, options))
         if options.tree_nodes and (options.one_state or not is_recurrent(config.model_config)):
             options = replace(options, tree_nodes=spec.num_speculative_tokens)
-        spec.speculator_options = asdict(options)
+        set_fields(spec, speculator_options=asdict(options))
         # The scheduler's process comes here too, as it starts.
-        upstream.patch_statistics(Tally, CountedStats, Metrics)
+        patch_statistics(Tally, CountedStats, Metrics)
         if config.model_config.is_hybrid:
-            upstream.patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
-            upstream.patch_cache_groups(hybrid_cache.split_groups)
+            patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
+            patch_cache_groups(hybrid_cache.split_groups)
 
     def extend_decode_graphs(self, config: VllmConfig) -> None:
         """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
@@ -98,10 +107,10 @@ class FitsTheEngine:
         if counts_requests or any(x is not None for x in chosen_sizes):
             return
         if is_gpu_path() and options.cuts_proposals:
-            compilation.max_decode_cudagraph_capture_requests = ladder.MOST_REQUESTS
+            set_fields(compilation, max_decode_cudagraph_capture_requests=ladder.MOST_REQUESTS)
         elif self.spec_config.num_speculative_tokens > options.depth:
             chain_reach = defaults.legacy_max_tokens // (options.depth + 1)
-            compilation.max_decode_cudagraph_capture_requests = chain_reach
+            set_fields(compilation, max_decode_cudagraph_capture_requests=chain_reach)
 
     def add_graph_widths(self, config: VllmConfig, query_lens: dict[int, int]) -> dict[int, int]:
         """Both map the rows of each request in a graph to the most requests that it has."""
@@ -120,7 +129,7 @@ class FitsTheEngine:
 
 class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
     speculator_class = "dflash_plugin.engine.draft.proposer.Proposer"
-    supported_options = frozenset({"speculator_options"})
+    supported_options = DFlashSpeculatorConfig.supported_options | {"speculator_options"}
     adaptive_verification_uses_draft_logits = False
 
     @classmethod
@@ -159,19 +168,34 @@ def adopt_options(spec: SpeculativeConfig, options: Options, narrows_crowds: boo
     deployment = deployment_of(spec)
     nodes = count_wanted_slots(options, deployment)
     if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
-        spec.num_speculative_tokens = min(nodes, options.depth)
-    spec.speculator_options = asdict(options)
+        set_fields(spec, num_speculative_tokens=min(nodes, options.depth))
+    set_fields(spec, speculator_options=asdict(options))
+    if getattr(spec, "draft_temperature_scale", None) == 0:
+        # It only asks for greedy drafts, and would hide a request's temperature from calibration.
+        set_fields(spec, draft_temperature_scale=None)
     if deployment.stages > 1 and options.lookup:
         logger.info_once(
             "dflash-plugin verifies chains on a fixed budget, because pipeline parallelism is on."
         )
     if is_gpu_path():
-        spec.enable_adaptive_verification = False  # Our budget takes its place.
+        set_fields(spec, enable_adaptive_verification=False)  # Our budget takes its place.
         _choose_worker(spec.target_parallel_config, options)
     if options.budget == "auto":
         crowds.reserve_less_in_crowds(spec, nodes, on_gpu=is_gpu_path())
     elif is_gpu_path() and narrows_crowds:
         crowds.narrow_in_gpu_crowds(spec, nodes, options.depth)
+
+
+def _choose_state_scheme(config: VllmConfig, options: Options) -> None:
+    """ReplaySSM also keeps one recurrent state, but verifies only short chains."""
+    if not options.one_state:
+        logger.info_once("dflash-plugin leaves the recurrent state to --use-replayssm.")
+        return
+    set_fields(config.cache_config, use_replayssm=False)
+    logger.warning_once(
+        "dflash-plugin turns --use-replayssm off, because one_state keeps the recurrent state. "
+        'For ReplaySSM, which verifies no trees, set "one_state": false in speculator_options.'
+    )
 
 
 def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
@@ -184,9 +208,9 @@ def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
     ignored = " speculator_options is ignored." if spec.speculator_options else ""
     logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
-    config.architectures = [built_in_name(config.architectures[0])]
+    config.update({"architectures": [built_in_name(config.architectures[0])]})
     spec.update_arch_()
-    spec.speculator_options = None
+    set_fields(spec, speculator_options=None)
 
 
 def _check_pair(
@@ -220,10 +244,10 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
     draft = fit_to_target(draft, target)
     ask_for_taps(spec, draft)
     # vLLM keeps a sampled draft's logits at this width, and samples no id beyond it.
-    config.model_arch_config.vocab_size = target.vocab_size
-    config.hf_config.dflash_config = draft.to_config()["dflash_config"]
+    set_fields(config.model_arch_config, vocab_size=target.vocab_size)
+    config.hf_config.update({"dflash_config": draft.to_config()["dflash_config"]})
     if config.dtype == torch.float16 and not config.quantization:
-        config.dtype = torch.bfloat16
+        set_fields(config, dtype=torch.bfloat16)
 
 
 def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
@@ -257,7 +281,7 @@ def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) 
 
 def _choose_worker(parallel: ParallelConfig, options: Options) -> None:
     if can_use_our_worker(parallel):
-        parallel.worker_cls = GPU_WORKER
+        set_fields(parallel, worker_cls=GPU_WORKER)
     elif options.builds_trees or options.one_state:
         raise ValueError(
             f"These speculator_options need the plugin's worker, but worker_cls is "

@@ -3,6 +3,7 @@
 from vllm.config import SpeculativeConfig
 
 from dflash_plugin.engine.budget import ladder
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.deployment import deployment_of
 
 _CPU_CROWD_ROWS = 512  # The most that a batch reserves, down to one node for each request.
@@ -14,7 +15,8 @@ def narrow_in_gpu_crowds(spec: SpeculativeConfig, nodes: int, depth: int) -> Non
     if spec.num_speculative_tokens_per_batch_size is None and nodes > depth:
         few = GPU_FREE_ROWS // (nodes + 1)
         # The last range also holds for all larger batches.
-        spec.num_speculative_tokens_per_batch_size = [(1, few, nodes), (few + 1, few + 1, depth)]
+        schedule = [(1, few, nodes), (few + 1, few + 1, depth)]
+        set_fields(spec, num_speculative_tokens_per_batch_size=schedule)
 
 
 def reserve_less_in_crowds(spec: SpeculativeConfig, nodes: int, on_gpu: bool) -> None:
@@ -23,6 +25,5 @@ def reserve_less_in_crowds(spec: SpeculativeConfig, nodes: int, on_gpu: bool) ->
     if spec.num_speculative_tokens_per_batch_size is None and not is_lockstep:
         rows = ladder.MOST_ROWS if on_gpu else _CPU_CROWD_ROWS
         sizes = [1 << power for power in range(rows.bit_length() - 1)]
-        spec.num_speculative_tokens_per_batch_size = [
-            (size // 2 + 1, size, min(rows // size - 1, nodes)) for size in sizes
-        ]
+        schedule = [(size // 2 + 1, size, min(rows // size - 1, nodes)) for size in sizes]
+        set_fields(spec, num_speculative_tokens_per_batch_size=schedule)

@@ -13,6 +13,7 @@ from dflash_plugin.checkpoint.errors import DraftError, OtherMethod
 from dflash_plugin.checkpoint.inspection import Inspection, inspect_draft
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.drafting.options import asks_for_lookup, is_settled
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
 
@@ -81,16 +82,17 @@ def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> N
     for warning in inspection.warnings:
         logger.warning("dflash-plugin: %s", warning)
     if source.local_path(spec.model):
-        spec.model = str(source.find_folder(spec.model))
+        set_fields(spec, model=str(source.find_folder(spec.model)))
     if inspection.spec is None or inspection.is_relative:
         return configure()
-    spec.num_speculative_tokens = spec.num_speculative_tokens or inspection.spec.trained_depth
+    if spec.num_speculative_tokens is None:
+        set_fields(spec, num_speculative_tokens=inspection.spec.trained_depth)
     if inspection.built_in_reason or reason_in_settings(spec):
         return configure()
     target = spec.target_model_config
-    spec.target_model_config = copy.copy(target)  # The draft takes its format from this.
-    spec.target_model_config.config_format = _config_format()
+    set_fields(spec, target_model_config=copy.copy(target))  # The draft takes its format from this.
+    set_fields(spec.target_model_config, config_format=_config_format())
     try:
         return configure()
     finally:
-        spec.target_model_config = target
+        set_fields(spec, target_model_config=target)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.scheduler import after_reasoning, fill_mask
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -71,12 +71,12 @@ def mask_nodes(
             if is_past_reasoning:
                 content: list[int] | None = [token]
             else:
-                content = upstream.after_reasoning(manager, request, own_path)
+                content = after_reasoning(manager, request, own_path)
             if content and not grammar.accept_tokens(request.request_id, content):
                 continue
-            upstream.fill_mask(manager, request, root + row, is_reasoning=content is None)
+            fill_mask(manager, request, root + row, is_reasoning=content is None)
             visit_children(row, own_path, is_past_reasoning=content is not None)
             if content:
                 grammar.rollback(len(content))
 
-    visit_children(0, [], upstream.after_reasoning(manager, request, []) is not None)
+    visit_children(0, [], after_reasoning(manager, request, []) is not None)

@@ -4,6 +4,7 @@ from vllm.config import SpeculativeConfig
 
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.drafting.presets import reason_for_built_in
+from dflash_plugin.engine.compat.config import changed_settings
 
 
 def reason_in_settings(spec: SpeculativeConfig) -> str | None:
@@ -21,11 +22,7 @@ def reason_in_settings(spec: SpeculativeConfig) -> str | None:
     for reason, holds in reasons.items():
         if holds:
             return reason
-    return reason_for_built_in(
-        given=spec.speculator_options or {},
-        prefill_context_kv_only=spec.prefill_context_kv_only,
-        enable_adaptive_verification=spec.enable_adaptive_verification,
-    )
+    return reason_for_built_in(changed_settings(spec))
 
 
 def restate_for_built_in(spec: SpeculativeConfig, draft: DraftSpec) -> None:
@@ -35,8 +32,8 @@ def restate_for_built_in(spec: SpeculativeConfig, draft: DraftSpec) -> None:
     nested["target_layer_ids"] = list(draft.taps or ())
     nested["input_embedding_scale"] = draft.embedding_scale
     nested.pop("causal", None)
-    config.dflash_config = nested
     causal = {layer.causal for layer in draft.layers}
-    config.is_causal = causal.pop() if len(causal) == 1 else None  # Then sliding layers are.
+    is_causal = causal.pop() if len(causal) == 1 else None  # Then sliding layers are.
+    config.update({"dflash_config": nested, "is_causal": is_causal})
     if "partial_rotary_factor" not in draft.rope:
         (getattr(config, "rope_parameters", None) or {}).pop("partial_rotary_factor", None)

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from dflash_plugin.drafting.options import Options
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import TreeBuilder, Trees
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.step_plan import StepPlan
 
 
@@ -35,7 +35,7 @@ class Proposing(BaseSpeculator):
 
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if not self._is_serving and not upstream.is_warm_up(new_req_data.req_id):
+        if not self._is_serving and not is_warm_up(new_req_data.req_id):
             self._is_serving = True
             self.reset_state()
         self._has_new_requests = True

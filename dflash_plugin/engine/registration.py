@@ -2,7 +2,13 @@
 
 from vllm import ModelRegistry
 
-from dflash_plugin.engine import grammars, upstream
+from dflash_plugin.engine import grammars
+from dflash_plugin.engine.compat.config import (
+    patch_draft_configuration,
+    patch_engine_configuration,
+    patch_missing_draft,
+)
+from dflash_plugin.engine.compat.scheduler import patch_grammar_masks
 from dflash_plugin.engine.draft_config import config_without_draft, configure_draft
 
 BUILT_IN = {
@@ -16,13 +22,13 @@ def built_in_name(architecture: str) -> str:
 
 
 def register_with_vllm() -> None:
-    for architecture, location in BUILT_IN.items():
+    patch_draft_configuration(configure_draft)
+    patch_missing_draft(config_without_draft)
+    patch_engine_configuration()
+    patch_grammar_masks(grammars.has_branches, grammars.mask_nodes)
+    for architecture, location in BUILT_IN.items():  # Last, as this cannot be taken back.
         ModelRegistry.register_model(
             built_in_name(architecture), f"vllm.model_executor.models.{location}"
         )
         # Named through the package, vLLM's cached facts about it follow a change to any file.
         ModelRegistry.register_model(architecture, "dflash_plugin.engine.draft.model:DFlashDraft")
-    upstream.patch_draft_configuration(configure_draft)
-    upstream.patch_missing_draft(config_without_draft)
-    upstream.patch_engine_configuration()
-    upstream.patch_grammar_masks(grammars.has_branches, grammars.mask_nodes)

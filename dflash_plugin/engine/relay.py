@@ -17,7 +17,7 @@ from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.sequence import IntermediateTensors
 
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.models import pose_as_last_stage, replace_decoder_class
 
 _DECODERS = ("DeepseekV2Model", "Qwen3MoeModel", "Qwen3NextModel", "Qwen3_5Model")
 
@@ -63,8 +63,6 @@ def relay_taps(model: nn.Module, layers: Sequence[int]) -> None:
         stock = type(decoder)
         if stock.__name__ not in _DECODERS:
             continue
-        decoder.__class__ = _relaying(stock)
-        upstream.number_taps(decoder, layers)
+        replace_decoder_class(decoder, _relaying(stock), layers)
         if not get_pp_group().is_last_rank:
-            decoder.norm = _Sum()
-            upstream.pose_as_last_stage(sys.modules[stock.forward.__module__])
+            pose_as_last_stage(decoder, sys.modules[stock.forward.__module__], norm=_Sum())

@@ -12,6 +12,8 @@ import numpy as np
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
+from dflash_plugin.engine.compat.patch import set_fields
+
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -110,9 +112,9 @@ class Tally:
         report, accepted = self._report, 0
         if speculation := stats.spec_decoding_stats:
             accepted = speculation.num_accepted_tokens
-            speculation.num_drafts -= self._opted_out
+            set_fields(speculation, num_drafts=speculation.num_drafts - self._opted_out)
             if speculation.num_drafts <= 0:
-                stats.spec_decoding_stats = None
+                set_fields(stats, spec_decoding_stats=None)
         copied = min(self._copied, accepted)
         counts = Counts(
             draft_tokens=accepted - copied,

@@ -1,25 +1,29 @@
 """vLLM's model runner, with the budget, trees and our sampler. Its methods follow the step."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import nn
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.budget.meters import start_copy
 from dflash_plugin.engine.budget.planner import Planner
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.runner import (
+    DRAFT_TOKENS_HANDLER,
+    REJECTION_SAMPLER,
+    RunnerHooks,
+    find_async_output,
+    is_warm_up,
+)
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.proposing import Proposing
 from dflash_plugin.engine.reports import ChainReason, ReportedOutput, StepReport, extend
@@ -34,7 +38,7 @@ from dflash_plugin.engine.verify.proof import find_fault, prove_chains
 from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler
 
 
-class TreeRunner(upstream.RunnerHooks, StageRunner):
+class TreeRunner(RunnerHooks, StageRunner):
     speculator: Proposing
     rejection_sampler: RejectionSampler
     tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
@@ -59,12 +63,12 @@ class TreeRunner(upstream.RunnerHooks, StageRunner):
     @override
     def sample_tokens(
         self, grammar_output: GrammarOutput | None
-    ) -> AsyncOutput | ModelRunnerOutput | None:
+    ) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
         output = super().sample_tokens(grammar_output)
         self.planner.end_step()
-        if isinstance(output, AsyncOutput):
-            stock = output.model_runner_output
-            output.model_runner_output = extend(stock, ReportedOutput, self._report)
+        if pending := find_async_output(output):
+            reported = extend(pending.model_runner_output, ReportedOutput, self._report)
+            set_fields(pending, model_runner_output=reported)
         return output
 
     @override
@@ -110,7 +114,7 @@ class TreeRunner(upstream.RunnerHooks, StageRunner):
                 reason = ChainReason.LOGITS_PROCESSOR
             # An assignment would make the host wait for a GPU.
             self.speculator.trees.branching[req_idx].fill_(reason is None)
-        if reason is None or upstream.is_warm_up(req_id):
+        if reason is None or is_warm_up(req_id):
             return
         self._report.chain_reasons.append(reason)
         if reason == ChainReason.LOGITS_PROCESSOR:
@@ -128,17 +132,11 @@ class TreeRunner(upstream.RunnerHooks, StageRunner):
         self._chain_reason: ChainReason | None = None  # For every request.
 
     @override
-    def load_model(
-        self,
-        load_dummy_weights: bool = False,
-        *args: Any,
-        model: nn.Module | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().load_model(load_dummy_weights, *args, model=model, **kwargs)
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
         options = self.speculator.options
         if options.tree_nodes:
-            self.draft_tokens_handler = TreeDraftsHandler(self.speculator.trees)
+            DRAFT_TOKENS_HANDLER.replace(TreeDraftsHandler(self.speculator.trees), on=self)
         else:
             self._chain_reason = ChainReason.OPTIONS
         if options.tree_nodes or options.one_state:
@@ -148,7 +146,8 @@ class TreeRunner(upstream.RunnerHooks, StageRunner):
         proposer, spec = self.speculator, self.speculative_config
         if not needs_stock_sampler(self.rejection_sampler, spec):
             may_branch = proposer.options.tree_nodes > 0
-            self.rejection_sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
+            sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
+            REJECTION_SAMPLER.replace(sampler, on=self)
         # An earlier stage does not know which sampler verifies.
         can_pad = isinstance(self.rejection_sampler, TreeSampler) and not self.use_pp
         return Planner(self.vllm_config, proposer, self.req_states, can_pad)
@@ -180,16 +179,8 @@ class TreeRunner(upstream.RunnerHooks, StageRunner):
         return super().get_kv_cache_layer_configs()
 
     @override
-    def initialize_kv_cache(
-        self,
-        kv_cache_config: KVCacheConfig,
-        is_profiling: bool = False,
-        kv_cache_allocation_context: AbstractContextManager | None = None,
-        extensible: bool = False,
-    ) -> None:
-        super().initialize_kv_cache(
-            kv_cache_config, is_profiling, kv_cache_allocation_context, extensible
-        )
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
         if self.tree_layers:
             self.tree_layers.bind(self)
 
@@ -202,10 +193,10 @@ class TreeRunner(upstream.RunnerHooks, StageRunner):
             prove_chains(self, self.tree_layers)
 
     @override
-    def capture_model(self, *, profile_only: bool = False) -> int:
+    def capture_model(self, *args: Any, **kwargs: Any) -> int:
         if self.tree_layers:
             self.tree_layers.tree.expect_any_batch()
-        return super().capture_model(profile_only=profile_only)
+        return super().capture_model(*args, **kwargs)
 
     @override
     def prepare_dummy_attn(

@@ -11,13 +11,13 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import spec_decode_needs_target_embed
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.checkpoint.target import reads_every_stream
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.budget.planner import Planner
+from dflash_plugin.engine.compat.models import embedding_on_last_stage, patch_tap_setting
 from dflash_plugin.engine.config import PluginConfig, draft_of
 from dflash_plugin.engine.deployment import target_of
 from dflash_plugin.engine.relay import relay_taps
@@ -48,28 +48,16 @@ class StageRunner(GPUModelRunner):
         scheduler_output: SchedulerOutput,
         intermediate_tensors: IntermediateTensors | None = None,
         dummy_run: bool = False,
-        skip_attn_for_dummy_run: bool = False,
-        is_profile: bool = False,
-        context_len: int = 0,
-        valid_dummy_state_slots: bool = False,
-        randomize_inputs: bool = False,
-    ) -> ModelRunnerOutput | IntermediateTensors | None:
+        *args: Any,
+        **kwargs: Any,
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | IntermediateTensors | None:
         self._report = StepReport()
         if dummy_run:
             step, plan = self.planner.plan_dummy(scheduler_output)
         else:
             step, plan = self.planner.plan(scheduler_output, self._report)
         self.follow(plan)
-        output = super().execute_model(
-            step,
-            intermediate_tensors=intermediate_tensors,
-            dummy_run=dummy_run,
-            skip_attn_for_dummy_run=skip_attn_for_dummy_run,
-            is_profile=is_profile,
-            context_len=context_len,
-            valid_dummy_state_slots=valid_dummy_state_slots,
-            randomize_inputs=randomize_inputs,
-        )
+        output = super().execute_model(step, intermediate_tensors, dummy_run, *args, **kwargs)
         self.after_forward()
         return output
 
@@ -86,17 +74,11 @@ class StageRunner(GPUModelRunner):
         return super().prepare_attn(input_batch)
 
     @override
-    def load_model(
-        self,
-        load_dummy_weights: bool = False,
-        *args: Any,
-        model: nn.Module | None = None,
-        **kwargs: Any,
-    ) -> None:
-        upstream.patch_tap_setting(_adapt_target)
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        patch_tap_setting(_adapt_target)
         needs_embedding = spec_decode_needs_target_embed(self.vllm_config)
-        with upstream.embedding_on_last_stage() if needs_embedding else nullcontext():
-            super().load_model(load_dummy_weights, *args, model=model, **kwargs)
+        with embedding_on_last_stage() if needs_embedding else nullcontext():
+            super().load_model(*args, **kwargs)
         for layer in filter(even_rows.takes_one_width, self.target_layers().values()):
             even_rows.pad_rows(layer)
         self.planner = self.make_planner()

@@ -10,6 +10,7 @@ from dflash_kernels.op import Op
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.drafting.options import Options
 from dflash_plugin.engine.cache_groups import FP8_CACHES
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.draft.model import DFlashDraft
 from dflash_plugin.engine.log import logger
 
@@ -41,7 +42,7 @@ def check_kernels(
             fault,
         )
     if on_any_rank(bool(faults)):
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        set_fields(config.compilation_config, cudagraph_mode=CUDAGraphMode.NONE)
 
 
 def on_any_rank(holds: bool) -> bool:

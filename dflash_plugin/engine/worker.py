@@ -4,12 +4,12 @@ from typing_extensions import override
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.runner import WorkerHooks
 from dflash_plugin.engine.runner import TreeRunner, make_runner
 from dflash_plugin.engine.stage import StageRunner
 
 
-class TreeWorker(upstream.WorkerHooks, Worker):
+class TreeWorker(WorkerHooks, Worker):
     def make_runner(self) -> StageRunner | None:
         if self.vllm_config.is_mm_encoder_only:
             return None

@@ -3,7 +3,6 @@ import json
 import shlex
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from dflash_plugin.checkpoint.inspection import inspect_draft
 from dflash_plugin.cli import doctor, main
 from tests.support.pairs import BUNDLED, SHARED
 from tests.support.real_sizes import KIMI_K3
+from tests.support.warm import run_warm
 
 AS_PUBLISHED = Path(__file__).parents[1] / "checkpoint" / "z_lab_config.json"
 SMOL = {"model_type": "llama", "hidden_size": 576, "num_hidden_layers": 30, "vocab_size": 49152}
@@ -198,21 +198,9 @@ def test_faults_in_the_install(capsys, monkeypatch):
     assert set(examine(capsys)) == {"platform", "entry_points"}
 
 
-def test_an_unsupported_vllm_is_an_error(capsys, monkeypatch):
-    version = metadata.version
-    monkeypatch.setattr(
-        metadata, "version", lambda name: "0.36.1" if name == "vllm" else version(name)
-    )
-    assert "found 0.36.1" in examine(capsys)["versions"]["message"]
-
-
 def test_running_the_kernels():
-    run = subprocess.run(
-        [sys.executable, "-m", "dflash_plugin.cli", "doctor", "--run-kernels"],
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0 and "equal their references" in run.stdout
+    status, output = run_warm("dflash_plugin.cli", "doctor", "--run-kernels")
+    assert status == 0 and "equal their references" in output
 
 
 def offers(capsys, target):

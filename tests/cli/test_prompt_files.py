@@ -136,7 +136,7 @@ def test_a_bare_list_keeps_its_commas_and_braces(name, tmp_path):
         ("a.csv", b"prompt;temperature\nWhy?;0,7\n", "line 2: temperature is '0,7'"),
         ("a.csv", b"prompt\nOk\ncaf\xe9\n", "line 3 is not UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\xff", r"in one of these forms: .*\.csv"),
-        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99)[:-9], "truncated or is not gzip"),
+        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99, mtime=0)[:-9], "truncated or is not gzip"),
         ("a.parquet", b"PAR1", "truncated or is not Parquet"),
         ("a.json", b'{"conversations": [{"from": "hen", "value": "a"}]}', "a turn is from 'hen'"),
     ],

@@ -4,7 +4,8 @@ import json
 import re
 import subprocess
 import sys
-import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,11 +101,26 @@ def test_two_processes_train_what_one_does_with_twice_the_batch(command, data, t
     assert first == second and not (tmp_path / "two.work").exists()
 
 
-def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, capsys):
-    out, started = tmp_path / "my `$draft'", time.monotonic()
+def plant_clock(monkeypatch):
+    """Each reading moves it on: by a second in training, and by less while the target answers."""
+    clock = SimpleNamespace(seconds=0.0)
+
+    def read(tick):
+        clock.seconds += tick
+        return clock.seconds
+
+    for module in ("answering", "collecting", "progress", "run", "training"):
+        monotonic = partial(read, 1 if module == "training" else 0.02)
+        planted = SimpleNamespace(monotonic=monotonic)
+        monkeypatch.setattr(f"dflash_plugin.distill.{module}.time", planted)
+    return clock
+
+
+def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, capsys, monkeypatch):
+    out, clock = tmp_path / "my `$draft'", plant_clock(monkeypatch)
     arguments = [
         "--time-limit",
-        "0.6",  # Answering gets under half, and bfloat16 is slow on some processors.
+        "0.6",
         "--steps",
         "1000000",
         "--dtype",
@@ -116,7 +132,7 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
         main(["distill", str(tiny_pair("dense").target), "--out", str(out), *SMALL, *arguments])
         == 0
     )
-    assert time.monotonic() - started < 120
+    assert 30 < clock.seconds < 40
     printed, card = capsys.readouterr(), facts(out)
     assert re.search(r"\d\.\d\d tokens per step on \d+ held-out", printed.out)
     assert "At this pace the time buys about" in printed.out

@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 from dflash_plugin.cli import main
+from dflash_plugin.cli.server import Server
 from tests.support.pairs import tiny_pair
-from tests.support.serving import ENV, TINY_FLAGS
+from tests.support.serving import TINY_FLAGS, WarmServer
+from tests.support.warm import ENV
 
 COMMAND = [sys.executable, "-m", "dflash_plugin.cli"]
 
@@ -44,7 +46,8 @@ def test_demo_streams_an_answer_and_leaves_nothing_after_ctrl_c():
 
 
 @pytest.fixture
-def deployment(tmp_path):
+def deployment(tmp_path, monkeypatch):
+    monkeypatch.setattr(Server, "_start_process", WarmServer._start_process)
     pair = tiny_pair("dense")
     (tmp_path / "words.txt").write_text("abcde\nfghABC\nMNk\n")
     flags = shlex.join([*TINY_FLAGS, "--max-model-len", "256"])

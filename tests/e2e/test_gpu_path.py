@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +19,7 @@ from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import BUNDLED, SMOL, for_the_built_in, tiny_pair
 from tests.support.serving import complete, serve
 from tests.support.tiny_models import DRAFT, prompts
+from tests.support.warm import assert_pass_on_the_interpreter
 
 PROMPTS = prompts(7, 14, 30)
 CASES = {
@@ -122,24 +121,10 @@ def test_interpreted_answers_equal_native_ones():
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")
 def test_all_this_holds_on_the_interpreter():
-    env = {
-        **os.environ,
-        "DFLASH_PLUGIN_CPU_KERNELS": "interpret",
-        "NATIVE_ANSWERS": json.dumps(seeded_answers()),
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        __file__,
-        str(Path(__file__).with_name("test_isolation.py")),
-        "-k",
-        "captured or interpreted_answers or nans",
-    ]
-    run = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert run.returncode == 0 and f"{len(CASES) + 2} passed" in run.stdout, run.stdout[-6000:]
+    files = (__file__, Path(__file__).with_name("test_isolation.py"))
+    answers = json.dumps(seeded_answers())
+    chosen = "captured or interpreted_answers or nans"
+    assert_pass_on_the_interpreter(files, chosen, len(CASES) + 2, NATIVE_ANSWERS=answers)
 
 
 @pytest.mark.usefixtures("smol_files")
@@ -162,7 +147,7 @@ def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_p
     )
     gpu_path = {"DFLASH_PLUGIN_CPU_PATH": "gpu", "DFLASH_PLUGIN_CPU_KERNELS": "interpret"}
     options = {"preset": "full", "tree_nodes": 5, "budget": "fixed"}
-    with serve(SMOL, dflash(BUNDLED, options, 7), *flags, **gpu_path) as server:
+    with serve(SMOL, dflash(BUNDLED, options, 7), *flags, is_cold=True, **gpu_path) as server:
         counter = StepCounter(server)
         for wanted in expected:
             answer = complete(server, wanted.prompt_token_ids, 6)

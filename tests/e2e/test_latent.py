@@ -126,7 +126,7 @@ def test_vllms_flashinfer_call_takes_the_path_that_returns_a_natural_log_sum_exp
     """FlashInfer's kernel needs a Blackwell GPU, so this holds only what it is asked for."""
     from vllm.v1.attention.backends.mla import flashinfer_mla
 
-    from dflash_plugin.engine import upstream
+    from dflash_plugin.engine.compat.layers import make_flashinfer_return_lse
 
     asked = {}
 
@@ -148,7 +148,7 @@ def test_vllms_flashinfer_call_takes_the_path_that_returns_a_natural_log_sum_exp
     with pytest.raises(AssertionError, match="cannot return LSE"):
         impl.forward_mqa(*arguments)
 
-    upstream.make_flashinfer_return_lse(layer)
+    make_flashinfer_return_lse(layer)
     out, lse = impl.forward_mqa(*arguments)
     assert (out.shape, lse.shape, asked["shape"]) == ((10, 16, 512), (10, 16), (2, 5, 16, 576))
     assert asked["return_lse"] and asked["return_lse_base"] == "basee"

@@ -1,9 +1,6 @@
 """Drafts with latent attention, held to the trainer's reference, and that to transformers."""
 
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -25,6 +22,7 @@ from tests.support.graphs import use_graph_stand_in
 from tests.support.oracles import TorchOracle, assert_greedy, assert_proposals
 from tests.support.pairs import latent_draft, tiny_target
 from tests.support.tiny_models import DEPTH, DRAFT, prompts
+from tests.support.warm import assert_pass_on_the_interpreter
 
 SIZES = Latent(q_lora_rank=48, kv_lora_rank=32, qk_nope_head_dim=16, v_head_dim=24)
 LATENT = replace(DRAFT, latent=SIZES, head_size=8, kv_heads=DRAFT.heads, neox=False)
@@ -138,10 +136,7 @@ def test_interpreted_graphs_on_vllms_triton_mla(layout, monkeypatch):
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")
 def test_it_holds_on_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", "interpreted"]
-    env = os.environ | {"DFLASH_PLUGIN_CPU_KERNELS": "interpret"}
-    run = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert run.returncode == 0 and "2 passed" in run.stdout, run.stdout[-6000:]
+    assert_pass_on_the_interpreter([__file__], "interpreted", 2)
 
 
 def test_convert_and_doctor_know_it(tmp_path, capsys):

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from triton.runtime.interpreter import InterpretedFunction
 
-from dflash_plugin.cpu import overrides
+from dflash_plugin.cpu.stand_ins import InPlaceOfKernel
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import FIRST_WORD, prompts
@@ -32,7 +32,7 @@ def copy_of(argument):
 
 def shadow_with_vllms_kernels(monkeypatch):
     """Each launch is repeated on the interpreter. Counts those that changed an argument."""
-    native_launch, changes = overrides._InPlaceOfKernel.__getitem__, Counter()
+    native_launch, changes = InPlaceOfKernel.__getitem__, Counter()
 
     def with_shadow(kernel, grid):
         name = kernel._original.fn.__name__
@@ -48,7 +48,7 @@ def shadow_with_vllms_kernels(monkeypatch):
 
         return launch if name in SHADOWED else native_launch(kernel, grid)
 
-    monkeypatch.setattr(overrides._InPlaceOfKernel, "__getitem__", with_shadow)
+    monkeypatch.setattr(InPlaceOfKernel, "__getitem__", with_shadow)
     return changes
 
 

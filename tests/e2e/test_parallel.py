@@ -1,7 +1,7 @@
 """Tensor, data and expert parallelism, in real multi-process servers."""
 
 import json
-import time
+import threading
 import urllib.request
 from functools import partial
 from types import SimpleNamespace
@@ -21,7 +21,7 @@ from tests.support.rehearsal import HOST_TENSORS
 from tests.support.serving import complete, serve, together
 from tests.support.tiny_models import VOCAB, prompts
 
-pytestmark = pytest.mark.timeout(420)
+pytestmark = [pytest.mark.timeout(420), pytest.mark.starts_processes]
 PROMPTS = prompts(5, 18, 40)
 DP = ("-dp", "2", "--api-server-count", "1")  # Each further one would import vLLM again.
 
@@ -119,10 +119,21 @@ def run_uneven_loads(server, pair):
     outputs += together(
         *(partial(on_rank, server, int(i == 0), p, 10 + 8 * i) for i, p in enumerate(PROMPTS))
     )
-    outputs += together(
-        partial(on_rank, server, 0, PROMPTS[1], 200),
-        lambda: (time.sleep(0.1), on_rank(server, 1, long, 8))[1],
-    )
+    has_prefilled, (generated,) = threading.Event(), server.metrics("generation_tokens_total")
+
+    def keep_decoding():
+        while not has_prefilled.is_set():
+            outputs.append(on_rank(server, 0, PROMPTS[1], 200))
+
+    def prefill():
+        try:
+            while server.metrics("generation_tokens_total") == [generated]:
+                pass
+            outputs.append(on_rank(server, 1, long, 8))
+        finally:
+            has_prefilled.set()
+
+    together(keep_decoding, prefill)
     for output in outputs:
         assert_greedy(pair.text_model, output)
 
@@ -183,11 +194,13 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
     flags = (*DP, "--enable-expert-parallel", "--max-num-seqs", "4")
     environment = graph_environment(tmp_path)
     with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
-        run_uneven_loads(server, pair)
-        for prompt in PROMPTS:  # The draft cannot rest until the alarm has judged it.
+        # One request at a time, so that the steps do not depend on when each arrives.
+        for prompt in PROMPTS * 2:  # The draft cannot rest until the alarm has judged it.
             assert_greedy(pair.target, on_rank(server, 1, prompt, 200))
         assert_greedy(pair.target, on_rank(server, 0, PROMPTS[2], 60))
+        print("RESTED", server.metrics("dflash:rested_steps_total"))
         assert server.metrics("dflash:rested_steps_total")[0] > 10
+        run_uneven_loads(server, pair)
     steps = list(zip(steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0"), strict=False))
     steps = [step for step in steps if not all(rank["idle"] for rank in step)]
     assert_budgeted_on_graphs(steps)

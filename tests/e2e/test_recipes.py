@@ -7,18 +7,20 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 
 import openai
 import pytest
 
+from dflash_plugin.cli import main
 from tests.support.oracles import assert_greedy
 from tests.support.pairs import latent_draft, tiny_pair
 from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines
-from tests.support.serving import ENV, TINY_FLAGS
+from tests.support.serving import TINY_FLAGS
 from tests.support.tiny_models import DEPTH, VOCAB, prompts
+from tests.support.warm import ENV, WarmProcess
 
 
 @cache
@@ -132,33 +134,41 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-@contextmanager
-def started(command, env, log):
-    with log.open("a") as file:
-        process = subprocess.Popen(
-            command, env=env, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def start_recipe(name, flags, env, log):
+    """One recipe runs as a user runs it. For the others, the commands that it prints are run."""
+    if name == "cpu" and "plain" in flags:
+        with log.open("a") as file:
+            command = [RECIPES[name], *flags]
+            return subprocess.Popen(
+                command, env=ENV | env, stdout=file, stderr=file, start_new_session=True
+            )
+    check, serve = dry_run(name, *flags, **env)
+    assert main(check[1:]) == 0
+    return WarmProcess("vllm.entrypoints.cli.main", serve[1:], {}, log)
+
+
+def stop(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 @contextmanager
 def client_of(name, flags, env, log):
     port = free_port()
-    command = [RECIPES[name], *flags, *TINY_FLAGS, "-tp", "1", "--master-port", free_port()]
-    command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny"]
-    command += ["--max-num-batched-tokens", "512", "-sc.num_speculative_tokens", str(DEPTH)]
-    env = ENV | env | {"DFLASH_RECIPE_TEST": "1", "MASTER_ADDR": "127.0.0.1"}
-    ranks = ["0", "1"] if "two-nodes" in name else ["0"]
+    flags = [*flags, *TINY_FLAGS, "-tp", "1", "--master-port", free_port()]
+    flags += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny"]
+    flags += ["--max-num-batched-tokens", "512", "-sc.num_speculative_tokens", str(DEPTH)]
+    env = env | {"DFLASH_RECIPE_TEST": "1", "MASTER_ADDR": "127.0.0.1"}
+    log.touch()
     with ExitStack() as stack:
-        nodes = [stack.enter_context(started(command, env | {"NODE_RANK": r}, log)) for r in ranks]
+        nodes = []
+        for rank in ["0", "1"] if "two-nodes" in name else ["0"]:
+            nodes.append(start_recipe(name, flags, env | {"NODE_RANK": rank}, log))
+            stack.callback(stop, nodes[-1])
         while "Application startup complete" not in (text := log.read_text()):
             assert all(node.poll() is None for node in nodes), text[-5000:]
-            time.sleep(0.3)
+            time.sleep(0.1)
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
 
 

@@ -1,6 +1,10 @@
 """Timings that a test chooses. A tiny model's real ones are all overhead and noise."""
 
+import os
 from dataclasses import dataclass
+from functools import cache
+
+import pytest
 
 from dflash_plugin.drafting.budget import Timing
 from dflash_plugin.engine.budget.meters import Meter
@@ -28,3 +32,10 @@ def price_steps(monkeypatch, **given):
 
     monkeypatch.setattr(Meter, "timings", priced)
     return prices
+
+
+@cache
+def plant_usual_prices():
+    """`site/` makes this a vLLM plugin in each process of a test. Benchmarks keep the clock."""
+    if "PYTEST_VERSION" in os.environ:
+        price_steps(pytest.MonkeyPatch(), free_rows=16, row=0.03, draft=0.1)

@@ -194,6 +194,7 @@ def engine(target, speculative=None, base=TINY, **arguments):
                 **base | arguments,
             )
             yield (running := Engine(llm, log))
+            assert not running.said("its native code differs")  # A stand-in gave way to vLLM's.
         finally:
             if running:
                 _shut_down(running)

@@ -10,7 +10,7 @@ import pytest
 from dflash_plugin.cpu import tape
 from tests.support.graphs import Graph, use_graph_stand_in
 from tests.support.rehearsal import HostWaits
-from tests.support.serving import PYTHONPATH
+from tests.support.warm import PYTHONPATH
 
 
 def graph_environment(folder):

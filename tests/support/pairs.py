@@ -1,6 +1,7 @@
 """Folders of tiny models, built on first use and kept for as long as their recipe is unchanged."""
 
 import hashlib
+import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +19,9 @@ def _digest(paths):
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
-_TARGETS = _HERE.parents[1] / ".pytest_cache" / "models" / _digest([_HERE / "tiny_models.py"])
-_DRAFTS = _TARGETS / _digest(_TRAINER)
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash-plugin"
+_TARGETS = _CACHE / "test-models" / _digest([_HERE / "tiny_models.py"])
+_DRAFTS = _TARGETS / _digest([*_TRAINER, Path(__file__), _HERE / "checkpoints.py"])
 _WRAPPERS = {
     "kimi": ("mla", tiny_models.wrap_as_kimi),
     "vision": ("hybrid", tiny_models.wrap_with_vision),

@@ -1,17 +1,15 @@
-"""A worker that records what each rank's proposer does. Its clock is wrong on some ranks."""
+"""A worker that records what each rank's proposer does. Its timings differ between ranks."""
 
 import json
 import os
-import random
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
+import pytest
 import torch
 
 from dflash_plugin.cpu.communicator import GlooCommunicator
 from dflash_plugin.cpu.worker import CpuWorker
-from dflash_plugin.engine.budget import meters
+from tests.support.clocks import price_steps
 
 
 class ProbeWorker(CpuWorker):
@@ -22,9 +20,7 @@ class ProbeWorker(CpuWorker):
             return
         propose, name = proposer.propose, f"{self.parallel_config.data_parallel_index}-{self.rank}"
         if name != "0-0":
-            meters.time = SimpleNamespace(
-                perf_counter=lambda: 50 * time.perf_counter() + random.random()
-            )
+            price_steps(pytest.MonkeyPatch(), free_rows=1, row=0.2, draft=0.5)
 
         def noting(operation, run):
             return lambda communicator, tensor, *args: (

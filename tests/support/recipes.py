@@ -3,7 +3,7 @@
 import shlex
 import subprocess
 
-from tests.support.serving import ENV, ROOT
+from tests.support.warm import ENV, ROOT
 
 RECIPES = {
     path.stem: path

@@ -1,28 +1,27 @@
 """Real `vllm serve` processes on loopback."""
 
-import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 from dflash_plugin.cli.server import Server
 from tests.support.tiny_models import MAX_LENGTH
+from tests.support.warm import PYTHONPATH, WarmProcess
 
 TINY_FLAGS = [
     *("--dtype", "float32", "--max-model-len", str(MAX_LENGTH), "--max-num-seqs", "8"),
     *("--block-size", "16", "--kv-cache-memory-bytes", str(16 << 20)),
 ]
-ROOT = Path(__file__).parents[2]
-PYTHONPATH = f"{ROOT}:{Path(__file__).with_name('site')}"
-ENV = {k: v for k, v in os.environ.items() if k != "VLLM_ENABLE_V1_MULTIPROCESSING"}
-ENV["PYTHONPATH"] = PYTHONPATH
-ENV["PATH"] = f"{Path(sys.executable).parent}:{ENV['PATH']}"
 
 
-def serve(target, speculative, *flags, **environment):
+class WarmServer(Server):
+    def _start_process(self):
+        module = "vllm.entrypoints.cli.main"
+        return WarmProcess(module, self._arguments, self._variables, self._log.name)
+
+
+def serve(target, speculative, *flags, is_cold=False, **environment):
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": PYTHONPATH, **environment}
-    return Server(
+    return (Server if is_cold else WarmServer)(
         str(target), speculative, [*TINY_FLAGS, *flags], environment=environment, start_seconds=400
     )
 

@@ -93,8 +93,11 @@ def count_rejected(
     cu_num_logits: Ints,
     idx_mapping: Ints,
     prefill_len: Ints,
+    is_single_token: int,
 ) -> None:
     for request in range(programs_0):
+        if is_single_token:  # Then `num_sampled` comes uninitialised.
+            num_sampled[request] = 1
         if seq_lens[request] < prefill_len[idx_mapping[request]]:
             num_sampled[request] = num_rejected[request] = 0
         else:

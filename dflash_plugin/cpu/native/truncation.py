@@ -127,10 +127,7 @@ def _truncate(
 
 
 def top_k_top_p(
-    logits: torch.Tensor,
-    k: torch.Tensor | None,
-    p: torch.Tensor | None,
-    has_topp_only_rows: bool = True,
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
 ) -> torch.Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     _truncate(

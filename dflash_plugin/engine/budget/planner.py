@@ -15,10 +15,11 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from dflash_plugin.drafting.budget import Budget, FixedBudget
 from dflash_plugin.drafting.menus import Batch
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.budget import ladder
 from dflash_plugin.engine.budget.meters import DeviceMeter, HostMeter, Meter
 from dflash_plugin.engine.budget.steering import Decision, Steering
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.config import options_of
 from dflash_plugin.engine.crowds import GPU_FREE_ROWS
 from dflash_plugin.engine.deployment import is_gpu_path
@@ -103,9 +104,8 @@ class Planner:
         if decision is None:
             return step, StepPlan()
         if self._ladder:
-            step = copy.copy(step)
-            step.num_scheduled_tokens = dict.fromkeys(step.num_scheduled_tokens, decision.width + 1)
-            step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
+            counts = dict.fromkeys(step.num_scheduled_tokens, decision.width + 1)
+            step = _rescheduled(step, counts, step.scheduled_spec_decode_tokens)
         return step, StepPlan(runs_draft=decision.runs_draft)
 
     def plan(self, step: SchedulerOutput, report: StepReport) -> tuple[SchedulerOutput, StepPlan]:
@@ -114,7 +114,7 @@ class Planner:
         if not counts:
             self.ignore_this_step()
             return step, StepPlan()
-        if any(map(upstream.is_warm_up, counts)):
+        if any(map(is_warm_up, counts)):
             return step, self.plan_dummy(step)[1]
 
         known = self._req_states.req_id_to_index
@@ -134,7 +134,7 @@ class Planner:
         is_needed = len(decoding) < len(counts) or any(batch.speculates.tolist())
         runs_draft = decision.runs_draft
         if not is_needed or not (runs_draft or self._has_lookup):
-            step.skip_drafts = True  # Data-parallel ranks skip only if all of them want to.
+            set_fields(step, skip_drafts=True)  # Data-parallel ranks skip only if all want to.
         resting = frozenset(decoding[place] for place in decision.resting)
         if self._has_draft and is_needed:
             report.has_rested = not runs_draft or counts.keys() <= resting | opted_out
@@ -227,15 +227,26 @@ def _share(widths: list[int], total: int) -> list[int]:
 
 
 def _cut(step: SchedulerOutput, widths: dict[str, int]) -> SchedulerOutput:
-    """A copy, since the scheduler keeps its own, with each request's first `width` drafts."""
-    drafts = step.scheduled_spec_decode_tokens
-    step = copy.copy(step)
-    step.num_scheduled_tokens = dict(step.num_scheduled_tokens)
-    step.scheduled_spec_decode_tokens = {}
-    for req_id, offered in drafts.items():
+    """With each request's first `width` drafts."""
+    counts = dict(step.num_scheduled_tokens)
+    drafts = {}
+    for req_id, offered in step.scheduled_spec_decode_tokens.items():
         kept = offered[: widths[req_id]]
-        step.num_scheduled_tokens[req_id] -= len(offered) - len(kept)
+        counts[req_id] -= len(offered) - len(kept)
         if kept:
-            step.scheduled_spec_decode_tokens[req_id] = kept
-    step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
+            drafts[req_id] = kept
+    return _rescheduled(step, counts, drafts)
+
+
+def _rescheduled(
+    step: SchedulerOutput, counts: dict[str, int], drafts: dict[str, list[int]]
+) -> SchedulerOutput:
+    """A copy, since the scheduler keeps its own."""
+    step = copy.copy(step)
+    set_fields(
+        step,
+        num_scheduled_tokens=counts,
+        total_num_scheduled_tokens=sum(counts.values()),
+        scheduled_spec_decode_tokens=drafts,
+    )
     return step

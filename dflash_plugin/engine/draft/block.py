@@ -15,8 +15,8 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.block_inputs import block_inputs
 from dflash_plugin.drafting.options import Options
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.cache_groups import Paging, groups_of
+from dflash_plugin.engine.compat.layers import stop_planning_ahead
 from dflash_plugin.engine.config import options_of
 from dflash_plugin.engine.draft.loading import changed, draft_config
 from dflash_plugin.engine.draft.model import DFlashDraft
@@ -123,8 +123,8 @@ class BlockLayout:
 
         builders = [group.get_metadata_builder() for group in chain(*self.attn_groups)]
         if any(attention.attn.sliding_window for attention in draft.attentions):
-            for builder in builders:
-                upstream.stop_planning_ahead(builder)
+            for group in chain(*self.attn_groups):
+                stop_planning_ahead(group)
         self.refreshes_in_graph = all(b.supports_draft_decode_metadata_update for b in builders)
         self._is_static = all(getattr(b, "holds_buffers_only", False) for b in builders)
 
@@ -222,7 +222,7 @@ class BlockLayout:
         self._slots.fill_(-1)
         self._buffers.drafting.fill_(-1)
         self._buffers.lengths.fill_(self._rows)
-        self._tables.clear_input_block_tables()
+        self._tables.get_dummy_block_tables(padded)  # It zeroes them.
         self._give_rows_to(padded)
         self._spread_over_rows(padded)
         self._built_for = None

@@ -13,6 +13,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, get_draft_quant_con
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config import draft_of, options_of
 from dflash_plugin.engine.draft.model import DFlashDraft
 
@@ -20,7 +21,7 @@ from dflash_plugin.engine.draft.model import DFlashDraft
 def changed(config: Any, **values: Any) -> Any:
     """A copy that, unlike one from `replace`, is not validated and adjusted a second time."""
     config = copy.copy(config)
-    vars(config).update(values)
+    set_fields(config, **values)
     return config
 
 

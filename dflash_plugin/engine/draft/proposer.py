@@ -24,7 +24,8 @@ from vllm.v1.worker.utils import AttentionGroup
 from dflash_plugin.drafting.alarm import CAUSES, AcceptanceAlarm
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import Trees
-from dflash_plugin.engine import start_up, upstream
+from dflash_plugin.engine import start_up
+from dflash_plugin.engine.compat.runner import SpeculatorHooks, share_dp_agreement
 from dflash_plugin.engine.config import draft_of, options_of
 from dflash_plugin.engine.deployment import is_gpu_path
 from dflash_plugin.engine.draft.block import BlockBuffers, BlockLayout, Members, Metadata
@@ -37,7 +38,7 @@ from dflash_plugin.engine.proposing import Proposing
 from dflash_plugin.engine.step_plan import Shares
 
 
-class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
+class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
     has_draft = True
     model: DFlashDraft
     graphs: DraftGraphs
@@ -236,7 +237,7 @@ class Proposer(Proposing, upstream.SpeculatorHooks, DraftModelSpeculator):
         """Data-parallel ranks reuse the target's agreement on the batch's size."""
         sync, tokens = None, num_reqs * self.num_query_per_req
         if target_sync is not None:
-            sync, tokens = upstream.share_dp_agreement(self, target_sync, num_reqs)
+            sync, tokens = share_dp_agreement(self, target_sync, num_reqs)
         shape, _ = dispatch_cg_and_sync_dp(
             self.graphs,
             num_reqs,

@@ -11,7 +11,8 @@ from dflash_plugin.drafting.options import (
     check_options,
 )
 from dflash_plugin.drafting.presets import settle_without_draft
-from dflash_plugin.engine.config import FitsTheEngine, adopt_options, proof_mode
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.config import FitsTheEngine, PluginConfig, adopt_options, proof_mode
 from dflash_plugin.engine.deployment import deployment_of
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
@@ -20,7 +21,7 @@ from dflash_plugin.engine.log import logger
 class LookupConfig(FitsTheEngine, SpeculatorConfig):
     base_method = "dflash"
     speculator_class = "dflash_plugin.engine.lookup.proposer.LookupProposer"
-    supported_options = frozenset({"speculator_options"})
+    supported_options = PluginConfig.supported_options
     prefer_dense_token_history = True
 
     @classmethod
@@ -29,7 +30,7 @@ class LookupConfig(FitsTheEngine, SpeculatorConfig):
         given = check_options(spec.speculator_options)
         proof_mode()  # A bad value should not wait for the weights.
         if spec.num_speculative_tokens is None:
-            spec.num_speculative_tokens = LOOKUP_DEPTH
+            set_fields(spec, num_speculative_tokens=LOOKUP_DEPTH)
         if reason := reason_in_settings(spec):
             return _hand_over(spec, reason)
         depth = given.get("depth", spec.num_speculative_tokens)
@@ -54,7 +55,12 @@ def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
         "dflash-plugin hands over to vLLM's ngram, because %s. speculator_options is ignored.",
         reason,
     )
-    spec.method = spec.model = "ngram"
-    spec.speculator_options = None
-    spec.prompt_lookup_min = spec.prompt_lookup_max = None
+    set_fields(
+        spec,
+        method="ngram",
+        model="ngram",
+        speculator_options=None,
+        prompt_lookup_min=None,
+        prompt_lookup_max=None,
+    )
     NgramSpeculatorConfig.configure(spec)

@@ -31,7 +31,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from dflash_kernels.fp8 import as_bytes
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.layers import replace_latent_attention
+from dflash_plugin.engine.compat.patch import add_fields, set_fields
 
 Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # Whole, or its latent and rotary parts.
 Decoded = tuple[torch.Tensor, torch.Tensor | None]  # With the log-sum-exp, if that was asked for.
@@ -94,14 +95,18 @@ def _even_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             padded = super().build(common_prefix_len, _padded(batch, even), fast_build)
             sources, places = _map_rows(counts[: padded.num_decodes], even[: padded.num_decodes])
             metadata = copy.copy(padded)
-            metadata.query_start_loc = batch.query_start_loc
-            metadata.num_actual_tokens = batch.num_actual_tokens
-            metadata.num_decode_tokens = len(places)
-            metadata.padding = _Padding(
+            set_fields(
+                metadata,
+                query_start_loc=batch.query_start_loc,
+                num_actual_tokens=batch.num_actual_tokens,
+                num_decode_tokens=len(places),
+            )
+            padding = _Padding(
                 metadata=padded,
                 sources=async_tensor_h2d(sources, device=self.device),
                 places=async_tensor_h2d(places, device=self.device),
             )
+            add_fields(metadata, padding=padding)
             return metadata
 
     return subclass_attention_backend("Even", backend, Builder)
@@ -144,4 +149,4 @@ def takes_one_width(layer: AttentionLayerBase) -> bool:
 def pad_rows(layer: MLAAttention) -> None:
     """From now on, for trees and chains alike."""
     decode = _EvenDecode(layer.impl.forward_mqa)
-    upstream.replace_latent_attention(layer, _even_backend(layer.attn_backend), decode)
+    replace_latent_attention(layer, _even_backend(layer.attn_backend), decode)

@@ -28,8 +28,13 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.merge_latent import merge_latent, shorten_lengths
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.cache_groups import has_fp8_cache
+from dflash_plugin.engine.compat.layers import (
+    make_flashinfer_return_lse,
+    replace_latent_attention,
+    scales_of,
+)
+from dflash_plugin.engine.compat.patch import add_fields, set_fields
 from dflash_plugin.engine.verify import even_rows
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.even_rows import Decoded, Query
@@ -52,9 +57,9 @@ class _MergedDecode:
             return self.stock(query, cache, metadata, layer)
 
         impl = layer.impl
-        impl.need_to_return_lse_for_decode = True
+        set_fields(impl, need_to_return_lse_for_decode=True)
         out, lse = self.stock(query, cache, metadata, layer)
-        impl.need_to_return_lse_for_decode = False
+        set_fields(impl, need_to_return_lse_for_decode=False)
         if not isinstance(query, tuple):
             query = (query[..., : layer.kv_lora_rank], query[..., layer.kv_lora_rank :])
         merge_latent(
@@ -67,7 +72,7 @@ class _MergedDecode:
             query_start_loc=batch.query_start_loc,
             seq_lens=batch.seq_lens[: metadata.num_decodes],
             visible=self.tree.visible,
-            scales=upstream.scales_of(layer) if has_fp8_cache(layer) else None,
+            scales=scales_of(layer) if has_fp8_cache(layer) else None,
             scale=impl.scale,
             lse_base=math.e if impl.lse_base_on_e else 2.0,
             max_query_len=batch.max_query_len,
@@ -107,7 +112,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             lengths = self._lengths[: batch.num_reqs]
             shorten_lengths(lengths, batch.seq_lens, decode.tree.stock_seq_lens[: batch.num_reqs])
             metadata = super().build(common_prefix_len, batch.replace(seq_lens=lengths), fast_build)
-            metadata.true_batch = batch
+            add_fields(metadata, true_batch=batch)
             return metadata
 
     return subclass_attention_backend("Tree", backend, Builder)
@@ -147,17 +152,17 @@ class LatentLayers:
     def prepare(self, runner: GPUModelRunner) -> None:
         for layer in self._layers:
             if layer.attn_backend.get_name() == "FLASHINFER_MLA":
-                upstream.make_flashinfer_return_lse(layer)
+                make_flashinfer_return_lse(layer)
                 even_rows.pad_rows(layer)
             self._decodes[layer] = _MergedDecode(layer, self._tree)
 
     def attach(self) -> None:
         for layer, decode in self._decodes.items():
-            upstream.replace_latent_attention(layer, _tree_backend(decode.stock_backend), decode)
+            replace_latent_attention(layer, _tree_backend(decode.stock_backend), decode)
 
     def detach(self) -> None:
         for layer, decode in self._decodes.items():
-            upstream.replace_latent_attention(layer, decode.stock_backend, decode.stock)
+            replace_latent_attention(layer, decode.stock_backend, decode.stock)
 
     def bind(self, runner: GPUModelRunner) -> None:
         self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)

@@ -22,8 +22,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.fp8 import FP8
 from dflash_kernels.tree_attention import tree_attention
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.cache_groups import has_fp8_cache, has_known_layout, has_plain_cache
+from dflash_plugin.engine.compat.layers import replace_attention, scales_of
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.moves import PathMover
 
@@ -75,7 +75,7 @@ class _MaskedForward:
                 positions=self.tree.positions,
                 visible=self.tree.visible,
                 sinks=getattr(layer.impl, "sinks", None),
-                scales=upstream.scales_of(layer) if self.is_fp8 else None,
+                scales=scales_of(layer) if self.is_fp8 else None,
                 scale=layer.impl.scale,
                 window=layer.sliding_window or 0,
                 softcap=layer.impl.logits_soft_cap or 0.0,
@@ -151,11 +151,11 @@ class PagedLayers:
 
     def attach(self) -> None:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
-            upstream.replace_attention(layer, _tree_backend(forward.stock_backend), forward)
+            replace_attention(layer, _tree_backend(forward.stock_backend), forward)
 
     def detach(self) -> None:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
-            upstream.replace_attention(layer, forward.stock_backend, forward.stock)
+            replace_attention(layer, forward.stock_backend, forward.stock)
 
     def bind(self, runner: GPUModelRunner) -> None:
         self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)

@@ -18,6 +18,7 @@ from dflash_kernels.forbid_words import BadWords, forbid_words
 from dflash_kernels.penalise_paths import Penalties, penalise_paths
 from dflash_kernels.row_texts import RowTexts
 from dflash_kernels.trace_paths import trace_paths
+from dflash_plugin.engine.compat.patch import set_fields
 
 
 class _OnPaths:
@@ -104,11 +105,14 @@ def on_paths(sampler: Sampler, parents: torch.Tensor) -> Sampler:
     """A second sampler over the same state, for `apply_sampling_params` on trees."""
     nodes = (sampler.req_states.draft_tokens, parents)
     twin = copy.copy(sampler)
-    twin.logits_processors = [
-        _ON_PATHS[type(each)](each, *nodes) if type(each) in _ON_PATHS else each
-        for each in sampler.logits_processors
-    ]
-    twin.thinking_budget_state = _PathThinking(sampler.thinking_budget_state, *nodes)
+    set_fields(
+        twin,
+        logits_processors=[
+            _ON_PATHS[type(each)](each, *nodes) if type(each) in _ON_PATHS else each
+            for each in sampler.logits_processors
+        ],
+        thinking_budget_state=_PathThinking(sampler.thinking_budget_state, *nodes),
+    )
     return twin
 
 

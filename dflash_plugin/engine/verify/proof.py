@@ -15,7 +15,9 @@ from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_commi
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.runner import count_blocks
+from dflash_plugin.engine.compat.versions import describe_untested_vllm
 from dflash_plugin.engine.config import proof_mode
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.start_up import on_any_rank
@@ -57,7 +59,7 @@ class _Request:
     """Runs on the runner with no scheduler, sampler or draft. Its tokens are given."""
 
     def __init__(self, runner: GPUModelRunner, prompt: list[int], max_length: int) -> None:
-        counts = upstream.count_blocks(runner, max_length)
+        counts = count_blocks(runner, max_length)
         if sum(counts) >= num_committable_kv_blocks(runner):
             raise TooSmall(f"it needs {sum(counts) + 1} pages of KV cache")
         ensure_kv_cache_blocks(runner, 1 + sum(counts))
@@ -82,19 +84,21 @@ class _Request:
 
     def forward(self, rows: int, has_drafts: bool = False) -> tuple[InputBatch, torch.Tensor]:
         step = SchedulerOutput.make_empty()
-        step.num_scheduled_tokens = {_NAME: rows}
-        step.total_num_scheduled_tokens = rows
+        set_fields(step, num_scheduled_tokens={_NAME: rows}, total_num_scheduled_tokens=rows)
         if has_drafts:  # The runner takes only their number from here.
-            step.scheduled_spec_decode_tokens = {_NAME: [0] * (rows - 1)}
+            set_fields(step, scheduled_spec_decode_tokens={_NAME: [0] * (rows - 1)})
         if self._num_computed == 0:
-            step.scheduled_new_reqs = [self._data]
+            set_fields(step, scheduled_new_reqs=[self._data])
         else:
-            step.scheduled_cached_reqs.req_ids = [_NAME]
-            step.scheduled_cached_reqs.num_computed_tokens = [self._num_computed]
-            step.scheduled_cached_reqs.new_block_ids = [None]
+            set_fields(
+                step.scheduled_cached_reqs,
+                req_ids=[_NAME],
+                num_computed_tokens=[self._num_computed],
+                new_block_ids=[None],
+            )
         self._runner.execute_model(step)
         result = self._runner.execute_model_state
-        self._runner.execute_model_state = None
+        set_fields(self._runner, execute_model_state=None)
         return result.input_batch, result.hidden_states[:rows].to(torch.float32, copy=True)
 
     def emit(self, batch: InputBatch, tokens: list[int], num_kept: int) -> None:
@@ -112,7 +116,7 @@ class _Request:
 
     def finish(self) -> None:
         step = SchedulerOutput.make_empty()
-        step.finished_req_ids = {_NAME}
+        set_fields(step, finished_req_ids={_NAME})
         self._runner.execute_model(step)
 
 
@@ -224,6 +228,11 @@ def prove_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
     try:
         error = _measure_error(runner, layers)
     except TooSmall as need:
+        if describe_untested_vllm():
+            raise RuntimeError(
+                f"dflash-plugin must prove one recurrent state on an untested vLLM, and {need}. "
+                'Give it that, or set "one_state": false in speculator_options.'
+            ) from None
         logger.info("dflash-plugin has no room to prove chains on one state: %s.", need)
         return
     tolerance = tolerance_of(runner)

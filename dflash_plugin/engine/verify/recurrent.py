@@ -22,12 +22,16 @@ from dflash_kernels.commit_states import Accepted, commit_states
 from dflash_kernels.recurrent import Records, RecurrentCaches, TreeRows
 from dflash_kernels.tree_conv import tree_conv
 from dflash_kernels.tree_delta import Gating, tree_delta
-from dflash_plugin.engine import upstream
 from dflash_plugin.engine.cache_groups import groups_of
+from dflash_plugin.engine.compat.recurrent import (
+    gather_one_state,
+    keep_one_state,
+    replace_recurrent_core,
+    run_recurrent_core,
+)
 from dflash_plugin.engine.config import options_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.slots import count_recorded_rows
-from dflash_plugin.engine.verify import state_pages
 from dflash_plugin.engine.verify.batch import TreeBatch
 
 
@@ -58,7 +62,7 @@ class _TreeCore:
         layer = self._layer
         batch = (get_forward_context().attn_metadata or {}).get(layer.prefix)
         if batch is None or not batch.num_spec_decodes:
-            return upstream.run_recurrent_core(layer, mixed_qkv, b, a, core_attn_out)
+            return run_recurrent_core(layer, mixed_qkv, b, a, core_attn_out)
         if batch.num_prefills:
             self._run_prompts(batch, mixed_qkv, b, a, core_attn_out)
 
@@ -105,7 +109,7 @@ class _TreeCore:
         )
         result = out.new_empty(len(rows), *out.shape[1:])
         mixed_qkv, b, a = (x.index_select(0, rows) for x in (mixed_qkv, b, a))
-        upstream.run_recurrent_core(self._layer, mixed_qkv, b, a, result)
+        run_recurrent_core(self._layer, mixed_qkv, b, a, result)
         metadata[self._layer.prefix] = batch
         out.index_copy_(0, rows, result)
 
@@ -140,7 +144,7 @@ class RecurrentLayers:
         self._queries = torch.empty_like(self._records.keys[0])
         self.nbytes = sum(tensor.nbytes for tensor in (*self._records, self._queries))
         self._all_requests = torch.arange(runner.max_num_reqs, device=runner.device)
-        state_pages.keep_one_state(runner, self._layers)
+        keep_one_state(runner, self._layers)
         logger.info_once(
             f"dflash-plugin keeps one recurrent state for each request. A step verifies up to "
             f"{capacity} rows, whose records take {self.nbytes / 2**20:.0f} MiB."
@@ -149,12 +153,12 @@ class RecurrentLayers:
     def attach(self) -> None:
         for index, layer in enumerate(self._layers):
             core = _TreeCore(layer, self._tree, self._records.of_layer(index), self._queries)
-            upstream.replace_recurrent_core(layer, core)
+            replace_recurrent_core(layer, core)
 
     def detach(self) -> None:
         """vLLM's own code can then run prompts, but has no room to verify drafts."""
         for layer in self._layers:
-            upstream.replace_recurrent_core(layer, None)
+            replace_recurrent_core(layer, None)
 
     def bind(self, runner: GPUModelRunner) -> None:
         groups = groups_of([layer.prefix for layer in self._layers], runner.kv_cache_config)
@@ -165,7 +169,7 @@ class RecurrentLayers:
             groups=groups,
         )
         for group in (each for index in set(groups) for each in runner.attn_groups[index]):
-            upstream.gather_one_state(group.get_metadata_builder(0))
+            gather_one_state(group.get_metadata_builder(0))
 
     def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
         metadata = self._tree.attn_metadata[self._layers[0].prefix]

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from dflash_kernels.walk_tree import walk_tree
 from dflash_plugin.drafting.trees import Trees
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.runner import SamplerHooks
 from dflash_plugin.engine.verify.processors import on_paths
 
 _GATHERED_ROWS = 64
@@ -40,7 +40,7 @@ def gather_in_place(logits: torch.Tensor, rows: torch.Tensor) -> None:
         logits[chunk] = logits[rows[chunk]]
 
 
-class TreeSampler(upstream.SamplerHooks, RejectionSampler):
+class TreeSampler(SamplerHooks, RejectionSampler):
     def __init__(
         self, sampler: Sampler, spec: SpeculativeConfig, trees: Trees, may_branch: bool
     ) -> None:

@@ -26,7 +26,7 @@ from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.stored import read_mask_embedding
 from dflash_plugin.checkpoint.tensors import ServingCheck, canonical_name
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.layers import fused_rms_norm
 from dflash_plugin.engine.config import PluginConfig, draft_of
 from dflash_plugin.engine.draft.model.attention import ContextStore, DraftAttention
 from dflash_plugin.engine.draft.model.backbone import Backbone
@@ -176,7 +176,7 @@ class DFlashDraft(nn.Module):
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
         """From the joined taps to what `context_store` stores."""
         mixed, norm = self.model.fc(features.to(self.dtype)), self.model.hidden_norm
-        context = upstream.fused_rms_norm(mixed, norm.weight, norm.variance_epsilon)
+        context = fused_rms_norm(mixed, norm.weight, norm.variance_epsilon)
         return self.context_store.project(context)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
-from dflash_plugin.engine import upstream
+from dflash_plugin.engine.compat.layers import fused_rms_norm, fused_rotary, write_latents
 from dflash_plugin.engine.draft.model.attention import (
     ContextStore,
     DraftAttention,
@@ -157,14 +157,14 @@ class LatentStore(ContextStore):
     @override
     def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
         keys = projected[:, :, self._rank :].contiguous()
-        upstream.fused_rotary(self._attentions[0].rotary_emb, positions, keys.flatten(1))
+        fused_rotary(self._attentions[0].rotary_emb, positions, keys.flatten(1))
         for index, group in enumerate(self._groups):
             attention = self._attentions[index]
             norm = attention.kv_a_layernorm
             latents = projected[:, index, : self._rank]
-            upstream.write_latents(
+            write_latents(
                 layer=attention.attn,
-                latents=upstream.fused_rms_norm(latents, norm.weight, norm.variance_epsilon),
+                latents=fused_rms_norm(latents, norm.weight, norm.variance_epsilon),
                 keys=keys[:, index, None],
                 slots=slots[group, : len(projected)],
             )

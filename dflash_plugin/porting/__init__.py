@@ -1,0 +1,1 @@
+"""Finds what a new vLLM has changed under the plugin, without importing it."""

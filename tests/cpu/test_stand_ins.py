@@ -1,0 +1,52 @@
+"""Native code that meets an argument that it does not know gives way to vLLM's kernel."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from dflash_plugin.cpu.native import sampling
+from dflash_plugin.cpu.stand_ins import InPlaceOfKernel, in_place_of_launcher
+from tests.support.engine import vllm_log
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its tensors are the host's")
+
+
+@triton.jit
+def _temperature_with_a_floor(
+    logits_ptr, logits_stride, expanded_idx_mapping_ptr, temperature_ptr, vocab_size, floor
+):
+    tokens = tl.arange(0, 4)
+    tl.store(logits_ptr + tokens, tl.load(logits_ptr + tokens) / floor)
+
+
+def test_a_kernel_with_a_new_argument_runs_in_place_of_ours():
+    kernel = InPlaceOfKernel(sampling.divide_by_temperature, _temperature_with_a_floor)
+    logits, rows = torch.full((1, 4), 8.0), torch.zeros(1, dtype=torch.int32)
+    with vllm_log() as log:
+        for _ in range(2):
+            kernel[(1,)](logits, 4, rows, torch.tensor([0.5]), 4, floor=2.0)
+    (warning,) = log
+    assert logits.tolist() == [[2.0] * 4]
+    assert "_temperature_with_a_floor" in warning and warning.endswith("arguments floor.")
+
+
+@pytest.mark.parametrize(
+    ("given", "runs", "warns"),
+    [
+        ({}, "ours", False),
+        ({"tile": 8, "floor": 0.0}, "ours", False),
+        ({"use_fp64": True}, "vLLM's", False),
+        ({"floor": 2.0}, "vLLM's", True),
+        ({"mask": torch.ones(2)}, "vLLM's", True),
+    ],
+    ids=str,
+)
+def test_a_launcher_gives_way_only_to_a_call_that_sets_such_an_argument(given, runs, warns):
+    def sample(logits, tile=4, use_fp64=False, floor=0.0, mask=None):
+        return "vLLM's"
+
+    launch = in_place_of_launcher(lambda logits: "ours", sample, ["tile"], rare=["use_fp64"])
+    with vllm_log() as log:
+        assert launch(torch.ones(2), **given) == runs
+    assert [line.endswith(f"arguments {', '.join(given)}.") for line in log] == [True] * warns
