@@ -49,7 +49,7 @@ lint: setup
 
 test: lint $(OLDER)/ready
 	$(BIN)/python $(PYTEST) -m 'not slow'
-	$(OLDER)/bin/python $(PYTEST) -m 'not slow and not starts_processes' \
+	$(OLDER)/bin/python $(PYTEST) -m 'not slow and not newer_only' \
 	  tests/e2e tests/test_compat.py tests/test_porting.py
 
 test-all: lint $(OLDER)/ready

@@ -4,6 +4,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.caches import keep_vllms_cache_apart  # noqa: E402
+
+keep_vllms_cache_apart()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     # Tests run side by side. With one thread a server may also fork, which halves its start-up.
@@ -14,7 +19,6 @@ if not torch.cuda.is_available():
 
     interpreter.speed_up()
 
-pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -29,6 +29,7 @@ def rows_of(report):
     return {row[0]: row[1:] for row in rows}
 
 
+@pytest.mark.slow
 def test_the_report_joins_each_part_and_names_the_one_that_failed(tmp_path):
     steps = ["benchmarks.engine", "tiny", "--json", "--systems"]
     parts = [
@@ -149,6 +150,7 @@ def test_steps_are_timed_on_a_hybrid():
     assert "±" in rows_of(run.stdout)["4 x 32"][0]
 
 
+@pytest.mark.slow
 def test_the_text_comparison_passes_right_engines():
     command = [sys.executable, "-m", "benchmarks.text", "--families", "moe", "--jobs", "1"]
     run = subprocess.run(command, capture_output=True, text=True)

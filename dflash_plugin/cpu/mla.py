@@ -18,6 +18,7 @@ class LatentMetadata:
     """vLLM's layer sends what these call decodes to `forward_mqa`."""
 
     decode: CommonAttentionMetadata
+    query_start_loc: torch.Tensor
     num_actual_tokens: int
     num_decode_tokens: int
     num_decodes: int
@@ -32,9 +33,8 @@ class LatentBuilder(PagedBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Any:
         batch = common_attn_metadata
-        return LatentMetadata(
-            batch, batch.num_actual_tokens, batch.num_actual_tokens, batch.num_reqs
-        )
+        rows = batch.num_actual_tokens
+        return LatentMetadata(batch, batch.query_start_loc, rows, rows, batch.num_reqs)
 
 
 class LatentImpl(MLAAttentionImpl):

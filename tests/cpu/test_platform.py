@@ -38,6 +38,12 @@ def test_activation(setting, other, files, is_active, monkeypatch):
     assert bool(activation.activate.__wrapped__()) == is_active
 
 
+def test_a_variable_chooses_the_gpus_path(monkeypatch):
+    planted = {"DFLASH_PLUGIN_CPU": "1", "DFLASH_PLUGIN_CPU_PATH": "gpu", "TRITON_INTERPRET": "1"}
+    monkeypatch.setattr(os, "environ", os.environ | planted)
+    assert activation.activate.__wrapped__().endswith(".RehearsalPlatform")
+
+
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("DFLASH_PLUGIN_CPU_KERNELS", "fast")
     with pytest.raises(SystemExit, match="is 'fast'; set it to native or interpret"):

@@ -15,6 +15,7 @@ from tests.support.pairs import tiny_pair
 from tests.support.serving import TINY_FLAGS, WarmServer
 from tests.support.warm import ENV
 
+pytestmark = pytest.mark.newer_only
 COMMAND = [sys.executable, "-m", "dflash_plugin.cli"]
 
 

@@ -12,6 +12,8 @@ from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, DRAFT_CONFIG, fine_tune_target, prompts, train_draft
 
+pytestmark = pytest.mark.newer_only
+
 
 def held_out_prompts(work):
     saved = load_file(work / "answers-000000.safetensors")
@@ -47,6 +49,7 @@ def test_a_new_draft_serves_everywhere_as_the_trainer_measured(kind, tmp_path):
             assert 31 * len(outputs) / steps == pytest.approx(figure, rel=0.01)
 
 
+@pytest.mark.slow
 def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
     pair, tuned = tiny_pair("dense"), tmp_path / "tuned"
     fine_tune_target(pair.target, tuned)

@@ -120,6 +120,7 @@ def test_interpreted_answers_equal_native_ones():
 
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")
+@pytest.mark.newer_only
 def test_all_this_holds_on_the_interpreter():
     files = (__file__, Path(__file__).with_name("test_isolation.py"))
     answers = json.dumps(seeded_answers())
@@ -128,6 +129,7 @@ def test_all_this_holds_on_the_interpreter():
 
 
 @pytest.mark.usefixtures("smol_files")
+@pytest.mark.slow
 def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_path():
     """Its worker, memory profile, kernel checks, proof, warm-up and Triton's kernels.
 

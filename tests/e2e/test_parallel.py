@@ -21,7 +21,7 @@ from tests.support.rehearsal import HOST_TENSORS
 from tests.support.serving import complete, serve, together
 from tests.support.tiny_models import VOCAB, prompts
 
-pytestmark = [pytest.mark.timeout(420), pytest.mark.starts_processes]
+pytestmark = [pytest.mark.timeout(420), pytest.mark.newer_only]
 PROMPTS = prompts(5, 18, 40)
 DP = ("-dp", "2", "--api-server-count", "1")  # Each further one would import vLLM again.
 

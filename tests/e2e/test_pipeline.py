@@ -15,7 +15,7 @@ from tests.support.probes import PROBE, assert_oracles_proposals, steps_of
 from tests.support.serving import complete, serve, together
 from tests.support.tiny_models import DEPTH, DRAFT, prompts
 
-pytestmark = [pytest.mark.timeout(420), pytest.mark.starts_processes]
+pytestmark = [pytest.mark.timeout(420), pytest.mark.newer_only]
 PROMPTS = prompts(5, 18, 70)
 FLAGS = ("-pp", "2", "--max-num-batched-tokens", "48")
 

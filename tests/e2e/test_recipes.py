@@ -80,6 +80,7 @@ def test_a_users_settings_are_merged_however_they_are_written(flags):
         ("kimi-k2.5-two-nodes", [], 1, "MASTER_ADDR: set it"),
     ],
 )
+@pytest.mark.newer_only
 def test_a_recipe_stops_before_vllm_starts(name, flags, status, cause):
     pair = tiny_pair("dense")
     env = ENV | {"TARGET": str(pair.target), "DRAFT": str(pair.draft), "MASTER_ADDR": ""}
@@ -205,6 +206,7 @@ def ask_with_a_tool(client, tool_choice, tokens):
 @pytest.mark.timeout(420)
 @pytest.mark.parametrize("is_full", [False, True], ids=["as_written", "full"])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.newer_only
 def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):
     family, *flags = TINY_MODELS[name]
     pair, log = tiny_pair(family), tmp_path / "log"

@@ -61,14 +61,14 @@ def test_a_registration_that_fails_is_taken_back_and_stops_no_server(register, m
     from vllm.config import VllmConfig
 
     def register_with_vllm():
-        Patch("vllm.config.VllmConfig.compute_hash", "a test", "it ends").replace(None)
+        Patch("vllm.config.VllmConfig.__post_init__", "a test", "it ends").replace(None)
         Patch("vllm.config.VllmConfig.renamed", "a test", "it ends").replace(None)
 
     monkeypatch.setattr("dflash_plugin.engine.registration.register_with_vllm", register_with_vllm)
-    before = VllmConfig.compute_hash
+    before = VllmConfig.__post_init__
     with vllm_log() as log:
         register()
-    assert VllmConfig.compute_hash is before and "so it is not active" in log[0]
+    assert VllmConfig.__post_init__ is before and "so it is not active" in log[0]
 
 
 def test_the_proof_cannot_be_waived(monkeypatch):
@@ -78,7 +78,7 @@ def test_the_proof_cannot_be_waived(monkeypatch):
     assert proof_mode() == "enforce"
 
 
-@pytest.mark.starts_processes
+@pytest.mark.newer_only
 def test_with_the_variable_it_serves_proved_trees(tmp_path):
     (planted := tmp_path / f"vllm-{NEWER}.dist-info").mkdir()
     (planted / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {NEWER}\n")
@@ -90,7 +90,9 @@ def test_with_the_variable_it_serves_proved_trees(tmp_path):
         assert_greedy(pair.target, complete(server, prompts(9)[0]))
 
 
-@pytest.mark.parametrize(("allowed", "status"), [("", 1), ("1", 0)])
+@pytest.mark.parametrize(
+    ("allowed", "status"), [("", 1), pytest.param("1", 0, marks=pytest.mark.slow)]
+)
 def test_doctor_lists_what_has_changed(allowed, status, monkeypatch, capsys):
     """Here, what differs between the two tested versions."""
     (other,) = set(changes.recorded_versions()) - {metadata.version("vllm")}

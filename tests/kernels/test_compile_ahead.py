@@ -9,8 +9,12 @@ import pytest
 import dflash_kernels
 from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS
 
+SLOW = pytest.mark.slow
 
-@pytest.mark.parametrize("architecture", ["80", "90", "100"])
+
+@pytest.mark.parametrize(
+    "architecture", [pytest.param("80", marks=SLOW), "90", pytest.param("100", marks=SLOW)]
+)
 def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(architecture):
     script = Path(__file__).with_name("compile_ahead.py")
     package_root = str(Path(dflash_kernels.__file__).parents[1])

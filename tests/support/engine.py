@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from prometheus_client import REGISTRY
 
+from tests.support.caches import inspect_models_in_process
 from tests.support.tiny_models import DEPTH, MAX_LENGTH
 
 PLAIN = {"preset": "plain", "tree_nodes": 0, "lookup": False, "budget": "fixed"}
@@ -42,6 +43,7 @@ def configure(pair, speculative, **arguments):
     """All that happens before a weight loads."""
     from vllm import EngineArgs
 
+    inspect_models_in_process()
     arguments = EngineArgs(str(pair.target), speculative_config=speculative, **TINY | arguments)
     return arguments.create_engine_config()
 
@@ -183,6 +185,7 @@ def engine(target, speculative=None, base=TINY, **arguments):
     from vllm.model_executor.layers.activation import _ACTIVATION_AND_MUL_REGISTRY
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
+    inspect_models_in_process()
     # vLLM collects garbage a dozen times, which takes longer than the rest of a tiny engine's life.
     with vllm_log() as log, mock.patch("gc.collect"):
         running = None

@@ -1,7 +1,6 @@
 """Folders of tiny models, built on first use and kept for as long as their recipe is unchanged."""
 
 import hashlib
-import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from filelock import FileLock
 
 from dflash_plugin.cli.prompts import read_prompts
 from tests.support import checkpoints, tiny_models
+from tests.support.caches import CACHE
 
 _HERE = Path(__file__).parent
 _TRAINER = sorted((_HERE.parents[1] / "dflash_plugin" / "distill").glob("*.py"))
@@ -19,8 +19,7 @@ def _digest(paths):
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash-plugin"
-_TARGETS = _CACHE / "test-models" / _digest([_HERE / "tiny_models.py"])
+_TARGETS = CACHE / "models" / _digest([_HERE / "tiny_models.py"])
 _DRAFTS = _TARGETS / _digest([*_TRAINER, Path(__file__), _HERE / "checkpoints.py"])
 _WRAPPERS = {
     "kimi": ("mla", tiny_models.wrap_as_kimi),
@@ -103,9 +102,12 @@ def for_the_built_in(draft):
     """A copy that names vLLM's own class, with its taps ascending as that class needs."""
 
     def build(folder):
+        from dflash_plugin.engine.registration import built_in_name
+
         config, tensors = checkpoints.load(draft)
+        architecture = built_in_name(config["architectures"][0])
         order = sorted(config["dflash_config"]["target_layer_ids"])
         config, tensors = checkpoints.with_taps_in_order(config, tensors, order)
-        checkpoints.save(folder, config | {"architectures": ["DFlashDraftModelBuiltIn"]}, tensors)
+        checkpoints.save(folder, config | {"architectures": [architecture]}, tensors)
 
     return _built(f"{draft.name}-built-in", build)

@@ -5,6 +5,8 @@ import importlib
 
 from vllm.platforms import current_platform
 
+from tests.support.caches import inspect_models_in_process
+
 MODULES = """
     pytest
     vllm.entrypoints.cli.benchmark.main vllm.entrypoints.cli.collect_env
@@ -24,4 +26,5 @@ if current_platform.is_cpu():  # On a GPU these imports may start CUDA, which no
     for module in MODULES.split():
         importlib.import_module(module)
     compile_all()
+    inspect_models_in_process()
     gc.freeze()

@@ -3,6 +3,7 @@
 import json
 import os
 
+from tests.support.caches import keep_vllms_cache_apart
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import prompts
@@ -39,4 +40,5 @@ def record_families():
 
 if __name__ == "__main__":
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    keep_vllms_cache_apart()
     print(json.dumps(record_families()))

@@ -79,7 +79,8 @@ def run_recurrent_core(
 
 def keep_one_state(runner: GPUModelRunner, layers: Sequence[MambaBase]) -> None:
     """Call before vLLM chooses the size of a page."""
-    _patch_state_shape(type(runner.get_model()))
+    model_class: type = type(runner.get_model())
+    _patch_state_shape(model_class)
     _POSTPROCESS.replace(lambda *_: None, on=runner.model_state)
     for layer in layers:
         _NUM_SPEC.replace(0, on=layer)
