@@ -84,9 +84,10 @@ def _as_on_a_gpu() -> Iterator[None]:
 
 
 def has_replayssm() -> bool:
-    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+    """For draft tokens on Gated DeltaNet."""
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 
-    return getattr(Qwen3_5ForCausalLM, "supports_replayssm", False)
+    return hasattr(qwen_gdn_linear_attn, "gdn_replayssm_verify")
 
 
 def _plan_cache(config: Any, layers: dict[str, Any], memory: int) -> Any:
@@ -121,7 +122,7 @@ def main() -> None:
     if has_replayssm():
         print(f"ReplaySSM is the built-in with --use-replayssm and {REPLAYSSM_DEPTH} draft tokens.")
     else:
-        print("This vLLM has no --use-replayssm for these targets.")
+        print("This vLLM's --use-replayssm takes no draft tokens on these targets.")
     figures = [*systems, *(f"Over {peer}" for peer in peers)]
     print(f"\n| Target | Draft tokens | Prefix caching | {' | '.join(figures)} |")
     print("|---|--:|---|" + "--:|" * len(figures))

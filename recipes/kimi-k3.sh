@@ -3,7 +3,8 @@
 # Hardware: 8 x 288 GB.
 # Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
 # Flags: vLLM's recipe for this model, which uses DSpark. The length is ours. The batch limit is
-#   there because each draft token holds a recurrent state.
+#   there because each draft token holds a recurrent state. With --use-replayssm a request holds
+#   one, and the limit can be raised; we have not run that.
 # Full: recipes/kimi-k3.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no Kimi Delta Attention. The tests start it
 #   with a tiny DeepSeek-V3 and a latent draft.

@@ -129,8 +129,6 @@ def test_without_one_state_replayssm_keeps_the_state(options, monkeypatch):
     from vllm.platforms import current_platform
 
     pair = tiny_pair("hybrid")
-    if not configure(pair, None).model_config.supports_replayssm:
-        pytest.skip("this vLLM has no ReplaySSM for Gated DeltaNet")
     monkeypatch.setattr(type(current_platform), "refuse_replayssm", lambda *_: None)
     with vllm_log() as log:
         config = configure(pair, dflash(pair.draft, options), use_replayssm=True)
