@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.caches import keep_vllms_cache_apart  # noqa: E402
 
 keep_vllms_cache_apart()
+gc.set_threshold(200_000)  # As `support/site` does in the processes that tests start.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     # Tests run side by side. With one thread a server may also fork, which halves its start-up.

@@ -14,7 +14,9 @@ from benchmarks.shapes import DEPLOYMENTS
 from dflash_kernels.checks import ALL_OPS
 from dflash_plugin.checkpoint.parse import read_draft
 from tests.support.engine import greedy
+from tests.support.marks import slow
 from tests.support.pairs import SHARED
+from tests.support.warm import run_warm
 
 MACHINE = {"GPU": "none"}
 
@@ -104,7 +106,8 @@ def test_the_hybrids_sizes_are_the_published_ones(name, target, draft, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "prefix_caching", "least"), [("qwen3.6-35b-a3b", True, 4), ("qwen3.8-27b", False, 2.5)]
+    ("name", "prefix_caching", "least"),
+    [slow("qwen3.6-35b-a3b", True, 4), slow("qwen3.8-27b", False, 2.5)],
 )
 def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_caching, least):
     ours, theirs = (
@@ -144,10 +147,9 @@ def test_a_prompt_sent_twice_hits_at_real_page_sizes(kv_heads):
 
 
 def test_steps_are_timed_on_a_hybrid():
-    command = [sys.executable, "-m", "benchmarks.engine", "tiny-hybrid", "--systems", "full"]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0 and "keeps one recurrent state" in run.stderr, run.stderr[-3000:]
-    assert "±" in rows_of(run.stdout)["4 x 32"][0]
+    status, output = run_warm("benchmarks.engine", "tiny-hybrid", "--systems", "full")
+    assert status == 0 and "keeps one recurrent state" in output, output[-3000:]
+    assert "±" in rows_of(output)["4 x 32"][0]
 
 
 @pytest.mark.slow

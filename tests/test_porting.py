@@ -19,6 +19,7 @@ from dflash_plugin.porting.__main__ import main
 from dflash_plugin.porting.changes import make_record, read_record, recorded_versions
 from dflash_plugin.porting.fingerprints import hash_code
 from dflash_plugin.porting.vllm_source import VllmSource
+from tests.support.marks import slow
 
 ROOT = Path(__file__).parents[1]
 INSTALLED = Path(find_spec("vllm").origin).parent
@@ -110,7 +111,7 @@ def changed_copy(tmp_path_factory):
     return package
 
 
-@pytest.mark.parametrize("form", ["checkout", "wheel"])
+@pytest.mark.parametrize("form", [slow("checkout"), "wheel"])
 def test_planted_changes_are_named_with_our_files(form, changed_copy, tmp_path, capsys):
     given = changed_copy.parent
     if form == "wheel":

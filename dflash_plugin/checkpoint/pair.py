@@ -128,6 +128,8 @@ def _settings(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterato
         stays_float16 = draft.quantization or serving.by_built_in
         outcome = "can overflow in" if stays_float16 else "is computed in bfloat16, not"
         message = f"The draft {outcome} float16, whose range is too small for it."
+        if serving.by_built_in and not draft.quantization:
+            message += " From vLLM 0.36, a draft that is stored in bfloat16 stays so."
         yield Finding(
             "warning", "dtype", message, "Pass --dtype bfloat16 to use one type for both."
         )

@@ -75,7 +75,7 @@ class ReplayedTarget:
             return self._forward(*args, **kwargs)
         host_state = self._fallback.read_state()
         for length in self._lengths:
-            for metadata in layers.values():
+            for metadata in (each for each in layers.values() if type(each) is type(batch)):
                 set_fields(metadata, max_query_len=length)
             tape = ShrinkingTape(self.rows, arena)
             try:

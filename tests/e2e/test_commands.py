@@ -22,7 +22,13 @@ COMMAND = [sys.executable, "-m", "dflash_plugin.cli"]
 def interrupt_at(marker, *arguments, env=ENV):
     """Press Ctrl-C once `marker` is printed. Returns the output, having seen every child end."""
     process = subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], env=env, stdout=subprocess.PIPE, text=True
+        [*COMMAND, *map(str, arguments)],
+        env=env,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # A shell's `&` ignores it.
     )
     output = ""
     while marker not in output:
@@ -74,6 +80,7 @@ def requests_file(folder):
     return folder / "requests.json"
 
 
+@pytest.mark.slow
 def test_an_interrupted_bench_keeps_its_finished_rows(deployment, tmp_path):
     arguments = ["--skip", "plain", "ngram", "built-in", "--result-dir", tmp_path, "--repeats", "2"]
     loads = [

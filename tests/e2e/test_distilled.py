@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tests.support import checkpoints
 from tests.support.engine import dflash, engine, greedy, no_draft
+from tests.support.marks import slow
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import DEPTH, DRAFT_CONFIG, fine_tune_target, prompts, train_draft
@@ -25,7 +26,7 @@ def reported(draft):
     return json.loads((draft / "README.md").read_text().partition("```json")[2].strip("`\n"))
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+@pytest.mark.parametrize("kind", [slow("dflash"), "dflash2"])
 def test_a_new_draft_serves_everywhere_as_the_trainer_measured(kind, tmp_path):
     target, draft, work = tiny_pair("dense").target, tmp_path / "draft", tmp_path / "work"
     shape = {"target_layer_ids": [-1, 1, 2], "num_hidden_layers": 3}

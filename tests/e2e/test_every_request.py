@@ -141,6 +141,7 @@ def test_each_kind_accepts_branches(family, cache_dtype, mode, monkeypatch, capf
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
+@pytest.mark.newer_only
 def test_on_tritons_kernels(family, monkeypatch):
     kinds = (*PROCESSORS, "all at once")
     expected = plain_decoding(family, "fp8", family != "dense")

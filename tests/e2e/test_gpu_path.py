@@ -15,6 +15,7 @@ from dflash_plugin.cpu.activation import uses_native_kernels
 from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, keep_the_drafts_probabilities
 from tests.support.graphs import use_graph_stand_in
+from tests.support.marks import slow
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals, assert_trees
 from tests.support.pairs import BUNDLED, SMOL, for_the_built_in, tiny_pair
 from tests.support.serving import complete, serve
@@ -121,11 +122,18 @@ def test_interpreted_answers_equal_native_ones():
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")
 @pytest.mark.newer_only
-def test_all_this_holds_on_the_interpreter():
+@pytest.mark.parametrize(
+    ("chosen", "count"),
+    [
+        ("captured and not (rows or trees_alone)", 3),
+        slow("(captured and (rows or trees_alone)) or interpreted_answers or nans", 4),
+    ],
+    ids=["first", "others"],
+)
+def test_all_this_holds_on_the_interpreter(chosen, count):
     files = (__file__, Path(__file__).with_name("test_isolation.py"))
     answers = json.dumps(seeded_answers())
-    chosen = "captured or interpreted_answers or nans"
-    assert_pass_on_the_interpreter(files, chosen, len(CASES) + 2, NATIVE_ANSWERS=answers)
+    assert_pass_on_the_interpreter(files, chosen, count, NATIVE_ANSWERS=answers)
 
 
 @pytest.mark.usefixtures("smol_files")

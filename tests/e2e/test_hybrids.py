@@ -167,6 +167,7 @@ def test_captured_graphs_replay_rightly_as_the_batch_shrinks(family, monkeypatch
     assert serve(family, check=check, params=params)[1] >= 3
 
 
+@pytest.mark.newer_only
 def test_the_gpus_kernels_serve_under_graphs_beside_a_prompt_and_leave_a_state_to_hit(monkeypatch):
     pair = tiny_pair("hybrid")
     expected = plain_decoding(pair.target)

@@ -74,6 +74,7 @@ def assert_drafts_as(oracle, pair, running):
 
 
 @pytest.mark.usefixtures("smol_files")
+@pytest.mark.slow
 def test_the_bundled_draft_with_a_smaller_vocabulary_proposes_the_same(tmp_path):
     size = 49152 - 512
     books = {

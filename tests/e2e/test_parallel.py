@@ -14,6 +14,7 @@ from dflash_plugin.cli.server import StepCounter
 from tests.support.answers import count_branches
 from tests.support.engine import PLAIN, TREES, dflash, engine, greedy
 from tests.support.graph_ranks import graph_environment
+from tests.support.marks import slow
 from tests.support.oracles import AuthorsOracle, TorchOracle, assert_greedy
 from tests.support.pairs import latent_draft, tiny_pair
 from tests.support.probes import PROBE, assert_oracles_proposals, steps_of
@@ -59,7 +60,7 @@ def on_rank(server, rank, prompt, tokens):
     )
 
 
-@pytest.mark.parametrize("family", ["dense", "moe", "mla"])
+@pytest.mark.parametrize("family", ["dense", slow("moe"), slow("mla")])
 def test_two_tensor_ranks_propose_what_one_does(family, tmp_path):
     """The draft has one KV head, so the ranks replicate it."""
     pair = tiny_pair(family)
@@ -140,7 +141,7 @@ def run_uneven_loads(server, pair):
 
 @pytest.mark.parametrize(
     ("flags", "options"),
-    [((), PLAIN), (("--enable-expert-parallel",), {})],
+    [slow((), PLAIN), (("--enable-expert-parallel",), {})],
     ids=["plain", "ep_trees"],
 )
 def test_two_data_ranks(flags, options, tmp_path):
@@ -175,6 +176,7 @@ def assert_budgeted_on_graphs(steps):
         assert all(set(rank["waits"]) <= HOST_TENSORS for rank in step)
 
 
+@pytest.mark.slow
 def test_the_gpus_budget_on_two_tensor_ranks_with_skewed_timings(tmp_path):
     pair, options = tiny_pair("dense"), TREES | {"budget": "auto"}
     flags, environment = ("-tp", "2", "--max-num-seqs", "4"), graph_environment(tmp_path)
@@ -198,7 +200,6 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
         for prompt in PROMPTS * 2:  # The draft cannot rest until the alarm has judged it.
             assert_greedy(pair.target, on_rank(server, 1, prompt, 200))
         assert_greedy(pair.target, on_rank(server, 0, PROMPTS[2], 60))
-        print("RESTED", server.metrics("dflash:rested_steps_total"))
         assert server.metrics("dflash:rested_steps_total")[0] > 10
         run_uneven_loads(server, pair)
     steps = list(zip(steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0"), strict=False))
@@ -240,6 +241,7 @@ def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
         assert server.metrics("prefix_cache_hits_total")[0] - before >= 192
 
 
+@pytest.mark.slow
 def test_trees_on_mla_with_data_and_tensor_ranks_and_experts_beside_penalties_and_grammars():
     from vllm.sampling_params import StructuredOutputsParams
 
@@ -270,6 +272,7 @@ def test_trees_on_mla_with_data_and_tensor_ranks_and_experts_beside_penalties_an
         assert "ERROR" not in server.log
 
 
+@pytest.mark.slow
 def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
     pair, flags = (
         tiny_pair("moe"),

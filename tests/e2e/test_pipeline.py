@@ -9,6 +9,7 @@ from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from dflash_plugin.cli.server import StepCounter
 from tests.support.checkpoints import random_tensors
 from tests.support.engine import PLAIN, configure, dflash, engine, greedy, no_draft
+from tests.support.marks import slow
 from tests.support.oracles import AuthorsOracle, assert_greedy
 from tests.support.pairs import tiny_pair
 from tests.support.probes import PROBE, assert_oracles_proposals, steps_of
@@ -20,7 +21,7 @@ PROMPTS = prompts(5, 18, 70)
 FLAGS = ("-pp", "2", "--max-num-batched-tokens", "48")
 
 
-@pytest.mark.parametrize("family", ["dense", "moe", "hybrid_moe", "mla"])
+@pytest.mark.parametrize("family", [slow("dense"), slow("moe"), "hybrid_moe", "mla"])
 def test_unsorted_taps_with_one_on_the_boundary_give_one_ranks_proposals(family, tmp_path):
     """vLLM relays the dense target's taps, and we the others'. Random weights hide no slip."""
     target, draft = tiny_pair(family).target, tmp_path / "draft"
@@ -59,6 +60,7 @@ def plain_answers(target):
         return [list(output.outputs[0].token_ids) for output in e.generate(PROMPTS, params)]
 
 
+@pytest.mark.slow
 def test_the_full_preset_on_the_gpus_path_with_tensor_ranks():
     pair = tiny_pair("hybrid_moe")
     speculative = dflash(pair.draft, {"preset": "full"})

@@ -5,10 +5,11 @@ import pytest
 from dflash_plugin.cli import main
 from tests.support import checkpoints
 from tests.support.engine import PLAIN, dflash, engine, greedy
+from tests.support.marks import slow
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals, step_lengths
 from tests.support.pairs import BUNDLED, SMOL, real_prompts
 
-pytestmark = pytest.mark.usefixtures("smol_files")
+pytestmark = [pytest.mark.usefixtures("smol_files"), pytest.mark.newer_only]
 REAL = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
 DEPTH = 7
 
@@ -29,6 +30,7 @@ def baseline():
 
 
 @pytest.mark.parametrize("layout", ["block", "rows"])
+@pytest.mark.slow
 def test_text_proposals_and_steps_equal_the_authors(layout):
     oracle = AuthorsOracle(SMOL, BUNDLED)
     with engine(SMOL, dflash(BUNDLED, PLAIN | {"block_layout": layout}, DEPTH), REAL) as e:
@@ -56,7 +58,9 @@ def in_speculators_layout(config):
     )
 
 
-@pytest.mark.parametrize("layout", ["speculators", "permuted_taps", "F16", "Q8_0"])
+@pytest.mark.parametrize(
+    "layout", [slow("speculators"), slow("permuted_taps"), slow("F16"), "Q8_0"]
+)
 def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
     config, tensors = checkpoints.load(BUNDLED)
     if layout == "speculators":

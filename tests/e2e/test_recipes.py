@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import cache
 from types import SimpleNamespace
 
@@ -144,7 +144,8 @@ def start_recipe(name, flags, env, log):
                 command, env=ENV | env, stdout=file, stderr=file, start_new_session=True
             )
     check, serve = dry_run(name, *flags, **env)
-    assert main(check[1:]) == 0
+    with log.open("a") as file, redirect_stdout(file):
+        assert main(check[1:]) == 0
     return WarmProcess("vllm.entrypoints.cli.main", serve[1:], {}, log)
 
 

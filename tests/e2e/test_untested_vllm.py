@@ -12,6 +12,7 @@ from dflash_plugin.engine.compat.patch import Patch
 from dflash_plugin.engine.config import proof_mode
 from dflash_plugin.porting import changes
 from tests.support.engine import TREES, dflash, vllm_log
+from tests.support.marks import slow
 from tests.support.oracles import assert_greedy
 from tests.support.pairs import tiny_pair
 from tests.support.serving import complete, serve
@@ -84,15 +85,14 @@ def test_with_the_variable_it_serves_proved_trees(tmp_path):
     (planted / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {NEWER}\n")
     variables = {"PYTHONPATH": f"{tmp_path}:{PYTHONPATH}", versions.ALLOW_UNTESTED: "1"}
     pair = tiny_pair("dense")
-    with serve(pair.target, dflash(pair.draft, TREES), is_cold=True, **variables) as server:
+    with serve(pair.target, dflash(pair.draft, TREES), **variables) as server:
         assert f"found {NEWER}. It runs regardless" in server.log
         assert "has proved trees" in server.log
         assert_greedy(pair.target, complete(server, prompts(9)[0]))
 
 
-@pytest.mark.parametrize(
-    ("allowed", "status"), [("", 1), pytest.param("1", 0, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("allowed", "status"), [("", 1), slow("1", 0)])
+@pytest.mark.newer_only
 def test_doctor_lists_what_has_changed(allowed, status, monkeypatch, capsys):
     """Here, what differs between the two tested versions."""
     (other,) = set(changes.recorded_versions()) - {metadata.version("vllm")}

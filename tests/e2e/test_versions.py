@@ -66,20 +66,23 @@ def test_the_cpu_compiles_nothing_unless_it_is_asked_to():
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2"])
-def test_draft_temperature_scale_samples_drafts_as_the_built_in_does(kind):
+def test_draft_temperature_scale_scales_the_drafts_temperature_alone(kind):
     skip_without("SpeculativeConfig", "draft_temperature_scale")
     target = tiny_pair("dense").target
     draft = tiny_pair("dense").draft if kind == "dflash" else weak_draft("dense")
-    texts, params = prompts(5, 18), [greedy(20, temperature=0.8, seed=seed) for seed in (1, 2)]
 
-    def proposals(draft, scale):
+    def proposals(draft, temperature, scale):
         more = {"draft_sample_method": "probabilistic", "draft_temperature_scale": scale}
+        params = greedy(14, temperature=temperature, top_k=1, seed=1, logprobs=None)
         with engine(target, dflash(draft, None, **more)) as e:
-            return [e.proposals(output) for output in e.generate(texts, params)]
+            (output,) = e.generate(prompts(18), params)
+            assert_greedy(target, output)
+            return e.proposals(output)
 
-    scaled = proposals(draft, 3.0)
-    assert scaled != proposals(draft, 1.0)
-    assert scaled == proposals(for_the_built_in(draft), 3.0)
+    scaled = proposals(draft, 0.5, 4.0)
+    assert scaled == proposals(draft, 2.0, None) != proposals(draft, 0.5, None)
+    if kind == "dflash":  # Our DFlash2 draws with noise of its own.
+        assert scaled == proposals(for_the_built_in(draft), 0.5, 4.0)
 
 
 def test_a_draft_temperature_scale_of_zero_keeps_trees():

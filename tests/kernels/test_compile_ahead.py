@@ -8,13 +8,10 @@ import pytest
 
 import dflash_kernels
 from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS
+from tests.support.marks import slow
 
-SLOW = pytest.mark.slow
 
-
-@pytest.mark.parametrize(
-    "architecture", [pytest.param("80", marks=SLOW), "90", pytest.param("100", marks=SLOW)]
-)
+@pytest.mark.parametrize("architecture", [slow("80"), "90", slow("100")])
 def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(architecture):
     script = Path(__file__).with_name("compile_ahead.py")
     package_root = str(Path(dflash_kernels.__file__).parents[1])

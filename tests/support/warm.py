@@ -13,6 +13,8 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+from dflash_plugin.engine.compat import versions
+
 ROOT = Path(__file__).parents[2]
 PYTHONPATH = f"{ROOT}:{Path(__file__).with_name('site')}"
 ENV = {k: v for k, v in os.environ.items() if k != "VLLM_ENABLE_V1_MULTIPROCESSING"}
@@ -32,7 +34,8 @@ def _run_module(module, arguments, variables, log):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(variables)
-    sys.path += os.environ["PYTHONPATH"].split(os.pathsep)
+    sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
+    versions.can_attach.cache_clear()
     if variables.get("DFLASH_PLUGIN_CPU_PATH") == "gpu":  # The parent has chosen its platform.
         from vllm.platforms import current_platform
 
