@@ -244,3 +244,95 @@ def test_only_as_much_is_read_as_is_needed(name, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize("ids", ["123", "abc"])
+def test_a_row_that_holds_a_columns_name_is_no_header(ids, separator, tmp_path):
+    rows = [["id", "category", "query"], [ids[0], "task", "Add"], [ids[1], "question", "Why"]]
+    rows.append([ids[2], "text", "How do I stop it?"])
+    (path := tmp_path / "a.csv").write_text("\n".join(map(separator.join, rows)))
+    with pytest.raises(CommandError, match="has no prompt among 'id', 'category', 'query'"):
+        read_prompts(path)
+    requests = read_sets([path], None, "query")["a"]
+    assert [request["messages"] for request in requests] == [[user(row[2])] for row in rows[1:]]
+
+
+@pytest.mark.parametrize(
+    "first", ["1,question,Why is it?\n", "1,task,Add it up.\nb,question,Why?\n"]
+)
+def test_a_table_of_such_rows_alone_has_no_header(first, tmp_path):
+    (tmp_path / "a.csv").write_text(first + "3,task,Sum them.\n")
+    with pytest.raises(CommandError, match="has no header"):
+        read_prompts(tmp_path / "a.csv")
+
+
+def test_a_bare_list_may_hold_a_columns_name(tmp_path):
+    lines = ["What does this word mean?", "prompt", "Why is that?"]
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    assert read_prompts(tmp_path / "a.csv") == [[user(line)] for line in lines]
+
+
+def peak_memory_of(read):
+    tracemalloc.start()
+    try:
+        read()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "line"),
+    [
+        ("a.csv.gz", 'id,prompt\n1,a\n2,"b', "c" * 999 + "\n", 3),
+        ("a.txt.gz", "a\n", "c" * 1000, 2),
+        ("a.jsonl.gz", '"a"\n{"prompt": "', "c" * 1000, 2),
+        ("a.json.gz", '[\n"a",\n{"turns": [', '"' + "c" * 996 + '",\n', 3),
+    ],
+    ids=["an open quote", "a line", "a string", "a list"],
+)
+def test_a_record_that_never_ends_is_refused_at_the_limit(name, start, repeated, line, tmp_path):
+    megabyte = gzip.compress(repeated.encode() * 1000)
+    (tmp_path / name).write_bytes(gzip.compress(start.encode()) + megabyte * 400)
+
+    def read():
+        with pytest.raises(CommandError, match=f"{name}, line {line} starts a record of more than"):
+            read_prompts(tmp_path / name)
+
+    assert peak_memory_of(read) < 300_000_000
+
+
+@pytest.mark.parametrize("depth", [101, 2000, 100_000])
+@pytest.mark.parametrize("form", ["one line", "lines", "a cell"])
+def test_a_record_that_is_too_deep_is_refused(form, depth, tmp_path):
+    nested = '{"a": ' * depth + "1" + "}" * depth
+    path = tmp_path / ("a.csv" if form == "a cell" else "a.jsonl")
+    if form == "a cell":
+        with path.open("w") as file:
+            csv.writer(file).writerows([["prompt", "response_format"], ["Why?", nested]])
+    else:
+        gap = "\n" * (form == "lines")
+        path.write_text(f'"a"\n{{"prompt": "Why?", "response_format": {nested}{gap}}}')
+    with pytest.raises(CommandError, match=r"line 2.* is nested more than 100 deep"):
+        read_prompts(path)
+
+
+def test_a_long_and_deep_record_within_the_limits_is_read(tmp_path):
+    schema = json.loads('{"a": ' * 90 + "1" + "}" * 90)
+    record = {"prompt": "word " * 2_000_000, "response_format": schema}
+    (request,) = read_sets([as_lines(tmp_path / "a.jsonl", record)], None)["a"]
+    assert request == {"messages": [user(record["prompt"])], "response_format": schema}
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_records_under_data_are_read_one_at_a_time(indent, tmp_path):
+    records = [{"prompt": f"{number} " + "a" * 1000} for number in range(40_000)]
+    path = tmp_path / "a.json"
+    for count in (3, 3000):
+        path.write_text(json.dumps({"version": 2, "data": records[:count], "n": 1}, indent=indent))
+        assert read_prompts(path) == [[user(each["prompt"])] for each in records[:count]]
+    path.write_text(json.dumps({"data": records}, indent=indent))
+    assert peak_memory_of(lambda: read_sets([path], 5)) < 10_000_000
+    path.write_text(json.dumps({"data": [1, 2], "prompt": "Why?"}, indent=indent))
+    assert read_prompts(path) == [[user("Why?")]]

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.prompts.json_values import read_json_values
+from dflash_plugin.cli.prompts.json_values import Pieces, read_json_values
+from dflash_plugin.cli.prompts.limits import MAX_RECORD, is_too_deep, too_deep, too_large
 from dflash_plugin.cli.prompts.tables import HEADER_LINES, read_table, starts_with_header
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -19,8 +20,6 @@ SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".txt")
 _STARTS_JSON = re.compile(r"""\s*(\[\s*(["{]|$)|\{\s*("|$))""")
 _PIECE = 1 << 20  # Characters. A JSON list may be one line of any length.
 _PARQUET_ROWS = 64
-
-Pieces = Iterator[tuple[int, str]]  # Each with the number of its line.
 
 
 def suffix_of(path: Path) -> str:
@@ -39,10 +38,12 @@ def read_records(path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
     rest = itertools.chain([first], pieces)
     records: Iterator[tuple[int, Any]]
     if suffix in _JSON or _STARTS_JSON.match(first[1]):
-        records = read_json_values(path, rest)
+        records = read_json_values(path, rest, column)
     else:
-        records = _read_text(path, _join_lines(rest), column)
+        records = _read_text(path, _join_lines(path, rest), column)
     for number, record in records:
+        if is_too_deep(record):
+            raise too_deep(f"{path}, line {number}")
         yield f"{path}, line {number}", record
 
 
@@ -54,9 +55,12 @@ def _read_text(path: Path, lines: Pieces, column: str | None) -> Iterator[tuple[
     return ((number, line.strip()) for number, line in every if line.strip())
 
 
-def _join_lines(pieces: Pieces) -> Pieces:
+def _join_lines(path: Path, pieces: Pieces) -> Pieces:
     for number, parts in itertools.groupby(pieces, key=lambda piece: piece[0]):
-        yield number, "".join(part for _, part in parts)
+        line = "".join(part for _, part in itertools.islice(parts, MAX_RECORD // _PIECE + 1))
+        if len(line) > MAX_RECORD:
+            raise too_large(f"{path}, line {number}")
+        yield number, line
 
 
 def _read_pieces(path: Path) -> Pieces:

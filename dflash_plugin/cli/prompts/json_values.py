@@ -10,11 +10,17 @@ from typing import Any
 import ijson
 
 from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts.limits import MAX_DEPTH, MAX_RECORD, too_deep, too_large
+from dflash_plugin.cli.prompts.requests import has_prompt, key_of
 
 _DEPTHS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_WRAPPED = "data"
+_SURELY_WRAPPED = 1 << 16  # Characters. In a smaller object, a prompt's key may still follow.
+
+Pieces = Iterator[tuple[int, str]]  # Each with the number of its line.
 
 
-def read_json_values(path: Path, pieces: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+def read_json_values(path: Path, pieces: Pieces, column: str | None) -> Iterator[tuple[int, Any]]:
     """Each comes with the line on which it starts."""
     for number, piece in pieces:
         if not piece.strip():
@@ -22,26 +28,63 @@ def read_json_values(path: Path, pieces: Iterator[tuple[int, str]]) -> Iterator[
         try:
             value = json.loads(piece)
         except (ValueError, RecursionError):  # It may go on in the next line.
-            yield from _read_across_lines(path, itertools.chain([(number, piece)], pieces))
+            yield from _read_across_lines(path, itertools.chain([(number, piece)], pieces), column)
             return
+        if _is_wrapper(value, column):
+            value = value[_WRAPPED]
         for record in value if isinstance(value, list) else [value]:
             yield number, record
 
 
-def _read_across_lines(path: Path, pieces: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    builder, depth, first_line = ijson.ObjectBuilder(), 0, 0
-    for number, event, value in _read_events(path, pieces):
+def _is_wrapper(value: Any, column: str | None) -> bool:
+    """As in {"data": [...]}, where it holds the records and is none itself."""
+    if not (isinstance(value, dict) and isinstance(value.get(_WRAPPED), list)):
+        return False
+    return {key_of(column)}.isdisjoint(map(key_of, value)) if column else not has_prompt(value)
+
+
+def _read_across_lines(path: Path, pieces: Pieces, column: str | None) -> Iterator[tuple[int, Any]]:
+    builder, depth, first_line, key = ijson.ObjectBuilder(), 0, 0, None
+    item_lines: list[int] = []  # Of the items under `_WRAPPED` that the builder holds.
+    held = 0  # Characters that have been read since a record was last given out.
+
+    def counted() -> Pieces:
+        nonlocal held
+        for number, piece in pieces:
+            if held > MAX_RECORD:
+                raise too_large(f"{path}, line {first_line if depth else number}")
+            held += len(piece)
+            yield number, piece
+
+    def take_items() -> Iterator[tuple[int, Any]]:
+        yield from zip(item_lines, builder.value[_WRAPPED], strict=False)
+        item_lines.clear()
+        builder.value[_WRAPPED].clear()
+
+    for number, event, value in _read_events(path, counted()):
         if depth == 0:
             if event in ("start_array", "end_array"):  # The list that holds the records.
                 continue
-            builder, first_line = ijson.ObjectBuilder(), number
+            builder, first_line, key = ijson.ObjectBuilder(), number, None
+            item_lines.clear()
+        elif depth == 1 and event == "map_key":
+            key = value
+        elif depth == 2 and key == _WRAPPED and event != "end_array":
+            item_lines.append(number)
         builder.event(event, float(value) if isinstance(value, Decimal) else value)
         depth += _DEPTHS.get(event, 0)
-        if depth == 0:
+        if depth > MAX_DEPTH + 2:  # A wrapper has two levels of its own.
+            raise too_deep(f"{path}, line {number}")
+        has_items = depth == 2 and key == _WRAPPED and held > _SURELY_WRAPPED
+        if (depth == 0 or has_items) and _is_wrapper(builder.value, column):
+            yield from take_items()
+            held = 0
+        elif depth == 0:
             yield first_line, builder.value
+            held = 0
 
 
-def _read_events(path: Path, pieces: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, Any]]:
+def _read_events(path: Path, pieces: Pieces) -> Iterator[tuple[int, str, Any]]:
     events = ijson.sendable_list()
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     number = 0

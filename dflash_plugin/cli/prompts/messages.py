@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from dflash_plugin.cli.prompts.limits import load_json
+
 Messages = list[dict[str, Any]]
 
 _ROLES = {
@@ -34,7 +36,7 @@ def read_messages(turns: list[dict[str, Any]]) -> Messages:
 
 
 def _tool_calls(text: Any, name: str) -> dict[str, Any]:
-    parsed = json.loads(text) if isinstance(text, str) else text
+    parsed = load_json(text) if isinstance(text, str) else text
     calls = []
     for number, call in enumerate(parsed if isinstance(parsed, list) else [parsed]):
         if not isinstance(call, dict) or "name" not in call:

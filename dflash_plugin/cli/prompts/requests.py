@@ -7,11 +7,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts.limits import load_json
 from dflash_plugin.cli.prompts.messages import Messages, read_messages, up_to_the_answer
 
 Request = dict[str, Any]
 
-__all__ = ["PROMPT_KEYS", "Messages", "Request", "key_of", "no_column", "request_of"]
+__all__ = ["PROMPT_KEYS", "Messages", "Request", "has_prompt", "key_of", "no_column", "request_of"]
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 # A `text` beside any of the others tends to hold the answer too.
@@ -22,7 +23,7 @@ _STARTS_JSON = re.compile(r"""\s*(\[\s*[\]"{]|\{\s*["}])""")
 
 def _decoded(value: Any) -> Any:
     """A table's cell, or a field of ShareGPT's, holds JSON as text."""
-    return json.loads(value) if isinstance(value, str) and _STARTS_JSON.match(value) else value
+    return load_json(value) if isinstance(value, str) and _STARTS_JSON.match(value) else value
 
 
 def _as_tools(value: Any) -> Any:
@@ -79,6 +80,10 @@ class _Settings(BaseModel):
 
 def key_of(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def has_prompt(record: dict[str, Any]) -> bool:
+    return not _fields_of(record).keys().isdisjoint(PROMPT_KEYS)
 
 
 def no_column(place: str, names: list[str], column: str | None) -> CommandError:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts.limits import MAX_RECORD, too_large
 from dflash_plugin.cli.prompts.requests import PROMPT_KEYS, key_of, no_column
 
 HEADER_LINES = 12  # It may come after a title and some empty rows.
+_MOST_TITLES = 3  # Above a table of one column, where any row looks like a title.
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is part of the text.
 _NAME = re.compile(r"[^\W\d][\w.#()/-]*( [\w#()/-]+){0,2}(?<!\.)")
-_LONGEST_CELL = 1 << 30
 
 
 class _Header(NamedTuple):
@@ -24,7 +25,7 @@ class _Header(NamedTuple):
 
 
 def _split(line: str, separator: str) -> list[str]:
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(2 * MAX_RECORD)  # So that our own limit speaks first.
     rows = csv.reader([line], delimiter=separator, skipinitialspace=True)
     return [cell.strip() for cell in next(rows, [])]
 
@@ -38,10 +39,34 @@ def _candidates(lines: list[str]) -> Iterator[_Header]:
             yield header if len(header.names) > 1 else header._replace(separator=_NO_SEPARATOR)
 
 
+def _count_filled(row: _Header) -> int:
+    return sum(map(bool, row.names))
+
+
+def _can_be_header(row: _Header, above: list[_Header], lines: list[str]) -> bool:
+    """A row of the table may also hold a word such as "question". Only titles come before."""
+    if row.names[0].isdigit():
+        return False
+    if _count_filled(row) == 1:
+        is_asked = any(lines[each.place].rstrip('"\r\n').endswith("?") for each in above)
+        has_table = any(_count_filled(each) > 1 and _has_only_names(each) for each in above)
+        return len(above) <= _MOST_TITLES and not (is_asked or has_table)
+    alike = [x for x in above if x.separator == row.separator and len(x.names) >= len(row.names)]
+    for other in (x for x in alike if _count_filled(x) >= _count_filled(row)):
+        is_sentence = ", " in lines[other.place] and ", " not in lines[row.place]
+        if not _has_only_names(row) or (_has_only_names(other) and not is_sentence):
+            return False
+    return True
+
+
 def _find_header(lines: list[str], column: str | None) -> _Header | None:
-    wanted = {key_of(column)} if column else set(PROMPT_KEYS)
-    found = [each for each in _candidates(lines) if wanted & set(map(key_of, each.names))]
-    if len(found) > 1 and sum(map(bool, found[0].names)) == 1 < sum(map(bool, found[1].names)):
+    wanted, rows = {key_of(column)} if column else set(PROMPT_KEYS), list(_candidates(lines))
+    found = [
+        row
+        for index, row in enumerate(rows)
+        if wanted & set(map(key_of, row.names)) and _can_be_header(row, rows[:index], lines)
+    ]
+    if len(found) > 1 and _count_filled(found[0]) == 1 < _count_filled(found[1]):
         return found[1]  # The first is a title, such as "Messages".
     return found[0] if found else None
 
@@ -78,18 +103,27 @@ def read_table(
     if header is None:
         _check_is_bare(path, [line for _, line in head], column)
         header = _Header(-1, _NO_SEPARATOR, ["prompt"])
-    body = (line for _, line in itertools.chain(head[header.place + 1 :], lines))
     number = first = head[0][0] + header.place + 1
-    rows = csv.reader(body, delimiter=header.separator, skipinitialspace=True, strict=True)
+    held = 0  # Characters of the row that is being read.
+
+    def body() -> Iterator[str]:
+        nonlocal held
+        for _, line in itertools.chain(head[header.place + 1 :], lines):
+            if (held := held + len(line)) > MAX_RECORD:
+                raise too_large(f"{path}, line {number}")
+            yield line
+
+    rows = csv.reader(body(), delimiter=header.separator, skipinitialspace=True, strict=True)
     try:
         for cells in rows:
             cells = [cell.strip() for cell in cells]
             if any(cells[len(header.names) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the header {len(header.names)}")
             record = dict(itertools.zip_longest(header.names, cells, fillvalue=""))
-            if any(cells) and cells != header.names:  # Joined files repeat their header.
+            is_header = header.place >= 0 and cells == header.names  # Joined files repeat it.
+            if any(cells) and not is_header:
                 yield number, record
-            number = first + rows.line_num
+            number, held = first + rows.line_num, 0
     except csv.Error as error:
         raise CommandError(
             f"{path}, line {number} is not a row of the table: {error}. Put quotes around a cell "
