@@ -44,6 +44,13 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
+_READ = {
+    *_KEYS,
+    *_NESTED_KEYS,
+    *_ROPE_KEYS,
+    *("vocab_size", "target_layers", "rope.dimension_count", "attention.sliding_window_pattern"),
+    "attention.value_length",  # The tensors' shapes are checked against the key's length.
+}
 _NAMES = {  # Each is applied in turn.
     r"^enc\.output_norm": "hidden_norm",
     r"^output_norm": "norm",
@@ -83,7 +90,8 @@ def read_gguf(path: Path) -> StoredDraft:
     for name, tensor in tensors.items():
         check.add(name, tuple(tensor.shape))
     check.finish()
-    return StoredDraft(spec, tensors)
+    unread = {key: value for key, value in values.items() if key not in _READ}
+    return StoredDraft(spec, tensors, unread={f"gguf.{key}": x for key, x in unread.items()})
 
 
 def _check_dialect(path: Path, reader: gguf.GGUFReader, values: dict[str, Any]) -> None:

@@ -42,11 +42,11 @@ class Inspection:
     tables: frozenset[str] | None = None
 
 
-def inspect_draft(model: str, revision: str | None = None) -> Inspection:
-    """Raises `DraftError` if no class can serve it."""
+def inspect_draft(model: str, revision: str | None = None, is_whole: bool = True) -> Inspection:
+    """Raises `DraftError` if no class can serve it. Without `is_whole`, weights are not read."""
     path = source.find_config(model, revision)
     raw = read_config(path)
-    reads_weights = source.local_path(model) is not None and path.name == source.CONFIG
+    reads_weights = is_whole and bool(source.local_path(model)) and path.name == source.CONFIG
     architecture = architecture_of(raw, str(path))
     files = source.weight_files(path.parent) if reads_weights else []
     shapes = stored_shapes(files)

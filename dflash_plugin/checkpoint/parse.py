@@ -3,6 +3,7 @@
 It reads the JSON itself because transformers' config classes rewrite the window keys.
 """
 
+import reprlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from dflash_plugin.checkpoint.rope import OUR_TYPES, read_rope, rope_parameters,
 from dflash_plugin.checkpoint.schema import LatentKeys, TopLevel, Transformer
 from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Latent, Layer
 from dflash_plugin.checkpoint.tensors import with_stored_head_size
-from dflash_plugin.checkpoint.unknown_keys import name_doubtful
+from dflash_plugin.checkpoint.unknown_keys import find_doubtful
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _MAX_WINDOW = (1 << 31) - 1
@@ -42,6 +43,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 class ParsedConfig:
     spec: DraftSpec
     ignored: list[str]  # Keys that may change the draft's function, with their values.
+    unread: dict[str, Any]  # Those that we do not know, by their dotted names in the z-lab layout.
     model_type: str | None
     projector_type: str | None  # Some trainers name a head on top of the draft here.
     uses_taps: bool  # Or it reads the target's last hidden state.
@@ -57,8 +59,12 @@ class ParsedConfig:
 
 
 def read_draft(model: str, revision: str | None = None) -> DraftSpec:
+    return read_parsed(model, revision).spec
+
+
+def read_parsed(model: str, revision: str | None = None) -> ParsedConfig:
     path = source.find_config(model, revision)
-    return parse_draft(read_config(path), str(path))
+    return _parse_ours(read_config(path), str(path))
 
 
 def read_config(path: Path) -> object:
@@ -68,13 +74,17 @@ def read_config(path: Path) -> object:
 
 def parse_draft(raw: object, origin: str) -> DraftSpec:
     """A draft that our own model computes."""
+    return _parse_ours(raw, origin).spec
+
+
+def _parse_ours(raw: object, origin: str) -> ParsedConfig:
     architecture = architectures.architecture_of(raw, origin)
     if architecture not in (DFLASH, DFLASH2):
         raise architectures.other_method(architecture, origin)
     parsed = parse_config(raw, origin, architecture)
     if parsed.built_in_reason:
         raise BuiltInOnly(parsed.built_in_reason)
-    return parsed.spec
+    return parsed
 
 
 def parse_config(raw: Any, origin: str, architecture: str) -> ParsedConfig:
@@ -100,6 +110,7 @@ class _Parser:
         if self._method.attention_mode == "mla":
             self._latent = LatentKeys.read(body, origin, self._prefix)
         self._ignored: list[str] = []
+        self._unread: dict[str, Any] = {}
 
     def parse(self) -> ParsedConfig:
         spec = self._spec()
@@ -109,6 +120,7 @@ class _Parser:
         return ParsedConfig(
             spec=spec,
             ignored=self._ignored,
+            unread=self._unread,
             model_type="speculators" if self._is_speculators else self._body.model_type,
             projector_type=self._method.projector_type,
             uses_taps=self._method.use_aux_hidden_state,
@@ -255,6 +267,8 @@ class _Parser:
             forced = False if top.sliding_window_non_causal else None
         else:
             forced = self._nested.causal if top.is_causal is None else top.is_causal
+        if self._nested.causal_head:
+            forced = True
         return tuple(
             Layer(
                 window=self._window() if is_listed or all_slide else None,
@@ -267,7 +281,7 @@ class _Parser:
         rope, prefix = read_rope(self._body, self._origin, self._prefix)
         parameters = rope_parameters(rope, self._body, self._origin, prefix)
         if parameters["rope_type"] in OUR_TYPES:
-            self._ignored += name_doubtful(rope.other_keys, prefix)
+            self._note_doubtful(rope.other_keys, prefix, "rope_parameters.")
         # The speculators trainer rotates whole heads, even where its config says otherwise.
         if not self._is_speculators:
             share = rotated_share(rope, self._body, head_size, self._origin)
@@ -296,15 +310,22 @@ class _Parser:
         elif body.get("v_head_dim") == spec.head_size:
             del body["v_head_dim"]
         if body.get("hc_mult") == spec.tap_width / spec.hidden_size:  # It repeats that width.
-            del body["hc_mult"]
+            self._unread["hc_mult"] = body.pop("hc_mult")
         if not self._is_dflash2:
             top |= self._method.model_dump(include=set(_DFLASH2_KEYS), exclude_none=True)
         if self._method.attention_mode not in (None, "gqa", "mha", "mla"):
             top["attention_mode"] = self._method.attention_mode
-        self._ignored += name_doubtful(top)
-        self._ignored += name_doubtful(body, self._prefix)
-        self._ignored += name_doubtful(self._nested.other_keys, "dflash_config.")
-        self._ignored += name_doubtful(self._top.eagle_config.other_keys, "eagle_config.")
+        self._note_doubtful(top, "", "")
+        self._note_doubtful(body, self._prefix, "")
+        self._note_doubtful(self._nested.other_keys, "dflash_config.", "dflash_config.")
+        self._note_doubtful(self._top.eagle_config.other_keys, "eagle_config.", "eagle_config.")
+        if self._method.projector_type:
+            self._unread["dflash_config.projector_type"] = self._method.projector_type
+
+    def _note_doubtful(self, keys: dict[str, Any], prefix: str, z_lab_prefix: str) -> None:
+        doubtful = find_doubtful(keys)
+        self._ignored += [f"{prefix}{key} ({reprlib.repr(x)})" for key, x in doubtful.items()]
+        self._unread |= {z_lab_prefix + key: value for key, value in doubtful.items()}
 
 
 def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:

@@ -127,6 +127,7 @@ class EagleConfig(Method):
 
 class DFlashConfig(EagleConfig):
     causal: bool | None = None
+    causal_head: bool = False  # JetSpec: a row of the block sees no later one.
     use_swa: bool = False
     swa_window_size: int | None = None
     attention_sink_bias: bool | None = None

@@ -76,6 +76,13 @@ def read_target(model: str, revision: str | None = None, vocab_size: int = 0) ->
     )
 
 
+def read_quantization(model: str) -> dict[str, Any]:
+    """The config's `quantization_config`, which is empty if it has none."""
+    path = source.find_config(model)
+    raw = source.read_json(path) if path.exists() else {}
+    return _language_model(raw).get("quantization_config") or {}
+
+
 def reads_every_stream(draft: DraftSpec, target: TargetSpec) -> bool:
     """Whether a tap is all the target's residual streams, one after another, and not their mean."""
     return target.streams > 1 and draft.tap_width == target.streams * target.hidden_size

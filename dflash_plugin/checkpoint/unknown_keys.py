@@ -1,7 +1,6 @@
 """Tells the keys that may change what a draft computes from those that only record its making."""
 
 import re
-import reprlib
 from typing import Any
 
 _HARMLESS = re.compile(
@@ -27,10 +26,10 @@ _HARMLESS = re.compile(
 _HARMLESS_VALUES = {"mlp_bias": False, "fc_norm": False, "use_qk_norm": True, "qk_norm": True}
 
 
-def name_doubtful(keys: dict[str, Any], prefix: str = "") -> list[str]:
-    """`keys` are those that we do not read. Each doubtful one is named with its value."""
-    return [
-        f"{prefix}{key} ({reprlib.repr(value)})"
+def find_doubtful(keys: dict[str, Any]) -> dict[str, Any]:
+    """`keys` are those that we do not read."""
+    return {
+        key: value
         for key, value in keys.items()
         if not _HARMLESS.fullmatch(key) and _HARMLESS_VALUES.get(key) != value
-    ]
+    }

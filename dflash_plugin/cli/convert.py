@@ -35,5 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
     except BuiltInOnly as why:
         raise CommandError(f"{arguments.source} cannot be converted, because {why}.") from None
     folder.write(draft)
+    if draft.unread:
+        print(
+            f"These keys are kept, though the plugin does not read them: {', '.join(draft.unread)}."
+        )
     print(f"Wrote {destination}. Serve it with num_speculative_tokens {draft.spec.trained_depth}.")
     return 0

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
+from dflash_plugin.checkpoint.stored import save_tensors
 from dflash_plugin.distill.teacher import Teacher
 
 LABELS = 16  # The target's likeliest tokens that are kept for each position.
@@ -33,7 +33,7 @@ def save_texts(texts: list[Text], taps: Sequence[int], path: Path) -> None:
         tensors[name] = torch.cat([getattr(text, name) for text in texts])
     for i, tap in enumerate(taps):
         tensors[f"tap.{tap}"] = torch.cat([text.states[:, i] for text in texts])
-    save_file(tensors, path)
+    save_tensors(tensors, path)
 
 
 class Corpus:

@@ -36,6 +36,7 @@ def _count_copied(text: Text, depth: int) -> torch.Tensor:
         drafting=torch.arange(len(anchors)),
         history=tokens.expand(len(anchors), -1),
         lengths=anchors + 1,
+        vocab_size=int(tokens.max()) + 1,
     )
     following = torch.cat([tokens, tokens.new_full((depth,), -2)]).unfold(0, depth, 1)[anchors + 1]
     accepted = (copies[0] == following).cumprod(1).sum(1)

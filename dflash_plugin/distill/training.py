@@ -4,6 +4,7 @@ import math
 import pickle
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -50,6 +51,13 @@ def _resume(
         return saved["step"], saved["progress"]
     except (OSError, EOFError, KeyError, RuntimeError, pickle.UnpicklingError):
         raise DistillError(f"{work.checkpoint} is damaged. Delete it to train again.") from None
+
+
+def _save(state: dict[str, object], path: Path) -> None:
+    try:
+        torch.save(state, path)
+    except RuntimeError as error:  # It does not raise OSError for a full disk.
+        raise OSError(f"Cannot write {path}. Is the disk full? ({error})") from None
 
 
 def train(
@@ -104,7 +112,7 @@ def train(
                 state = {"weights": student.weights, "optimizer": optimizer.state_dict()}
                 work.write(
                     work.checkpoint,
-                    partial(torch.save, state | {"step": step, "progress": progress}),
+                    partial(_save, state | {"step": step, "progress": progress}),
                 )
                 saved_at = time.monotonic()
                 pause = max(

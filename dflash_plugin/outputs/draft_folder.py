@@ -34,10 +34,13 @@ class DraftFolder:
     def write(self, draft: StoredDraft) -> None:
         with self._staged():
             new, old = self._staging / "new", self._staging / "old"
+            new.mkdir()
+            self._copy_mode(new, self.path)  # First, so that a private draft is never readable.
             write_draft(draft, new)
             files = OwnFiles(new, _FIX)
             for path in new.iterdir():
                 files.add(path.name)
+                self._copy_mode(path, self.path / path.name)
             files.save()
             self.check()  # Hours may have passed since the first time.
             if self.path.exists():
@@ -48,6 +51,13 @@ class DraftFolder:
         """Of a `write` that was killed."""
         with self._staged():
             pass
+
+    @staticmethod
+    def _copy_mode(new: Path, replaced: Path) -> None:
+        if replaced.exists():
+            with contextlib.suppress(PermissionError):  # We may not be in that group.
+                os.chown(new, -1, replaced.stat().st_gid)
+            shutil.copymode(replaced, new)
 
     def _check_may_replace(self) -> None:
         if not self.path.is_dir():

@@ -11,10 +11,12 @@ import torch
 from dflash_plugin.checkpoint import stored
 from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.checkpoint.from_gguf import read_gguf
+from dflash_plugin.checkpoint.inspection import inspect_draft
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.cli import main
 from tests.support import checkpoints
 from tests.support.checkpoints import random_tensors
+from tests.support.disks import files_of_at_most
 from tests.support.tiny_models import DRAFT
 
 RICH = replace(
@@ -126,3 +128,39 @@ def test_convert_never_overwrites_unasked_or_leaves_half_a_draft(tmp_path, monke
     assert main(["convert", str(first), str(out), "--overwrite"]) == 1
     assert main(["convert", str(first), str(first), "--overwrite"]) == 1
     assert (out / "notes.txt").exists()
+
+
+def test_convert_keeps_and_names_the_keys_that_we_do_not_read(tmp_path, capsys):
+    config = DRAFT.to_config() | {"hc_mult": 1, "new_norm": [1, 2], "attention_dropout": 0.1}
+    del config["is_causal"]
+    config["dflash_config"] |= {"causal_head": True, "new_head": {"rank": 4}}
+    config["rope_parameters"] |= {"new_base": 7}
+    source = checkpoints.save(tmp_path / "source", config, random_tensors(DRAFT))
+    out = tmp_path / "out"
+    assert main(["convert", str(source), str(out)]) == 0
+    said = capsys.readouterr().out
+    assert all(key in said for key in ("hc_mult", "new_norm", "new_head", "new_base"))
+    before, after = inspect_draft(str(source)), inspect_draft(str(out))
+    assert after.spec == before.spec and all(layer.causal for layer in after.spec.layers)
+    assert after.warnings == before.warnings != [] and checkpoints.load(out)[0]["hc_mult"] == 1
+
+
+def test_convert_keeps_a_private_folder_private(tmp_path):
+    source = checkpoints.save(tmp_path / "source", CONFIG, TENSORS)
+    command = ["convert", str(source), str(out := tmp_path / "out"), "--overwrite"]
+    assert main(command) == 0
+    out.chmod(0o700)
+    (out / "model.safetensors").chmod(0o600)
+    assert main(command) == 0
+    assert [x.stat().st_mode & 0o777 for x in (out, out / "model.safetensors")] == [0o700, 0o600]
+
+
+def test_a_write_that_finds_no_room_is_named_and_loses_nothing(tmp_path, capsys):
+    source = checkpoints.save(tmp_path / "source", CONFIG, TENSORS)
+    command = ["convert", str(source), str(out := tmp_path / "out"), "--overwrite"]
+    assert main(command) == 0
+    with files_of_at_most(10_000):
+        assert main(command) == 1
+    assert "Cannot write" in capsys.readouterr().err
+    assert stored.read_safetensors(str(out)).spec == RICH
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source"]

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from dflash_plugin.checkpoint.stored import read_safetensors
 from dflash_plugin.cli import main
 from dflash_plugin.distill.workspace import Workspace
+from tests.support.disks import files_of_at_most
 from tests.support.pairs import tiny_pair
 from tests.support.tiny_models import conversations
 
@@ -40,6 +41,25 @@ for count in range(100):
         os._exit(main([*sys.argv[2:], "--out", f"{sys.argv[1]}/{count}/draft"]))
     if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != 9:
         break
+"""
+# The command, but each rank also saves its losses and the weights that it ends with.
+KEEPS_WEIGHTS = """
+import os, sys, torch
+from dflash_plugin.cli import main
+from dflash_plugin.distill import training
+
+loss, kept = training._loss, {"losses": []}
+
+def noted(student, *arguments):
+    result = loss(student, *arguments)
+    kept["weights"] = student.weights
+    kept["losses"].append(result.item())
+    return result
+
+training._loss = noted
+status = main(sys.argv[1:])
+torch.save(kept, f"{os.path.dirname(__file__)}/rank-{os.environ['RANK']}.pt")
+sys.exit(status)
 """
 
 
@@ -91,14 +111,27 @@ def test_two_processes_train_what_one_does_with_twice_the_batch(command, data, t
         "127.0.0.1",
     ]
     two, one = tmp_path / "two", tmp_path / "one"
-    subprocess.run(
-        [*launcher, *local, "-m", "dflash_plugin.cli", *command, "--out", two], check=True
-    )
+    (script := tmp_path / "script.py").write_text(KEEPS_WEIGHTS)
+    subprocess.run([*launcher, *local, script, *command, "--out", two], check=True)
+    leader, follower = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1))
+    assert leader["losses"] != follower["losses"]  # Each has read its own answers.
+    torch.testing.assert_close(leader["weights"], follower["weights"], rtol=0, atol=0)
     assert main([*command, "--out", str(one), "--batch-size", "8"]) == 0
     first, second = facts(one), facts(two)
     for figure in ("tokens_per_step", "tokens_per_step_with_lookup"):
         assert second.pop(figure) == pytest.approx(first.pop(figure), rel=0.2)
     assert first == second and not (tmp_path / "two.work").exists()
+
+
+@pytest.mark.parametrize(("room", "file"), [(3_000, "answers-"), (600_000, "training.pt")])
+def test_a_write_that_finds_no_room_is_named_and_can_be_resumed(
+    room, file, command, tmp_path, capsys
+):
+    command += ["--steps", "2", "--out", str(tmp_path / "draft")]
+    with files_of_at_most(room):
+        assert main(command) == 1
+    assert re.search(f"Cannot write .*{file}", capsys.readouterr().err)
+    assert main(command) == 0
 
 
 def plant_clock(monkeypatch):
