@@ -9,3 +9,4 @@ class Texts(NamedTuple):
     tokens: torch.Tensor  # [max_num_reqs, max length]: the prompt and the output so far
     lengths: torch.Tensor  # [max_num_reqs]
     temperatures: torch.Tensor  # [max_num_reqs]
+    vocab_size: int  # A prompt may hold other ids, such as an image's, which cannot be embedded.

@@ -79,7 +79,8 @@ class TreeBuilder:
     def _find_copies(self, drafting: torch.Tensor, ways: int) -> tuple[torch.Tensor, torch.Tensor]:
         copies = drafting.new_empty(ways, len(drafting), self._trees.nodes)
         matches = drafting.new_empty(ways, len(drafting))
-        lookup(copies, matches, drafting, self._texts.tokens, self._texts.lengths)
+        texts = self._texts
+        lookup(copies, matches, drafting, texts.tokens, texts.lengths, texts.vocab_size)
         return copies, matches
 
     def _bet(

@@ -9,12 +9,18 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.states import RequestState
 
 from dflash_plugin.drafting.options import Options
 from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import TreeBuilder, Trees
 from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.step_plan import StepPlan
+
+
+def texts_of(req_states: RequestState, temperatures: torch.Tensor) -> Texts:
+    tokens, lengths = req_states.all_token_ids.gpu, req_states.total_len.gpu
+    return Texts(tokens, lengths, temperatures, req_states.vocab_size)
 
 
 class Proposing(BaseSpeculator):

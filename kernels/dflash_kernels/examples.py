@@ -275,6 +275,7 @@ class Examples:
             drafting=self.drafting,
             history=history,
             lengths=self._ints(lengths),
+            vocab_size=self._vary(500, 500, 450, 4, 1),
         )
 
     def build_tree(self) -> Arguments:

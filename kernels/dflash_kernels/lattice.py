@@ -17,8 +17,8 @@ def reference(
     successors: torch.Tensor,  # [vocabulary, rank]
 ) -> None:
     before = torch.cat([anchors[:, None, None].expand_as(ids[:, :1]), ids[:, :-1]], 1)
-    gated = predecessors[before].float() * gates[:, :, None]
-    scores.copy_(logits[:, :, None] + gated @ successors[ids].float().mT)
+    gated = predecessors[before].double() * gates[:, :, None]
+    scores.copy_(logits[:, :, None] + gated @ successors[ids].double().mT)
 
 
 @triton.jit

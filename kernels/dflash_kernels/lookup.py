@@ -1,8 +1,11 @@
 """Finds what followed earlier occurrences of a text's ending.
 
 The longest occurrence ranks first, then the latest. Each way of continuing is the best of those
-whose next token no better way has.
+whose next token no better way has. A way never holds an id outside the vocabulary: it repeats on
+reaching one, as it does at the end of the text.
 """
+
+from itertools import takewhile
 
 import torch
 import triton
@@ -15,11 +18,12 @@ _SPLITS, _BLOCK = 8, 1024
 
 
 def reference(
-    copies: torch.Tensor,  # out [ways, requests, count]: it repeats on reaching the end of the text
+    copies: torch.Tensor,  # out [ways, requests, count]
     matches: torch.Tensor,  # out [ways, requests]: tokens matched; with 0, `copies` holds -1
     drafting: torch.Tensor,  # [requests]: the req_idx, or -1
     history: torch.Tensor,  # [max_num_reqs, max length]
     lengths: torch.Tensor,  # [max_num_reqs]
+    vocab_size: int,
 ) -> None:
     copies.fill_(-1)
     matches.zero_()
@@ -30,9 +34,11 @@ def reference(
         for size in range(1, min(MAX_MATCH, len(text) - 1) + 1):
             found = (text[:-1].unfold(0, size, 1) == text[-size:]).all(1).nonzero()
             for start in found.flatten().tolist():
-                best[tokens[start + size]] = (size, start + size)
+                if 0 <= tokens[start + size] < vocab_size:
+                    best[tokens[start + size]] = (size, start + size)
         for way, (size, end) in enumerate(sorted(best.values(), reverse=True)[: len(copies)]):
-            copies[way, request] = text[end + steps % (len(text) - end)]
+            usable = list(takewhile(lambda token: 0 <= token < vocab_size, tokens[end:]))
+            copies[way, request] = text[end + steps % len(usable)]
             matches[way, request] = size
 
 
@@ -43,6 +49,7 @@ def _search(
     history,
     stride,
     lengths,
+    vocab_size,
     MAX_MATCH: tl.constexpr,
     WAYS: tl.constexpr,
     BLOCK_WAYS: tl.constexpr,
@@ -61,7 +68,7 @@ def _search(
             end = first + tl.arange(0, BLOCK)
             following = tl.load(text + end, end < length, -1)
             is_taken = tl.max((following[:, None] == taken[None, :]).to(tl.int32), 1)
-            alive = tl.where(end < length, 1 - is_taken, 0)
+            alive = tl.where((following >= 0) & (following < vocab_size), 1 - is_taken, 0)
             size = tl.zeros([BLOCK], tl.int64)
             back = tl.full([], 1, tl.int32)
             while (back <= MAX_MATCH) & (tl.max(alive, 0) > 0):
@@ -85,6 +92,7 @@ def _copy(
     history,
     stride,
     lengths,
+    vocab_size,
     COUNT: tl.constexpr,
     WAYS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -100,7 +108,9 @@ def _copy(
     for way in range(WAYS):
         top = tl.max(keys, 0)
         size, end = top >> 32, top & 0x7FFFFFFF
-        period = tl.maximum(length - end, 1)
+        ahead = tl.load(text + end + step, end + step < length, -1)
+        is_usable = (ahead >= 0) & (ahead < vocab_size)
+        period = tl.maximum(tl.min(tl.where(is_usable, BLOCK, step), 0), 1)
         tokens = tl.load(text + end + step % period, (step < COUNT) & (size > 0), -1)
         tl.store(copies + (way * requests + request) * COUNT + step, tokens, step < COUNT)
         tl.store(matches + way * requests + request, size)
@@ -113,12 +123,13 @@ def launch(
     drafting: torch.Tensor,
     history: torch.Tensor,
     lengths: torch.Tensor,
+    vocab_size: int,
 ) -> None:
     ways, requests, count = copies.shape
     block_ways = triton.next_power_of_2(ways)
     keys = _SPLITS * block_ways
     best = torch.empty(requests, keys, dtype=torch.int64, device=copies.device)
-    text = (drafting, history, history.stride(0), lengths)
+    text = (drafting, history, history.stride(0), lengths, vocab_size)
     _search[requests, _SPLITS](best, *text, MAX_MATCH, ways, block_ways, _BLOCK)
     _copy[(requests,)](
         copies, matches, best, *text, count, ways, keys, triton.next_power_of_2(count), num_warps=1

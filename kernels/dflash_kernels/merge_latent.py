@@ -51,9 +51,9 @@ def reference(
             continue
         index = torch.arange(length, device=out.device)
         pages = page_table[request, index // cache.shape[1]]
-        keys = fp8.dequantize(cache[pages, index % cache.shape[1], None], key_scale)[:, 0]
+        keys = fp8.dequantize(cache[pages, index % cache.shape[1], None], key_scale)[:, 0].double()
         parts = [fp8.dequantize(part[rows], query_scale) for part in (query_latent, query_rotary)]
-        scores = torch.cat(parts, -1) @ keys.T * scale
+        scores = torch.cat(parts, -1).double() @ keys.T * scale
         seen = torch.ones_like(scores[:, 0], dtype=torch.bool)
         seen[:, -count:] = visible[rows, :count]
 

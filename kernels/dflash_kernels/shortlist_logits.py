@@ -13,7 +13,7 @@ def reference(
     head: torch.Tensor,  # [vocabulary, width]
     listed: torch.Tensor,  # [listed]
 ) -> None:
-    logits.copy_(hidden.float() @ head[listed].float().T)
+    logits.copy_(hidden.double() @ head[listed].double().T)
 
 
 @triton.jit

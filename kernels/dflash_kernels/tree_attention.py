@@ -49,7 +49,7 @@ def reference(
         keys = fp8.dequantize(keys, key_scale).repeat_interleave(group, 1)
         values = fp8.dequantize(values, value_scale).repeat_interleave(group, 1)
         queries = fp8.dequantize(query[start:end], query_scale)
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+        scores = torch.einsum("qhd,khd->hqk", queries.double(), keys.double()) * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         seen = torch.ones_like(scores[0], dtype=torch.bool)
@@ -60,7 +60,8 @@ def reference(
         scores = scores.masked_fill(~seen, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand_as(scores[..., :1])], -1)
-        out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
+        weights = scores.softmax(-1)[..., :length]
+        out[start:end] = torch.einsum("hqk,khd->qhd", weights, values.double())
 
 
 @triton.jit

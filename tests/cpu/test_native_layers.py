@@ -192,6 +192,7 @@ def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
         torch.randint(3, (5, 300)).int(),
         torch.ones(5, dtype=torch.int32),
         torch.tensor([0, 0, 1, 0, 0.5]),
+        vocab_size=3,
     )
     versions = {
         Ledger(5, nodes, depth, 2, is_lattice, "cpu"): ops

@@ -105,7 +105,7 @@ def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_t
     history = torch.tensor([[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32)
     copies = torch.zeros(WAYS, 1, 6, dtype=torch.int64)
     matches = torch.zeros(WAYS, 1, dtype=torch.int64)
-    lookup.triton(copies, matches, torch.tensor([1]), history, torch.tensor([len(text)] * 3))
+    lookup.triton(copies, matches, torch.tensor([1]), history, torch.tensor([len(text)] * 3), 1000)
     found = [
         (n, end)
         for end in range(len(text))
@@ -120,7 +120,7 @@ def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_t
 
 def test_lookup_alone_branches_where_the_text_has_several_continuations():
     text = [7, 1, 2, 30, 31, 8, 1, 2, 40, 41, 9, 1, 2, 40, 42, 2, 50, 5, 1, 2]
-    texts = Texts(torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1))
+    texts = Texts(torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1), 1000)
     trees = Trees(1, 15, torch.device(DEVICE))
     trees.branching.fill_(True)
     builder = TreeBuilder(trees, texts, Options(lookup=True, depth=15), 1, is_lattice=True)
@@ -136,7 +136,10 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
     """The draft claims 0.8. It is right half the time on seven requests, never on the eighth."""
     torch.manual_seed(0)
     texts = Texts(
-        torch.zeros(8, 600, dtype=torch.int32), torch.ones(8, dtype=torch.int32), torch.zeros(8)
+        torch.zeros(8, 600, dtype=torch.int32),
+        torch.ones(8, dtype=torch.int32),
+        torch.zeros(8),
+        1000,
     )
     ledger, everyone = Ledger(8, 1, 1, 1, False, DEVICE), torch.arange(8)
     edges, chances = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)

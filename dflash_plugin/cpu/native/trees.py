@@ -14,13 +14,15 @@ Tensor = torch.Tensor
 
 
 @helper
-def _rank_ways(text: Ints, length: int, sizes: Ints, ends: Ints, ways: int) -> None:
+def _rank_ways(
+    text: Ints, length: int, sizes: Ints, ends: Ints, ways: int, vocab_size: int
+) -> None:
     """Fills in the best matches that differ in their next token, best first."""
     for way in range(ways):
         sizes[way] = 0
         ends[way] = 0
     for end in range(length - 1, 0, -1):
-        if text[end - 1] != text[length - 1]:
+        if text[end - 1] != text[length - 1] or not 0 <= text[end] < vocab_size:
             continue
         size = 1
         while size < min(MAX_MATCH, end) and text[end - 1 - size] == text[length - 1 - size]:
@@ -53,24 +55,33 @@ def _lookup(
     requests: int,
     count: int,
     stride: int,
+    vocab_size: int,
 ) -> None:
     sizes, ends = heap_ints(ways), heap_ints(ways)
     for request in share(requests, thread, threads):
         req_idx = drafting[request]
         text = history + req_idx * stride
         length = min(lengths[req_idx], stride) if req_idx >= 0 else 0
-        _rank_ways(text, length, sizes, ends, ways)
+        _rank_ways(text, length, sizes, ends, ways, vocab_size)
         for way in range(ways):
             place, end = way * requests + request, ends[way]
             matches[place] = sizes[way]
+            period = 1
+            while period < min(count, length - end) and 0 <= text[end + period] < vocab_size:
+                period += 1
             for i in range(count):
-                copies[place * count + i] = text[end + i % (length - end)] if end else -1
+                copies[place * count + i] = text[end + i % period] if end else -1
     release(sizes)
     release(ends)
 
 
 def lookup(
-    copies: Tensor, matches: Tensor, drafting: Tensor, history: Tensor, lengths: Tensor
+    copies: Tensor,
+    matches: Tensor,
+    drafting: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    vocab_size: int,
 ) -> None:
     _lookup(
         copies=copies,
@@ -82,6 +93,7 @@ def lookup(
         requests=copies.shape[1],
         count=copies.shape[2],
         stride=history.stride(0),
+        vocab_size=vocab_size,
     )
 
 

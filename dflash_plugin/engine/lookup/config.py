@@ -22,7 +22,6 @@ class LookupConfig(FitsTheEngine, SpeculatorConfig):
     base_method = "dflash"
     speculator_class = "dflash_plugin.engine.lookup.proposer.LookupProposer"
     supported_options = PluginConfig.supported_options
-    prefer_dense_token_history = True
 
     @classmethod
     @override

@@ -8,12 +8,11 @@ from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
-from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import TreeBuilder, Trees
 from dflash_plugin.engine import start_up
 from dflash_plugin.engine.config import options_of
 from dflash_plugin.engine.deployment import is_gpu_path
-from dflash_plugin.engine.proposing import Proposing
+from dflash_plugin.engine.proposing import Proposing, texts_of
 
 
 class LookupProposer(Proposing):
@@ -28,7 +27,7 @@ class LookupProposer(Proposing):
             start_up.check_kernels(vllm_config, None, self.options, device)
         max_num_reqs = vllm_config.scheduler_config.max_num_seqs
         temperatures = torch.zeros(max_num_reqs, device=device)
-        self.texts = Texts(req_states.all_token_ids.gpu, req_states.total_len.gpu, temperatures)
+        self.texts = texts_of(req_states, temperatures)
         self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
         self.builder = TreeBuilder(self.trees, self.texts, self.options, 1, is_lattice=True)
         self.draft_attn_layer_names = set()
