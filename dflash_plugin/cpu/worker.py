@@ -80,6 +80,8 @@ class CpuWorker(CPUWorker):
 
     def _can_replay(self) -> bool:
         is_eager = self.model_config.enforce_eager or self.compilation_config.mode
+        if self.vllm_config.kv_transfer_config:  # A replay would skip the connector's hooks.
+            return False
         return uses_native_kernels() and not is_eager and self.parallel_config.world_size == 1
 
     def _replay_steps(self) -> None:

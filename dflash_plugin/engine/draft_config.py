@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from vllm import ModelRegistry, envs
+from vllm import ModelRegistry
 from vllm.config import SpeculativeConfig
 
 from dflash_plugin.checkpoint import source
@@ -16,6 +16,7 @@ from dflash_plugin.drafting.options import asks_for_lookup, is_settled
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.hand_over import reason_in_settings
 from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.remote_drafts import find_draft, is_remote
 
 
 @cache
@@ -28,7 +29,7 @@ def _config_format() -> str:
     @register_config_parser("dflash_plugin")
     class Parser(ConfigParserBase):
         def parse(self, model: Any, revision: str | None = None, **_: Any) -> tuple[dict, Any]:
-            config = read_draft(str(model), revision).to_config()
+            config = read_draft(find_draft(str(model), revision), revision).to_config()
             return config, Qwen3Config(**config)
 
     return "dflash_plugin"
@@ -36,7 +37,8 @@ def _config_format() -> str:
 
 def _has_other_plugins_class(spec: SpeculativeConfig) -> bool:
     """Whether vLLM has been given a DFlash class for an architecture that we do not know."""
-    config = source.read_json(source.find_config(spec.model, spec.revision))
+    model = find_draft(spec.model, spec.revision)
+    config = source.read_json(source.find_config(model, spec.revision))
     for name in config.get("architectures") or ():
         is_marked = name.startswith("DFlash") or name.endswith("DFlash")
         if (name if is_marked else f"DFlash{name}") in ModelRegistry.get_supported_archs():
@@ -45,13 +47,12 @@ def _has_other_plugins_class(spec: SpeculativeConfig) -> bool:
 
 
 def inspection_of(spec: SpeculativeConfig) -> Inspection | None:
-    """None where only vLLM can fetch the draft, or tell whether it will serve."""
+    """None where only vLLM can tell whether it will serve."""
     if spec.method not in ("dflash", None) or spec.custom_method or not spec.model:
         return None
-    if "://" in spec.model or envs.VLLM_USE_MODELSCOPE:
-        return None
     try:
-        return inspect_draft(spec.model, spec.revision)
+        model = find_draft(spec.model, spec.revision)
+        return inspect_draft(model, spec.revision, is_whole=not is_remote(spec.model))
     except OtherMethod:
         if spec.method is None or _has_other_plugins_class(spec):
             return None
@@ -81,7 +82,7 @@ def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> N
         return configure()
     for warning in inspection.warnings:
         logger.warning("dflash-plugin: %s", warning)
-    if source.local_path(spec.model):
+    if not is_remote(spec.model) and source.local_path(spec.model):
         set_fields(spec, model=str(source.find_folder(spec.model)))
     if inspection.spec is None or inspection.is_relative:
         return configure()

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from dflash_plugin.engine.compat.patch import Patch, set_fields
+from dflash_plugin.engine.compat.patch import Patch, add_fields, set_fields
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
     from vllm.v1.worker.utils import AttentionGroup
@@ -92,6 +92,15 @@ def make_flashinfer_return_lse(layer: MLAAttention) -> None:
 def stop_planning_ahead(group: AttentionGroup) -> None:
     if group.backend.get_name() in ("FLASH_ATTN", "FLASH_ATTN_DIFFKV"):
         _PLANS_AHEAD.replace(False, on=group.get_metadata_builder())
+
+
+def leave_out_of_reloads(derived: nn.Module) -> None:
+    """Its weights are made from others', so no checkpoint has them.
+
+    Remove this when vLLM has a public way to leave a module out of a reload.
+    """
+    for module in derived.modules():
+        add_fields(module, _skip_layerwise_reload=True)
 
 
 def scales_of(layer: Attention | MLAAttention) -> Scales:

@@ -72,9 +72,11 @@ def load_draft(config: VllmConfig, target: Any) -> DFlashDraft:
         )
     language = target.get_language_model() if hasattr(target, "get_language_model") else target
     owners = (getattr(language, "model", language), language, target)
+    own = {"embed_tokens": draft.embed_tokens, "lm_head": draft.lm_head}
     draft.embed_tokens = _shared(draft.embed_tokens, owners, ("embed_tokens", "embedding"))
     if draft.lm_head is None or not draft.spec.keeps_own_head:
         draft.lm_head = _shared(draft.lm_head, owners, ("lm_head",))
+    draft.shared_names = [name for name in own if getattr(draft, name) is not own[name]]
     return draft
 
 

@@ -1,6 +1,7 @@
 """One draft pass per step, for the whole batch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +23,6 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_plugin.drafting.alarm import CAUSES, AcceptanceAlarm
-from dflash_plugin.drafting.texts import Texts
 from dflash_plugin.drafting.trees import Trees
 from dflash_plugin.engine import start_up
 from dflash_plugin.engine.compat.runner import SpeculatorHooks, share_dp_agreement
@@ -34,7 +34,8 @@ from dflash_plugin.engine.draft.context import ContextWriter, order_taps
 from dflash_plugin.engine.draft.graphs import DraftGraphs
 from dflash_plugin.engine.draft.loading import load_draft, require_weights
 from dflash_plugin.engine.draft.model import DFlashDraft
-from dflash_plugin.engine.proposing import Proposing
+from dflash_plugin.engine.draft.transfers import transferring_layers
+from dflash_plugin.engine.proposing import Proposing, texts_of
 from dflash_plugin.engine.step_plan import Shares
 
 
@@ -59,7 +60,7 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
         self.num_query_per_req = self.speculative_config.speculator_config.num_query_tokens
         self.draft_tokens.fill_(-1)
 
-        self.texts = Texts(req_states.all_token_ids.gpu, req_states.total_len.gpu, self.temperature)
+        self.texts = texts_of(req_states, self.temperature)
         self.trees = Trees(self.max_num_reqs, self.num_speculative_steps, device)
         self.block = BlockBuffers(self.max_num_reqs, self.num_query_per_req, device)
         self.alarm = AcceptanceAlarm(self.texts)
@@ -191,11 +192,13 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
             self.context.locate(batch, num_sampled, num_rejected, self.layout.pagings)
             self._take_in(batch, temperature, seeds, will_draft=bool(shares.drafted))
             if not shares.drafted:
-                self._write_context(batch, taps)
+                with transferring_layers(self.model, attn_metadata):
+                    self._write_context(batch, taps)
                 return self.look_up_rows(batch, shares.looked_up)
             members = Members.first(batch.num_reqs, batch, num_sampled, num_rejected)
             graph = self._choose_graph(len(shares.drafted), dp_sync_state, is_profile)
-            return self._propose_for(shares, batch, taps, members, anchors, graph)
+            with transferring_layers(self.model, attn_metadata) if graph else nullcontext():
+                return self._propose_for(shares, batch, taps, members, anchors, graph)
 
     def _propose_for(
         self,

@@ -55,9 +55,8 @@ class DraftLayer(nn.Module):
         self.self_attn = attention(config, spec, layer, rotary, f"{prefix}.self_attn")
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps)
         self.mlp = GatedMLP(config, spec, f"{prefix}.mlp")
-        block = config.speculative_config.speculator_config.num_query_tokens
         self.attention_conv, self.mlp_conv = (
-            BlockConv(spec.hidden_size, spec.dflash2, block, f"{prefix}.{name}")
+            BlockConv(config, spec.hidden_size, spec.dflash2, f"{prefix}.{name}")
             if spec.dflash2
             else None
             for name in ("attention_conv", "mlp_conv")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
 from dflash_kernels.block_conv import block_conv
@@ -30,9 +31,9 @@ def _frozen(*shape: int) -> nn.Parameter:
 class BlockConv(nn.Module):
     """The convolutions before (side 0) and after (side 1) a sublayer."""
 
-    def __init__(self, hidden_size: int, sizes: DFlash2, block: int, prefix: str) -> None:
+    def __init__(self, config: VllmConfig, hidden_size: int, sizes: DFlash2, prefix: str) -> None:
         super().__init__()
-        self.block = block
+        self.block = config.speculative_config.speculator_config.num_query_tokens
         self.taps = sizes.conv_kernel_size
         self.groups = hidden_size // sizes.conv_group_size
         self.base_kernel = _frozen(2, self.taps, hidden_size)
@@ -40,6 +41,7 @@ class BlockConv(nn.Module):
             hidden_size,
             2 * self.taps * self.groups,
             bias=False,
+            quant_config=config.quant_config,
             return_bias=False,
             prefix=f"{prefix}.kernel_projection",
         )

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.models.utils import (
     AutoWeightsLoader,
     WeightsMapper,
@@ -26,12 +27,13 @@ from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.stored import read_mask_embedding
 from dflash_plugin.checkpoint.tensors import ServingCheck, canonical_name
-from dflash_plugin.engine.compat.layers import fused_rms_norm
+from dflash_plugin.engine.compat.layers import fused_rms_norm, leave_out_of_reloads
 from dflash_plugin.engine.config import PluginConfig, draft_of
 from dflash_plugin.engine.draft.model.attention import ContextStore, DraftAttention
 from dflash_plugin.engine.draft.model.backbone import Backbone
 from dflash_plugin.engine.draft.model.grouped import GroupedAttention, KeyValueStore
 from dflash_plugin.engine.draft.model.latent import LatentAttention, LatentStore
+from dflash_plugin.engine.log import logger
 
 _MLP = {".gate_proj": (".gate_up_proj", 0), ".up_proj": (".gate_up_proj", 1)}
 _QKV = {f".{part}_proj": (".qkv_proj", part) for part in "qkv"}
@@ -97,16 +99,23 @@ class DFlashDraft(nn.Module):
         )
 
         self.context_store = _make_store(spec, self.model)
+        leave_out_of_reloads(self.context_store)
+        self._is_loaded = False
+        self._has_mask_file = False
+        self.shared_names: list[str] = []  # Those of its modules that are the target's.
 
     def _own_head(self) -> ParallelLMHead:
         quant_config = self._quant_config if self.spec.keeps_own_head else None
         sizes = (self.spec.draft_vocab_size, self.spec.hidden_size)
         with self.device:
-            return ParallelLMHead(
+            head = ParallelLMHead(
                 *sizes, params_dtype=self.dtype, quant_config=quant_config, prefix="lm_head"
             )
+            record_metadata_for_reloading(head)
+        return head
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """The first call brings a whole checkpoint. An update may bring a few tensors at a time."""
         outer: dict[str, torch.Tensor] = {}
 
         def of_backbone() -> Iterator[tuple[str, torch.Tensor]]:
@@ -121,24 +130,34 @@ class DFlashDraft(nn.Module):
                         yield name, _with_rows(tensor, self.vocab_size)
                     else:
                         yield name, tensor
-            if check:
+            if check and not self._is_loaded:
                 check.finish()
 
         AutoWeightsLoader(self.model).load_weights(of_backbone(), mapper=self._stacked)
         self._load_mask_embedding(outer.get("embed_tokens.weight"))
         offsets = outer.pop("d2t", None)
-        if any(name.startswith("lm_head.") for name in outer):
-            self._prepare_head(offsets)
+        outer = self._without_shared(outer)
+        if self.lm_head is None and any(name.startswith("lm_head.") for name in outer):
+            self.lm_head = self._own_head()
+        if offsets is not None and self.lm_head is not None and "lm_head" not in self.shared_names:
+            self._load_target_ids(offsets)
         if (table := outer.get("embed_tokens.weight")) is not None:
             outer["embed_tokens.weight"] = _with_rows(table, self.vocab_size)
             self._prepare_embedding()
         AutoWeightsLoader(self).load_weights(outer.items())
 
-    def _prepare_head(self, offsets: torch.Tensor | None) -> None:
-        if self.lm_head is None:
-            self.lm_head = self._own_head()
-        if offsets is None or (self.target_ids is None and not offsets.any()):
+    def _without_shared(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """An update of the draft must not change the target."""
+        own = {k: v for k, v in tensors.items() if k.partition(".")[0] not in self.shared_names}
+        for name in sorted(tensors.keys() - own.keys()):
+            logger.warning_once(f"dflash-plugin ignores the draft's {name}: it uses the target's.")
+        return own
+
+    def _load_target_ids(self, offsets: torch.Tensor) -> None:
+        if self.target_ids is None and not offsets.any():
             return
+        if self.target_ids is None and self._is_loaded:
+            raise DraftError("The update has a d2t, and the draft had none. Restart the server.")
         ids = offsets.cpu().long() + torch.arange(len(offsets), device="cpu")
         if self.target_ids is None:  # On a reload it keeps its address, which graphs hold.
             self.target_ids = torch.empty_like(ids, device=self.device)
@@ -150,28 +169,36 @@ class DFlashDraft(nn.Module):
                 self.embed_tokens = VocabParallelEmbedding(
                     self.vocab_size, self.spec.hidden_size, self.dtype, prefix="embed_tokens"
                 )
+                record_metadata_for_reloading(self.embed_tokens)
 
     def _load_mask_embedding(self, own_table: torch.Tensor | None) -> None:
         model, revision, spec = self._source.model, self._source.revision, self._stored_spec
-        if get_hf_file_bytes(source.MASK_EMBEDDING, model, revision) is not None:  # Downloads it.
-            path = Path(try_get_local_file(model, source.MASK_EMBEDDING, revision))
-            row = read_mask_embedding(path, spec)
-        elif spec.mask_id < self.vocab_size:
+        if not self._is_loaded:  # This downloads it.
+            content = get_hf_file_bytes(source.MASK_EMBEDDING, model, revision)
+            self._has_mask_file = content is not None
+            if content is not None:
+                path = Path(try_get_local_file(model, source.MASK_EMBEDDING, revision))
+                self.mask_embedding = read_mask_embedding(path, spec).to(self.device, self.dtype)
+        if self._has_mask_file or spec.mask_id < self.vocab_size:
             return
-        elif own_table is not None and spec.mask_id < len(own_table):
-            row = own_table[spec.mask_id].clone()
-        else:
+        if own_table is not None and spec.mask_id < len(own_table):
+            if self.mask_embedding is None:
+                self.mask_embedding = torch.empty(
+                    spec.hidden_size, dtype=self.dtype, device=self.device
+                )
+            self.mask_embedding.copy_(own_table[spec.mask_id])
+        elif not self._is_loaded:
             raise DraftError(
                 f"{model}: mask_token_id {spec.mask_id} is outside the target's {self.vocab_size} "
                 "ids, and the draft has no embedding for it. Use a draft that was trained for this "
                 "target."
             )
-        self.mask_embedding = row.to(self.device, self.dtype)
 
     @torch.no_grad()
     def process_weights_after_loading(self) -> None:
-        """vLLM calls this after any load."""
+        """vLLM calls this after any load, and at the end of an update."""
         self.context_store.gather_weights()
+        self._is_loaded = True
 
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
         """From the joined taps to what `context_store` stores."""
