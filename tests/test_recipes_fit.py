@@ -1,98 +1,52 @@
 """Each GPU recipe fits the hardware in its header, with one request of its full length."""
 
-import argparse
 import json
 import re
 import shlex
-from functools import cache
 
 import pytest
-import torch
-import transformers
 
-from dflash_plugin.checkpoint import memory
-from dflash_plugin.checkpoint.geometry import read_geometry
 from tests.support.pairs import SHARED
 from tests.support.real_sizes import MODELS
-from tests.support.recipes import RECIPES, dry_run, header_lines
-
-GB = 1e9  # A GPU has at least as many of these as its name says.
-WORKSPACE = 1.5 * GB  # For graphs, sampling, a vision tower and the libraries' own buffers.
-ROWS_ALIVE = 16  # A token's activations at their peak, in multiples of the hidden size.
+from tests.support.recipe_memory import budget_of, configure_recipe, count_parameters
+from tests.support.recipes import RECIPES, header_lines
+from tests.support.rehearsal import rehearse_gpu
 
 
-@cache
-def count_parameters(name):
-    """Of the routed experts, and of the rest."""
-    config = MODELS[name].config
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config, tie_word_embeddings=False)
-        )
-    sizes = {key: parameter.numel() for key, parameter in model.named_parameters()}
-    experts = sum(size for key, size in sizes.items() if ".experts." in key)
-    # Kimi-K3's experts are narrower than the model, which transformers does not know.
-    narrowing = (
-        config.get("routed_expert_hidden_size", config["hidden_size"]) / config["hidden_size"]
-    )
-    return experts * narrowing, sum(sizes.values()) - experts
+@pytest.fixture
+def size(monkeypatch, tmp_path):
+    rehearse_gpu(monkeypatch)
 
+    def size(name, hardware, preset):
+        count, card, more = re.fullmatch(r"(\d+) x (\d+) GB(?:\.|, with (.*))", hardware).groups()
+        flags = [*shlex.split(more or ""), "-sc.speculator_options.preset", preset]
+        if preset == "plain":  # A recipe with no draft asks for lookup.
+            flags += ["-sc.speculator_options.lookup", json.dumps(name == "deepseek-v3")]
+        model, config = configure_recipe(name, flags, int(card), tmp_path)
+        assert config.parallel_config.world_size_across_dp == int(count)
+        return budget_of(model, config, int(card))
 
-def read_flags(words):
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    for kind in ("tensor", "data", "pipeline"):
-        parser.add_argument(f"--{kind}-parallel-size", type=int, default=1, dest=kind)
-    parser.add_argument("--max-model-len", type=int)
-    parser.add_argument("--max-num-batched-tokens", type=int, default=8192)
-    parser.add_argument("--gpu-memory-utilization", type=float, default=0.9)
-    parser.add_argument("--kv-cache-dtype")
-    parser.add_argument("--speculative-config", type=json.loads)
-    return parser.parse_known_args(words)[0]
-
-
-def count_bytes(name, flags):
-    """On the fullest GPU. All but the routed experts is taken to be in bfloat16."""
-    model, geometry = MODELS[name], read_geometry(MODELS[name].config)
-    draft, (experts, others) = model.draft, count_parameters(name)
-    sharing = flags.tensor * flags.pipeline
-    weights = experts * model.expert_bytes / (sharing * flags.data) + 2 * others / sharing
-    weights += memory.count_weight_bytes(draft, flags.tensor, "bfloat16")
-    if flags.pipeline > 1:  # The last stage also holds the embedding.
-        weights += 2 * draft.vocab_size * draft.hidden_size / flags.tensor
-
-    length = flags.max_model_len or model.config["max_position_embeddings"]
-    own = memory.draft_cache_cost(draft, flags.tensor, "bfloat16")
-    theirs = memory.target_cache_cost(geometry, flags.tensor, flags.kv_cache_dtype)
-    cache = length * (theirs.per_token / flags.pipeline + own.per_token) + own.per_request
-    if geometry.recurrence:
-        slots = flags.speculative_config["num_speculative_tokens"]
-        cache += memory.count_state_bytes(geometry.recurrence, sharing, "bfloat16", slots)
-
-    taps = 2 * len(draft.taps) * draft.tap_width  # They are joined into a copy.
-    activations = 2 * flags.max_num_batched_tokens * (ROWS_ALIVE * draft.hidden_size + taps)
-    return weights + cache + activations + WORKSPACE
-
-
-def fits(name, hardware):
-    count, size, more = re.fullmatch(r"(\d+) x (\d+) GB(?:\.|, with (.*))", hardware).groups()
-    _, _, target, *words = dry_run(name, *shlex.split(more or ""))[1]
-    flags = read_flags(words)
-    assert flags.tensor * flags.data * flags.pipeline == int(count)
-    return count_bytes(target, flags) <= int(size) * GB * flags.gpu_memory_utilization
+    return size
 
 
 @pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"cpu"}))
-def test_a_recipe_fits_its_hardware(name):
+def test_a_recipe_fits_its_hardware_and_full_keeps_its_cache(name, size):
     lines = header_lines(name, "Hardware")
-    assert lines and all(fits(name, hardware) for hardware in lines)
+    assert lines
+    for hardware in lines:
+        plain, full = (size(name, hardware, preset) for preset in ("plain", "full"))
+        print(f"{name}: {plain.kv_cache / 2**30:.1f} GiB, {full.kv_cache / plain.kv_cache:.1%}")
+        assert plain.request <= plain.kv_cache and full.request <= full.kv_cache
+        assert full.kv_cache >= 0.95 * plain.kv_cache
 
 
 @pytest.mark.parametrize(
     ("name", "hardware"),
     [("qwen3-8b", "1 x 24 GB."), ("kimi-k2.5-tp", "8 x 80 GB."), ("kimi-k3", "8 x 192 GB.")],
 )
-def test_the_arithmetic_can_fail(name, hardware):
-    assert not fits(name, hardware)
+def test_the_arithmetic_can_fail(name, hardware, size):
+    plain = size(name, hardware, "plain")
+    assert plain.request > plain.kv_cache
 
 
 @pytest.mark.parametrize("name", MODELS)

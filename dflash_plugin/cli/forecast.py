@@ -41,6 +41,7 @@ def forecast(plan: Plan, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]
         has_experts=geometry.has_experts,
         is_latent=geometry.latent_width is not None,
         is_recurrent=geometry.is_recurrent,
+        is_sparse=geometry.is_sparse,
         data_ranks=plan.data_ranks,
         stages=plan.stages,
     )

@@ -37,6 +37,7 @@ class Deployment:
     has_experts: bool
     is_latent: bool
     is_recurrent: bool
+    is_sparse: bool = False
     data_ranks: int = 1
     stages: int = 1  # Of the pipeline.
     has_our_worker: bool = True
@@ -99,7 +100,8 @@ def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment
 
 def count_wanted_slots(options: Options, deployment: Deployment) -> int:
     """The draft tokens to reserve for a request, if the engine's limits leave room."""
-    if deployment.is_recurrent and not options.one_state:  # Each slot would hold a whole state.
+    # Each slot would hold a whole state, or an indexer's scores for the longest context.
+    if (deployment.is_recurrent and not options.one_state) or deployment.is_sparse:
         return min(options.tree_nodes or options.depth, options.depth)
     if not options.tree_nodes and options.lookup and options.budget == "auto":
         return max(options.depth, FULL.tree_nodes)  # Unused rows cost nothing.

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import torch
 from typing_extensions import override
-from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
@@ -27,11 +27,12 @@ from dflash_plugin.drafting.presets import (
     needs_stock_sampler,
     settle_with_draft,
 )
-from dflash_plugin.engine import crowds, hybrid_cache, slots
+from dflash_plugin.engine import crowds, hybrid_cache, slots, turns
 from dflash_plugin.engine.budget import ladder
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.scheduler import (
     patch_cache_groups,
+    patch_end_of_turn,
     patch_prompt_chunks,
     patch_statistics,
 )
@@ -53,6 +54,8 @@ from dflash_plugin.engine.reports import CountedStats, Tally
 from dflash_plugin.engine.taps import ask_for_taps
 from dflash_plugin.engine.verify.settings import reason_for_stock_layers
 
+_MOST_TOKENS_ON_DEVICE = 64 << 20  # 256 MiB, which the KV cache loses.
+
 
 def proof_mode() -> str:
     mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
@@ -70,9 +73,19 @@ def options_of(spec: SpeculativeConfig) -> Options:
 
 
 class FitsTheEngine:
-    """The hooks that `patch_engine_configuration` calls."""
+    """What depends on the engine's limits. `patch_engine_configuration` calls its methods."""
 
     spec_config: SpeculativeConfig
+
+    @property
+    def prefer_dense_token_history(self) -> bool:
+        """Lookup scans the history, which vLLM otherwise maps from host memory.
+
+        It has room for every request at full length, so it moves only if that is little.
+        """
+        config = get_current_vllm_config()
+        tokens = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
+        return options_of(self.spec_config).lookup and tokens <= _MOST_TOKENS_ON_DEVICE
 
     def reserve_slots(self, config: VllmConfig) -> None:
         """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
@@ -92,6 +105,8 @@ class FitsTheEngine:
         if config.model_config.is_hybrid:
             patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
             patch_cache_groups(hybrid_cache.split_groups)
+        if is_recurrent(config.model_config):
+            patch_end_of_turn(turns.has_exact_state)
 
     def extend_decode_graphs(self, config: VllmConfig) -> None:
         """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
@@ -155,12 +170,6 @@ class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
     def num_query_tokens(self) -> int:
         depth = options_of(self.spec_config).depth
         return depth if self.sample_from_anchor else depth + 1
-
-    @property
-    @override
-    def prefer_dense_token_history(self) -> bool:
-        """Lookup scans the history, which vLLM otherwise leaves in host memory."""
-        return options_of(self.spec_config).lookup
 
 
 def adopt_options(spec: SpeculativeConfig, options: Options, narrows_crowds: bool) -> None:

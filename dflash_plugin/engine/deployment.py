@@ -32,6 +32,8 @@ def deployment_of(spec: SpeculativeConfig) -> Deployment:
         has_experts=target.is_moe,
         is_latent=target.use_mla,
         is_recurrent=is_recurrent(target),
+        is_sparse=hasattr(target.hf_text_config, "index_topk")
+        or hasattr(target.hf_text_config, "dsa_config"),
         data_ranks=parallel.data_parallel_size,
         stages=parallel.pipeline_parallel_size,
         has_our_worker=can_use_our_worker(parallel),

@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 _MAX_SPLIT = 3  # Each group costs the host some work in every step.
 
 
-def stop_where_a_hit_can_land(scheduler: Scheduler, request: Request, start: int, end: int) -> int:
-    """The end of a prompt's chunk.
+def stop_where_a_hit_can_land(
+    scheduler: Scheduler, request: Request, start: int, end: int, limit: int
+) -> int:
+    """The end of a prompt's chunk. vLLM would choose `end`, and the step has room up to `limit`.
 
     A hit must end on a page of every layer, and needs the state at that token. Where the draft
     and the target store different amounts for a token, one's pages hold more tokens than a state's.
-    vLLM keeps the state at the prompt's last state page, where no hit may be able to land.
+    vLLM stops at the prompt's last state page, where no hit may be able to land. Our stop takes
+    the place of that one: both would hold a state more than vLLM has made room for.
     """
     if scheduler.mamba_partial_cache_hit:  # Hits then land inside pages.
         return end
@@ -28,7 +31,11 @@ def stop_where_a_hit_can_land(scheduler: Scheduler, request: Request, start: int
     if scheduler.mamba_has_prefill_checkpoint_blocks and end >= prompt_end:
         return end  # The last chunk's kernel leaves that state as it passes.
     landing = (request.num_prompt_tokens - 1) // scheduler.block_size * scheduler.block_size
-    return landing if start < landing < end else end
+    if start < landing:
+        return min(landing, end)
+    state_page = scheduler.cache_config.mamba_block_size
+    can_finish = start % state_page == 0 and end < request.num_tokens <= limit
+    return request.num_tokens if can_finish and end % scheduler.block_size else end
 
 
 def split_groups(

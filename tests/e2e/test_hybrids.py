@@ -303,7 +303,7 @@ def test_a_commit_that_is_wrong_for_chains_too_stops_the_start(monkeypatch):
     ("options", "arguments", "slots", "one_state", "message"),
     [
         ({"tree_nodes": 100}, {}, 63, True, "a recurrent layer verifies up to 64 rows"),
-        ({"one_state": False}, {}, DEPTH, False, ""),
+        ({"one_state": False}, {}, DEPTH, False, None),
         ({}, {"kv_offloading_size": 1}, DEPTH, False, "one_state off, because a KV connector"),
     ],
 )
@@ -312,7 +312,8 @@ def test_slots(options, arguments, slots, one_state, message):
     with vllm_log() as log:
         spec = configure(pair, dflash(pair.draft, options), **arguments).speculative_config
     assert (spec.num_speculative_tokens, spec.speculator_options["one_state"]) == (slots, one_state)
-    assert any(message in line for line in log)
+    said = [line for line in log if line.startswith("dflash-plugin") and "serves on" not in line]
+    assert [message in line for line in said] == [True] if message else not said
 
 
 def test_another_kind_of_recurrent_layer_keeps_vllms_states_and_chains(monkeypatch):

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from functools import cache
 from types import SimpleNamespace
 
 import openai
@@ -17,19 +16,10 @@ import pytest
 from dflash_plugin.cli import main
 from tests.support.oracles import assert_greedy
 from tests.support.pairs import latent_draft, tiny_pair
-from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines
+from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
 from tests.support.serving import TINY_FLAGS
 from tests.support.tiny_models import DEPTH, VOCAB, prompts
 from tests.support.warm import ENV, WarmProcess
-
-
-@cache
-def vllms_parser():
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    ServeSubcommand().subparser_init((parser := FlexibleArgumentParser()).add_subparsers())
-    return parser
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -85,12 +85,27 @@ def _unknown_draft(target):
     )
 
 
+_ARCHITECTURES = {
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "deepseek_v4": "DeepseekV4ForCausalLM",
+    "kimi_linear": "KimiLinearForCausalLM",
+}
+
+
 class Model(NamedTuple):
     config: dict
     billions: float  # Of parameters, as published.
     draft: DraftSpec
     expert_bytes: float = 2  # For each parameter of a routed expert, with its scales.
     config_file: str | None = None  # Among the published configs.
+
+    @property
+    def architecture(self):
+        return _ARCHITECTURES[self.config["model_type"]]
 
 
 _QWEN3_8B = _text("qwen3", 4096, 36, 32, 8, 151936, 40960, head_dim=128, intermediate_size=12288)

@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from functools import cache
 
 from tests.support.warm import ENV, ROOT
 
@@ -17,6 +18,15 @@ def dry_run(name, *arguments, **env):
     command, env = [RECIPES[name], "--dry-run", *arguments], ENV | {"MASTER_ADDR": "first"} | env
     run = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     return [shlex.split(line) for line in run.stdout.splitlines()]
+
+
+@cache
+def vllms_parser():
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    ServeSubcommand().subparser_init((parser := FlexibleArgumentParser()).add_subparsers())
+    return parser
 
 
 def header_lines(name, topic):

@@ -123,8 +123,11 @@ class Planner:
         batch = self._describe(step, decoding, [known[req_id] for req_id in decoding])
         decision = self._decide(batch, report)
         widths = dict(zip(decoding, decision.widths, strict=True))
-        # A new request has no proposal yet. On a GPU its rows keep the batch on its graph.
-        widths |= dict.fromkeys(arriving & drafts.keys(), decision.width if self._ladder else 0)
+        for request in (each for each in step.scheduled_new_reqs if each.req_id in drafts):
+            # It has no proposal yet. On a GPU its rows keep the batch on its graph, unless it has
+            # no context: vLLM then reads every row as prompt, into any recurrent state.
+            is_padded = self._ladder and request.num_computed_tokens
+            widths[request.req_id] = decision.width if is_padded else 0
         opted_out = self._opted_out.intersection(counts)
         if opted_out and not self._pads_opted_out(batch, decision.width * len(opted_out)):
             widths |= dict.fromkeys(opted_out & widths.keys(), 0)

@@ -68,7 +68,7 @@ def patch_statistics(tally: type, stats: type, make_logger: Callable[..., Any]) 
 
 
 @cache
-def patch_prompt_chunks(choose_end: Callable[[Scheduler, Request, int, int], int]) -> None:
+def patch_prompt_chunks(choose_end: Callable[[Scheduler, Request, int, int, int], int]) -> None:
     @Patch(
         "vllm.v1.core.sched.scheduler.Scheduler._mamba_block_aligned_split",
         cause="A hybrid's chunk may end where no prefix hit can land",
@@ -87,7 +87,31 @@ def patch_prompt_chunks(choose_end: Callable[[Scheduler, Request, int, int], int
         if not our_options(scheduler.vllm_config):
             return count
         start = request.num_computed_tokens + sum(num_hit)
-        return choose_end(scheduler, request, start, start + count) - start
+        return choose_end(scheduler, request, start, start + count, start + num_new_tokens) - start
+
+
+@cache
+def patch_end_of_turn(has_exact_state: Callable[[Scheduler, Request], bool]) -> None:
+    """Remove this when vLLM keeps a resumable request's state exact under speculation."""
+
+    @Patch(
+        "vllm.v1.core.sched.scheduler.Scheduler._handle_stopped_request",
+        cause="A resumable request's next turn reads on from its recurrent state, which "
+        "speculation may have taken past the stop, or left in another page",
+        until="vLLM takes a recurrent state back to the last token that it keeps",
+    ).wrap
+    def handle(original: Callable, scheduler: Scheduler, request: Request) -> bool:
+        is_open = request.resumable and request.num_computed_tokens > 0
+        if not (is_open and scheduler.has_mamba_layers and our_options(scheduler.vllm_config)):
+            return original(scheduler, request)
+        if has_exact_state(scheduler, request):
+            return original(scheduler, request)
+        # As after a preemption: the next turn starts from the prefix cache, or from nothing.
+        scheduler._free_request_blocks(request)
+        scheduler.encoder_cache_manager.free(request)
+        scheduler.reset_preempted_req_ids.add(request.request_id)  # The worker lets go of it too.
+        set_fields(request, num_computed_tokens=0, num_output_placeholders=0)
+        return original(scheduler, request)
 
 
 @cache
