@@ -1,18 +1,28 @@
 """Show that speculation leaves the text unchanged, or where and by what margin it departs."""
 
 import argparse
+import json
 import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from dflash_plugin.cli.arguments import add_deployment, check_system, dflash_config, for_plugin
+from dflash_plugin.checkpoint.target import read_quantization
+from dflash_plugin.cli.arguments import (
+    add_deployment,
+    check_system,
+    dflash_config,
+    for_plugin,
+    not_negative,
+)
 from dflash_plugin.cli.prompts import Request, read_sets
 from dflash_plugin.cli.replay import Load, flags_for_tools
 from dflash_plugin.cli.server import Server
 
 # Margins in log-probability that rounding can overturn: four steps of a logit between 16 and 32.
 _NEAR_TIE = {"bfloat16": 0.5, "float16": 0.0625, "float32": 0.001}
-
+# Where activations are quantized, the least difference rounds some to their next value.
+_NEAR_TIE_OF_4_BITS, _NEAR_TIE_OF_8_BITS = 6.0, 1.5
+_HAS_4_BITS = re.compile(r"fp4|w4a4", re.IGNORECASE)
 
 Tokens = list[dict[str, Any]]  # The `logprobs.content` of a chat completion.
 
@@ -26,6 +36,11 @@ class Departure(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_deployment(parser)
+    parser.add_argument(
+        "--margin",
+        type=not_negative,
+        help="in log-probability, the most that counts as rounding (default: by the types)",
+    )
 
 
 def first_departure(plain: Tokens, drafted: Tokens) -> Departure | None:
@@ -66,10 +81,27 @@ def _bodies(arguments: argparse.Namespace) -> dict[str, Request]:
     return bodies
 
 
-def _verdict(body: Request, departure: Departure, dtype: str) -> str:
+def near_tie_of(log: str, quantization: dict[str, Any]) -> tuple[str, float]:
+    """The coarsest type of a server's log and its target's config, and the margin for rounding."""
+
+    def stated(name: str) -> str:
+        found = re.search(rf"\b{name}=(?:torch\.)?([\w-]+)", log)
+        return found[1] if found else "None"
+
+    dtype, method, cache = map(stated, ("dtype", "quantization", "kv_cache_dtype"))
+    if method != "None":
+        has_4_bits = _HAS_4_BITS.search(f"{method} {json.dumps(quantization)}")
+        return method, _NEAR_TIE_OF_4_BITS if has_4_bits else _NEAR_TIE_OF_8_BITS
+    if cache not in ("None", "auto", *_NEAR_TIE):
+        return cache, _NEAR_TIE_OF_4_BITS if _HAS_4_BITS.search(cache) else _NEAR_TIE["bfloat16"]
+    dtype = dtype if dtype in _NEAR_TIE else "bfloat16"
+    return dtype, _NEAR_TIE[dtype]
+
+
+def _verdict(body: Request, departure: Departure, margin: float) -> str:
     if body["temperature"]:  # Rounding can turn a draw at any margin.
         return "sampled"
-    return "near-tie" if departure.margin <= _NEAR_TIE[dtype] else "FAULT"
+    return "near-tie" if departure.margin <= margin else "FAULT"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -85,12 +117,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Running {len(bodies)} prompts on: {server.command}", flush=True)
         with server:
             answers.append([_tokens_of(server, body) for body in bodies.values()])
-            stated = re.search(r"\bdtype=torch\.(\w+)", server.log)
-    dtype = stated[1] if stated else "bfloat16"
+            dtype, margin = near_tie_of(server.log, read_quantization(arguments.target))
+    margin = margin if arguments.margin is None else arguments.margin
     verdicts: Counter[str] = Counter()
     for (name, body), plain, drafted in zip(bodies.items(), *answers, strict=True):
         if departure := first_departure(plain, drafted):
-            verdict = _verdict(body, departure, dtype)
+            verdict = _verdict(body, departure, margin)
             verdicts[verdict] += 1
             print(
                 f"{verdict:9}{name}, token {departure.position}: "
@@ -101,6 +133,6 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         f"{len(bodies) - verdicts.total()} identical, {verdicts['near-tie']} near-ties, "
         f"{verdicts['FAULT']} faults{sampled}. "
-        f"In {dtype}, a margin up to {_NEAR_TIE[dtype]} counts as rounding."
+        f"In {dtype}, a margin up to {margin} counts as rounding."
     )
     return 1 if verdicts["FAULT"] else 0

@@ -2,7 +2,7 @@
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_dp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from dflash_kernels import checks
@@ -45,10 +45,12 @@ def check_kernels(
         set_fields(config.compilation_config, cudagraph_mode=CUDAGraphMode.NONE)
 
 
-def on_any_rank(holds: bool) -> bool:
+def on_any_rank(holds: bool, with_data_ranks: bool = False) -> bool:
     """Tensor-parallel ranks must all make the same choice."""
     count = torch.tensor([int(holds)], device="cpu")
     torch.distributed.all_reduce(count, group=get_tp_group().cpu_group)
+    if with_data_ranks:
+        torch.distributed.all_reduce(count, group=get_dp_group().cpu_group)
     return bool(count)
 
 

@@ -111,8 +111,10 @@ def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
 
 def test_check_replays_whole_requests_with_no_draft(deployment, capsys, tmp_path):
     target, _, *flags = deployment
-    assert main(["check", target, *flags, "--dataset-path", str(requests_file(tmp_path))]) == 0
-    assert "4 identical, 0 near-ties, 0 faults." in capsys.readouterr().out
+    flags += ["--dataset-path", str(requests_file(tmp_path)), "--margin", "0.0002"]
+    assert main(["check", target, *flags]) == 0
+    output = capsys.readouterr().out
+    assert "4 identical, 0 near-ties, 0 faults." in output and "a margin up to 0.0002" in output
 
 
 def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):

@@ -1,9 +1,14 @@
 """The real SmolLM2 and the bundled draft, held to transformers and the authors' package."""
 
+from itertools import takewhile
+
+import numpy as np
 import pytest
+import torch
 
 from dflash_plugin.cli import main
 from tests.support import checkpoints
+from tests.support.answers import logprobs
 from tests.support.engine import PLAIN, dflash, engine, greedy
 from tests.support.marks import slow
 from tests.support.oracles import AuthorsOracle, assert_greedy, assert_proposals, step_lengths
@@ -84,3 +89,52 @@ def test_the_defaults_give_the_same_text_in_fewer_steps(baseline):
         o.outputs[0].token_ids for o in baseline[0]
     ]
     assert sum(map(len, steps)) < 0.9 * sum(map(len, baseline[1]))
+
+
+def sum_in_float64(monkeypatch):
+    """A decoding row's attention then rounds alike, in whatever order it is summed."""
+    from dflash_kernels.tree_attention import tree_attention
+    from dflash_plugin.cpu import attention
+
+    native = attention.paged_attention
+
+    def attend(out, query, cache, page_table, starts, seq_lens, scale, scales, **more):
+        native(out=out, query=query, cache=cache, page_table=page_table, starts=starts,
+               seq_lens=seq_lens, scale=scale, scales=scales, **more)  # fmt: skip
+        tree_attention.reference(
+            out=out, query=query, cache=cache, page_table=page_table, query_start_loc=starts,
+            seq_lens=seq_lens, positions=None, visible=torch.ones(len(out), 1), sinks=None,
+            scales=scales, scale=scale, window=0, softcap=0.0, max_query_len=1,
+        )  # fmt: skip
+
+    monkeypatch.setattr(attention, "paged_attention", attend)
+    monkeypatch.setattr(tree_attention, "implementation", tree_attention.reference)
+
+
+def compare_answers(outputs, expected):
+    """How many differ, and the most that a logprob moves before one does."""
+    moves = []
+    for output, wanted in zip(outputs, expected, strict=True):
+        pairs = zip(output.outputs[0].token_ids, wanted.outputs[0].token_ids, strict=True)
+        same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        moves.append(
+            (same < 48, np.abs(np.subtract(logprobs(output), logprobs(wanted))[:same]).max())
+        )
+    return sum(differs for differs, _ in moves), max(move for _, move in moves)
+
+
+@pytest.mark.slow
+def test_on_an_fp8_cache_trees_differ_from_plain_decoding_only_by_the_order_of_summing(monkeypatch):
+    def answers(speculative):
+        with engine(SMOL, speculative, REAL, kv_cache_dtype="fp8", enforce_eager=True) as e:
+            assert not speculative or e.said("has proved trees")
+            return e.llm.chat(real_prompts(2), greedy(48), use_tqdm=False)
+
+    trees = dflash(BUNDLED, {"budget": "fixed", "tree_nodes": 15}, DEPTH)
+    plain = answers(None)
+    print("Trees:", compare_answers(answers(trees), plain))
+    sum_in_float64(monkeypatch)
+    exact = answers(None)
+    print("Plain decoding, summed otherwise:", moved := compare_answers(exact, plain))
+    assert moved[1] > 0.01
+    assert compare_answers(answers(trees), exact) == (0, 0)

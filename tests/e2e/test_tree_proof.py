@@ -7,8 +7,10 @@ from dflash_kernels.lay_out_tree import lay_out_tree
 from dflash_kernels.move_path import move_path
 from dflash_kernels.tree_attention import tree_attention
 from tests.support.engine import TREES, configure, dflash, engine, greedy
+from tests.support.marks import slow
 from tests.support.oracles import assert_greedy
 from tests.support.pairs import BUNDLED, SMOL, tiny_pair
+from tests.support.serving import complete, serve
 from tests.support.tiny_models import prompts
 
 
@@ -62,19 +64,76 @@ def test_a_planted_fault_leads_to_chains(fault, monkeypatch):
         assert_serves_chains(e, pair.target, "a tree differs from its chain by")
 
 
-@pytest.mark.parametrize(("dtype", "cache"), [("bfloat16", "auto"), ("float16", "fp8")])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        slow({"dtype": "bfloat16"}),
+        slow({"dtype": "float16", "kv_cache_dtype": "fp8"}),
+        slow({"dtype": "bfloat16", "quantization": "test_fp8"}),
+        {"dtype": "bfloat16", "quantization": "test_nvfp4", "kv_cache_dtype": "fp8"},
+    ],
+    ids=lambda arguments: "-".join(arguments.values()),
+)
+@pytest.mark.newer_only
 @pytest.mark.usefixtures("smol_files")
-def test_on_a_real_model_each_fault_stands_out_from_rounding(dtype, cache, monkeypatch):
-    from dflash_plugin.engine.verify.proof import TreeProof, tolerance_of
+def test_on_a_real_model_each_fault_stands_out_from_rounding(arguments, monkeypatch):
+    from dflash_plugin.engine.verify.proof import TreeProof
+    from tests.support import quantized  # noqa: F401
 
     base = {"max_model_len": 256, "kv_cache_memory_bytes": 64 << 20, "enforce_eager": True}
-    with engine(SMOL, dflash(BUNDLED, TREES, 7), base, dtype=dtype, kv_cache_dtype=cache) as e:
+    with engine(SMOL, dflash(BUNDLED, TREES, 7), base, block_size=16, **arguments) as e:
+        print(*e.said("has proved trees"))
         assert e.said("has proved trees")
         for fault in FAULTS:
             with monkeypatch.context() as patch:
                 plant(fault, patch)
-                error = TreeProof(e.runner, e.runner.tree_layers).measure_error()
-            assert not error <= 1.5 * tolerance_of(e.runner), fault
+                worst = TreeProof(e.runner, e.runner.tree_layers).measure()
+            print(f"{fault}: {worst}")
+            assert worst.share_of_limit > 1.5, fault
+
+
+def reads_the_first_requests_pages(right):
+    def attend(page_table, **arguments):
+        right(page_table=page_table[:1].expand_as(page_table).contiguous(), **arguments)
+
+    return attend
+
+
+def reads_one_page(right):
+    def attend(page_table, **arguments):
+        right(page_table=page_table[:, :1].expand_as(page_table).contiguous(), **arguments)
+
+    return attend
+
+
+def sees_one_more_key(right):
+    return lambda window, **arguments: right(window=window + 1, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("family", "spoil"),
+    [
+        ("dense", reads_the_first_requests_pages),
+        ("dense", reads_one_page),
+        ("window", sees_one_more_key),
+    ],
+)
+def test_it_covers_a_second_request_a_new_page_and_a_windows_edge(family, spoil, monkeypatch):
+    monkeypatch.setitem(FAULTS, "this", (tree_attention, spoil))
+    pair = tiny_pair(family)
+    plant("this", monkeypatch)
+    with engine(pair.target, dflash(pair.draft, TREES), block_size=32) as e:
+        assert e.said("failed their proof")
+
+
+@pytest.mark.slow
+def test_data_ranks_agree_on_the_verdict():
+    pair, worker = tiny_pair("moe"), "tests.support.probe_worker.FaultyWorker"
+    flags = ("-dp", "2", "--api-server-count", "1", "--worker-cls", worker)
+    with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
+        assert server.log.count("failed their proof") == 2
+        assert "has proved trees" not in server.log
+        assert_greedy(pair.target, complete(server, prompts(9)[0]))
 
 
 def test_the_verdict_can_be_turned_into_a_warning(monkeypatch):

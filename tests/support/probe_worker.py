@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from dflash_kernels.move_path import move_path
 from dflash_plugin.cpu.communicator import GlooCommunicator
 from dflash_plugin.cpu.worker import CpuWorker
 from tests.support.clocks import price_steps
@@ -59,3 +60,12 @@ class ProbeWorker(CpuWorker):
             return tokens
 
         proposer.propose = recorded
+
+
+class FaultyWorker(CpuWorker):
+    """On the second data rank, it leaves an accepted path where it was verified."""
+
+    def load_model(self, **kwargs):
+        super().load_model(**kwargs)
+        if self.parallel_config.data_parallel_index == 1:
+            move_path.implementation = lambda **_: None

@@ -6,7 +6,8 @@ kernel is hard to match. `merge_latent` has the method.
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial, wraps
+from inspect import unwrap
 from typing import Any, ClassVar
 
 import torch
@@ -37,8 +38,9 @@ from dflash_plugin.engine.compat.layers import (
 from dflash_plugin.engine.compat.patch import add_fields, set_fields
 from dflash_plugin.engine.verify import even_rows
 from dflash_plugin.engine.verify.batch import TreeBatch
-from dflash_plugin.engine.verify.even_rows import Decoded, Query
+from dflash_plugin.engine.verify.even_rows import Decode, Decoded, Query
 from dflash_plugin.engine.verify.moves import PathMover
+from dflash_plugin.engine.verify.proof_probe import LayerProbe
 
 
 class _MergedDecode:
@@ -106,7 +108,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             fast_build: bool = False,
         ) -> MLACommonMetadata:
             batch = common_attn_metadata
-            decode = self._layer.impl.forward_mqa
+            decode = unwrap(self._layer.impl.forward_mqa)
             if not isinstance(decode, _MergedDecode):
                 return super().build(common_prefix_len, batch, fast_build)
             lengths = self._lengths[: batch.num_reqs]
@@ -163,6 +165,22 @@ class LatentLayers:
     def detach(self) -> None:
         for layer, decode in self._decodes.items():
             replace_latent_attention(layer, decode.stock_backend, decode.stock)
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        def watched(decode: Decode) -> Decode:
+            @wraps(decode, updated=())
+            def run(
+                query: Query, cache: torch.Tensor, metadata: MLACommonMetadata, layer: MLAAttention
+            ) -> Decoded:
+                inputs = query[::-1] if isinstance(query, tuple) else [query]  # Rotary part first.
+                entries = self._mover.entries(layer.layer_name, slots, probe.num_rows)
+                attend = partial(decode, query, cache, metadata, layer)
+                return probe.run(layer.layer_name, inputs, entries, lambda: attend()[0]), None
+
+            return run
+
+        for layer in self._layers:
+            replace_latent_attention(layer, layer.attn_backend, watched(layer.impl.forward_mqa))
 
     def bind(self, runner: GPUModelRunner) -> None:
         self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)

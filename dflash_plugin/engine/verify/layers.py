@@ -13,6 +13,7 @@ from dflash_plugin.engine.deployment import is_recurrent
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.latent import LatentLayers
 from dflash_plugin.engine.verify.paged import PagedLayers
+from dflash_plugin.engine.verify.proof_probe import LayerProbe
 from dflash_plugin.engine.verify.recurrent import RecurrentLayers
 from dflash_plugin.engine.verify.settings import reason_for_stock_layers
 
@@ -40,6 +41,9 @@ class TreeLayers(Protocol):
 
     def detach(self) -> None:
         """From now on they run vLLM's own code."""
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        """Until the next `attach` or `detach`, what the layers run goes through `probe`."""
 
     def bind(self, runner: GPUModelRunner) -> None:
         """Caches have been allocated. After profiling, that happens again."""
@@ -103,6 +107,10 @@ class TargetLayers:
     def detach(self) -> None:
         for adapter in self._adapters:
             adapter.detach()
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        for adapter in self._adapters:
+            adapter.watch(probe, slots)
 
     def bind(self, runner: GPUModelRunner) -> None:
         for adapter in self._adapters:

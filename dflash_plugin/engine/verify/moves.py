@@ -27,6 +27,14 @@ class PathMover:
         groups = groups_of([layer.layer_name for layer in owners], config)
         self._caches = PagedCaches([_as_words(layer.kv_cache) for layer in owners], groups)
         self._tree = tree
+        self._places = {layer.layer_name: place for place, layer in enumerate(owners)}
+
+    def entries(self, layer_name: str, slots: torch.Tensor, num_rows: int) -> list[torch.Tensor]:
+        """What the step's rows hold in that layer's cache. None if it reads another's."""
+        if (place := self._places.get(layer_name)) is None:
+            return []
+        own = slots[self._caches.groups[place], :num_rows].tolist()
+        return [self._caches.entry(place, slot) for slot in own]
 
     def move(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
         if not batch.num_draft_tokens:

@@ -1,7 +1,7 @@
 """Trees on ordinary attention over a paged cache, beside the layer's own backend."""
 
-from collections.abc import Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, wraps
 from typing import Any, ClassVar
 
 import torch
@@ -26,6 +26,7 @@ from dflash_plugin.engine.cache_groups import has_fp8_cache, has_known_layout, h
 from dflash_plugin.engine.compat.layers import replace_attention, scales_of
 from dflash_plugin.engine.verify.batch import TreeBatch
 from dflash_plugin.engine.verify.moves import PathMover
+from dflash_plugin.engine.verify.proof_probe import LayerProbe
 
 
 class _MaskedForward:
@@ -101,7 +102,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             common_attn_metadata: CommonAttentionMetadata,
             fast_build: bool = False,
         ) -> AttentionMetadata:
-            forwards = [impl.forward for impl in self._impls]
+            forwards = [getattr(x.forward, "__wrapped__", x.forward) for x in self._impls]
             masked = [forward for forward in forwards if isinstance(forward, _MaskedForward)]
             batch = common_attn_metadata
             if masked:
@@ -156,6 +157,24 @@ class PagedLayers:
     def detach(self) -> None:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
             replace_attention(layer, forward.stock_backend, forward.stock)
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        def watched(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+            @wraps(forward, updated=())
+            def run(
+                layer: Attention, query: torch.Tensor, *args: Any, **kwargs: Any
+            ) -> torch.Tensor:
+                def attend() -> torch.Tensor:
+                    forward(layer, query, *args, **kwargs)
+                    return kwargs["output"]
+
+                entries = self._mover.entries(layer.layer_name, slots, probe.num_rows)
+                return probe.run(layer.layer_name, [query], entries, attend)
+
+            return run
+
+        for layer in self._layers:
+            replace_attention(layer, layer.attn_backend, watched(layer.impl.forward))
 
     def bind(self, runner: GPUModelRunner) -> None:
         self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)

@@ -3,8 +3,9 @@
 vLLM's metadata says which requests are verified. The others are prompts, which keep its own code.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -33,6 +34,7 @@ from dflash_plugin.engine.config import options_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.slots import count_recorded_rows
 from dflash_plugin.engine.verify.batch import TreeBatch
+from dflash_plugin.engine.verify.proof_probe import LayerProbe
 
 
 def _windows_of(layer: QwenGatedDeltaNetAttention) -> torch.Tensor:
@@ -121,6 +123,7 @@ class RecurrentLayers:
     def __init__(self, layers: Sequence[QwenGatedDeltaNetAttention], tree: TreeBatch) -> None:
         self._layers = layers
         self._tree = tree
+        self._cores: list[Callable[..., None]] = []  # What each layer runs now.
 
     @staticmethod
     def serves(layer: AttentionLayerBase) -> bool:
@@ -151,14 +154,36 @@ class RecurrentLayers:
         )
 
     def attach(self) -> None:
-        for index, layer in enumerate(self._layers):
-            core = _TreeCore(layer, self._tree, self._records.of_layer(index), self._queries)
+        self._cores = [
+            _TreeCore(layer, self._tree, self._records.of_layer(index), self._queries)
+            for index, layer in enumerate(self._layers)
+        ]
+        for layer, core in zip(self._layers, self._cores, strict=True):
             replace_recurrent_core(layer, core)
 
     def detach(self) -> None:
         """vLLM's own code can then run prompts, but has no room to verify drafts."""
+        self._cores = [partial(run_recurrent_core, layer) for layer in self._layers]
         for layer in self._layers:
             replace_recurrent_core(layer, None)
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        def run(
+            name: str,
+            core: Callable[..., None],
+            mixed_qkv: torch.Tensor,
+            b: torch.Tensor,
+            a: torch.Tensor,
+            core_attn_out: torch.Tensor,
+        ) -> None:
+            def attend() -> torch.Tensor:
+                core(mixed_qkv, b, a, core_attn_out)
+                return core_attn_out
+
+            probe.run(name, [mixed_qkv, b, a], [], attend)
+
+        for layer, core in zip(self._layers, self._cores, strict=True):
+            replace_recurrent_core(layer, partial(run, layer.prefix, core))
 
     def bind(self, runner: GPUModelRunner) -> None:
         groups = groups_of([layer.prefix for layer in self._layers], runner.kv_cache_config)
