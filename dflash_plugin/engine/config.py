@@ -78,7 +78,8 @@ class FitsTheEngine:
     spec_config: SpeculativeConfig
 
     @property
-    def prefer_dense_token_history(self) -> bool:
+    @override
+    def prefer_dense_token_history(self) -> bool:  # type: ignore[misc]
         """Lookup scans the history, which vLLM otherwise maps from host memory.
 
         It has room for every request at full length, so it moves only if that is little.

@@ -213,7 +213,7 @@ def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
         for ledger, (settle, place) in versions.items():
             chances = (torch.zeros_like(edges), torch.zeros(4, nodes))
             settle(ledger, drafting, texts.tokens, texts.lengths)
-            place(*chances, ledger, drafting, ids, edges, copies, matches, *texts[1:])
+            place(*chances, ledger, drafting, ids, edges, copies, matches, *texts[1:3])
             results.append(chances)
         for wanted, got in zip(*results, strict=True):
             close(got[drafting >= 0], wanted[drafting >= 0])

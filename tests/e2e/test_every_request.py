@@ -54,8 +54,8 @@ def kinds_of_request():
         "reasoning": ("ars", grammar(regex="([a-w][a-zA-N]{3}){12}")),
         "all at once": (
             "atu",
-            # With no "a": it would reopen reasoning, whose forced end the grammar then rejects.
-            grammar(regex="([b-w][b-zA-N]{3}){12}")
+            # With no parser, the grammar also judges the forced end of reasoning, "XYb".
+            grammar(regex="([b-wXY][b-zA-NXY]{3}){12}")
             | penalties
             | {"bad_words": phrases, "thinking_token_budget": 9},
         ),
