@@ -50,7 +50,7 @@ lint: setup
 test: lint $(OLDER)/ready
 	$(BIN)/python $(PYTEST) -m 'not slow'
 	$(OLDER)/bin/python $(PYTEST) -m 'not slow and not newer_only' \
-	  tests/e2e tests/test_compat.py tests/test_porting.py
+	  tests/engine tests/porting tests/recipes/test_recipes.py tests/cpu/test_native_options.py
 
 test-all: lint $(OLDER)/ready
 	$(BIN)/python $(PYTEST)
@@ -62,7 +62,7 @@ records: $(OLDER)/ready
 	$(OLDER)/bin/python -m dflash_plugin.porting --record
 
 soak: setup
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m tests.soak
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu_check

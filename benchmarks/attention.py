@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.timing import HAS_GPU, replayed
 from dflash_kernels import checks
+from dflash_kernels.attention.tree_attention import tree_attention
 from dflash_kernels.examples import Arguments, Shape
-from dflash_kernels.tree_attention import tree_attention
 
 LOADS = {
     "1 x 1k": [1024],

@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.shapes import DEPLOYMENTS, Deployment
-from tests.support.engine import Engine, dflash, engine
+from harness.engine import Engine, dflash, engine
 
 MEMORY, TOKENS = 20 << 30, 4096
 PAIRS = ("qwen3.6-35b-a3b", "qwen3.8-27b")

@@ -15,8 +15,8 @@ from functools import partial
 
 from dflash_kernels import checks
 from dflash_kernels.examples import Shape
+from dflash_kernels.gdn.examples import QWEN3_6_35B
 from dflash_kernels.op import Op
-from dflash_kernels.recurrent_examples import QWEN3_6_35B
 
 SHAPE = Shape() if HAS_GPU else replace(Shape.small(1), nodes=7, odd=False)
 RECURRENT_SHAPE = QWEN3_6_35B if HAS_GPU else SHAPE

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dflash_plugin.cpu.native.fixed_point import IS_FASTER, FixedPointLinear
 from dflash_plugin.cpu.native.matmul import PackedLinear
-from dflash_plugin.cpu.tape import Tape
-from tests.support.pairs import SMOL
+from dflash_plugin.cpu.replay.tape import Tape
+from harness.pairs import SMOL
 
 KINDS = {"floats": PackedLinear, "fixed point": FixedPointLinear}
 

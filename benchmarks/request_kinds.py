@@ -16,8 +16,8 @@ from vllm import RequestOutput, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from dflash_plugin.cli.prompts import Messages, read_sets
-from tests.support.engine import PLAIN, Engine, dflash, engine
-from tests.support.pairs import BUNDLED, SMOL
+from harness.engine import PLAIN, Engine, dflash, engine
+from harness.pairs import BUNDLED, SMOL
 
 DEPTH = 7
 BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False, "max_num_seqs": 4}

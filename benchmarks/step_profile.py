@@ -18,10 +18,10 @@ from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
 from dflash_plugin.cpu.native import launch
 from dflash_plugin.cpu.native.matmul import PackedLinear
-from dflash_plugin.cpu.tape import Tape
-from tests.support.checkpoints import random_tensors
-from tests.support.engine import PLAIN, dflash, engine, greedy
-from tests.support.pairs import BUNDLED, SMOL
+from dflash_plugin.cpu.replay.tape import Tape
+from harness.checkpoints import random_tensors
+from harness.engine import PLAIN, dflash, engine, greedy
+from harness.pairs import BUNDLED, SMOL
 
 BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False}
 TREE_KERNELS = (

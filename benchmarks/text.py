@@ -17,10 +17,10 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.engine import BASELINE
-from tests.support.engine import TINY, dflash, engine, greedy
-from tests.support.oracles import AuthorsOracle, logprobs_of
-from tests.support.pairs import tiny_pair
-from tests.support.tiny_models import DEPTH, prompts
+from harness.engine import TINY, dflash, engine, greedy
+from harness.oracles import AuthorsOracle, logprobs_of
+from harness.pairs import tiny_pair
+from harness.tiny_models import DEPTH, prompts
 
 # A GPU's kernels need a real model's head sizes.
 FAMILIES = ["dense_wide", "window", "moe", "hybrid_wide", "mla_wide"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from dflash_plugin.checkpoint.stored import StoredDraft, read_safetensors, write_draft
-from tests.support.pairs import BUNDLED
+from harness.pairs import BUNDLED
 
 
 def shuffled(tensor: torch.Tensor) -> torch.Tensor:

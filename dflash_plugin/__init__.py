@@ -16,7 +16,7 @@ def register() -> None:
         return
     try:
         with patch.all_or_none():
-            from dflash_plugin.engine.registration import register_with_vllm
+            from dflash_plugin.engine.plugin import register_with_vllm
 
             register_with_vllm()
     except Exception:

@@ -11,11 +11,11 @@ from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
 from dflash_plugin.porting.changes import recorded_versions
-from tests.support.engine import TREES, dflash
-from tests.support.oracles import assert_greedy
-from tests.support.pairs import tiny_pair
+from harness.engine import TREES, dflash
+from harness.oracles import assert_greedy
+from harness.pairs import tiny_pair
+from harness.tiny_models import prompts
 from tests.support.serving import complete, serve
-from tests.support.tiny_models import prompts
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = (ROOT / "dflash_plugin", ROOT / "kernels" / "dflash_kernels")

@@ -13,10 +13,10 @@ from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.cli.pair_findings import pair_findings
-from dflash_plugin.cli.plan import Plan
 from dflash_plugin.cli.replay import OUTPUT_LEN
+from dflash_plugin.cli.serve_args import Plan
 from dflash_plugin.cli.speculative import speculative_settings
-from dflash_plugin.drafting.options import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
+from dflash_plugin.options.schema import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
 
 
 def number(

@@ -24,7 +24,7 @@ from dflash_plugin.cli.replay import OUTPUT_LEN, Load, flags_for_tools
 from dflash_plugin.cli.report import Report
 from dflash_plugin.cli.server import Server
 from dflash_plugin.cli.speculative import speculative_settings
-from dflash_plugin.drafting.options import MAX_NODES
+from dflash_plugin.options.schema import MAX_NODES
 
 _NGRAM = {
     "method": "ngram",

@@ -15,10 +15,9 @@ from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.cli.forecast import forecast
 from dflash_plugin.cli.offers import offers_for
 from dflash_plugin.cli.pair_findings import pair_findings
-from dflash_plugin.cli.plan import Plan
+from dflash_plugin.cli.serve_args import Plan
 from dflash_plugin.cli.speculative import speculative_settings
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
-from dflash_plugin.drafting.options import asks_for_lookup
 from dflash_plugin.engine.compat.versions import (
     ALLOW_UNTESTED,
     WAYS_OUT,
@@ -26,6 +25,7 @@ from dflash_plugin.engine.compat.versions import (
     allows_untested_vllm,
     describe_untested_vllm,
 )
+from dflash_plugin.options.schema import asks_for_lookup
 from dflash_plugin.porting.changes import find_changes
 from dflash_plugin.porting.vllm_source import SourceError, VllmSource
 
@@ -211,7 +211,7 @@ def _kernels(on_gpu: bool) -> Iterator[Finding]:
     from dflash_kernels.checks import ALL_OPS, replace_faulty
 
     if not on_gpu:
-        from dflash_plugin.cpu.native.ops import use_native_ops
+        from dflash_plugin.cpu.native.ops.registry import use_native_ops
 
         use_native_ops()
     faults = replace_faulty(ALL_OPS, torch.bfloat16, torch.device("cuda" if on_gpu else "cpu"))

@@ -9,14 +9,14 @@ from dflash_plugin.checkpoint.geometry import Geometry
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 from dflash_plugin.cli.pair_findings import planned_target
-from dflash_plugin.cli.plan import Plan
-from dflash_plugin.drafting.options import LOOKUP_DEPTH, Options, check_options
-from dflash_plugin.drafting.presets import (
+from dflash_plugin.cli.serve_args import Plan
+from dflash_plugin.options.presets import (
     Deployment,
     count_wanted_slots,
     settle_with_draft,
     settle_without_draft,
 )
+from dflash_plugin.options.schema import LOOKUP_DEPTH, Options, check_options
 
 _FULL = """Add --speculative-config '{"speculator_options": {"preset": "full"}}' for trees."""
 _TREE_CACHES = (None, "auto", "bfloat16", "float16", "fp8", "fp8_e4m3")

@@ -8,11 +8,11 @@ from typing import Any
 
 import aiohttp
 
+from dflash_plugin.cli.bench_client import Reply, timed_chat
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import Request
 from dflash_plugin.cli.replay import Load
 from dflash_plugin.cli.server import Server, StepCounter
-from dflash_plugin.engine.benchmark_client import Reply, timed_chat
 
 
 def send_all(server: Server, requests: list[Request], load: Load, first: int = 0) -> list[Reply]:

@@ -9,7 +9,7 @@ from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
 from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.published import published_drafts
 from dflash_plugin.checkpoint.target import read_target
-from dflash_plugin.drafting.options import LOOKUP_DEPTH
+from dflash_plugin.options.schema import LOOKUP_DEPTH
 
 
 def offers_for(target: str) -> list[Finding]:

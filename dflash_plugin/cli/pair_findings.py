@@ -8,8 +8,8 @@ from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.inspection import Inspection, inspect_draft
 from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.target import TargetSpec, read_target
-from dflash_plugin.cli.plan import Plan
-from dflash_plugin.drafting.options import MAX_NODES
+from dflash_plugin.cli.serve_args import Plan
+from dflash_plugin.options.schema import MAX_NODES
 
 
 def pair_findings(plan: Plan, draft: str) -> list[Finding]:

@@ -6,7 +6,7 @@ import difflib
 import json
 from typing import Any
 
-from dflash_plugin.drafting.options import check_options
+from dflash_plugin.options.schema import check_options
 
 _OPTIONS = "speculator_options"
 _NO_SUCH_KEY = "dflash_plugin_only_checks"

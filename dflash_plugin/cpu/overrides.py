@@ -14,20 +14,20 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from dflash_plugin.cpu import interpreter
 from dflash_plugin.cpu.activation import uses_native_kernels
-from dflash_plugin.cpu.native import (
+from dflash_plugin.cpu.native import truncation
+from dflash_plugin.cpu.native.ops.registry import use_native_ops
+from dflash_plugin.cpu.native.ops.shortlist import PackedShortlist
+from dflash_plugin.cpu.native.stand_ins import (
     baselines,
     batch,
+    mamba_states,
     phrases,
-    recurrent_states,
     request_options,
     sampling,
-    truncation,
 )
-from dflash_plugin.cpu.native.ops import use_native_ops
-from dflash_plugin.cpu.native.shortlist import PackedShortlist
-from dflash_plugin.cpu.stand_ins import InPlaceOfKernel, in_place_of_launcher
+from dflash_plugin.cpu.native.stand_ins.binding import InPlaceOfKernel, in_place_of_launcher
 from dflash_plugin.engine.compat.patch import Patch
-from dflash_plugin.engine.draft.head import DraftHead
+from dflash_plugin.engine.propose.dflash.top_k import DraftHead
 
 _RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
 _THINKING = _RUNNER + "sample.thinking_budget."
@@ -63,12 +63,11 @@ KERNELS = {
     _RUNNER + "mm.rope._prepare_rope_positions_kernel": batch.rope_positions,
     _RUNNER + "model_states.prompt_embeds._apply_prompt_embeds_kernel": batch.overlay_prompt_embeds,
     _RUNNER + "structured_outputs._apply_grammar_bitmask_kernel": request_options.apply_grammar,
-    _RUNNER
-    + "model_states.mamba_hybrid._scatter_num_accepted_kernel": recurrent_states.note_accepted,
-    _STATES + "preprocess_mamba_align_fused_kernel": recurrent_states.choose_pages,
-    "vllm.v1.worker.utils._zero_kv_blocks_kernel": recurrent_states.zero_pages,
-    _STATES + "precopy_mamba_align_fused_kernel": recurrent_states.carry_states,
-    _STATES + "postprocess_mamba_fused_kernel": recurrent_states.keep_boundary_states,
+    _RUNNER + "model_states.mamba_hybrid._scatter_num_accepted_kernel": mamba_states.note_accepted,
+    _STATES + "preprocess_mamba_align_fused_kernel": mamba_states.choose_pages,
+    "vllm.v1.worker.utils._zero_kv_blocks_kernel": mamba_states.zero_pages,
+    _STATES + "precopy_mamba_align_fused_kernel": mamba_states.carry_states,
+    _STATES + "postprocess_mamba_fused_kernel": mamba_states.keep_boundary_states,
 }
 # Arguments that a native kernel has no use for: tile sizes, and those of the rarer paths.
 _IGNORED = {
@@ -84,9 +83,9 @@ _IGNORED = {
     request_options.choose_logprob_ids: "padded_cols",
     request_options.bias_logits: "logits_block_size check_all_masked_rows",
     phrases.note_thinking_markers: "block",
-    recurrent_states.carry_states: "state_dim_row_count state_dim_row_stride copy_block_size "
+    mamba_states.carry_states: "state_dim_row_count state_dim_row_stride copy_block_size "
     "temporal_tiles",
-    recurrent_states.keep_boundary_states: "state_dim_row_count state_dim_row_stride "
+    mamba_states.keep_boundary_states: "state_dim_row_count state_dim_row_stride "
     "copy_block_size temporal_tiles num_scheduled_tokens num_draft_tokens",
 }
 

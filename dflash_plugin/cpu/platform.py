@@ -25,7 +25,7 @@ class PortableCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None
     ) -> str:
-        from dflash_plugin.cpu.attention import PagedBackend
+        from dflash_plugin.cpu.layers.attention import PagedBackend
 
         wanted = attn_selector_config
         if wanted.use_sparse or wanted.attn_type != "decoder":
@@ -39,11 +39,11 @@ class PortableCpuPlatform(CpuPlatform):
                 f"--kv-cache-dtype is {wanted.kv_cache_dtype}; on the CPU use {' or '.join(kinds)}."
             )
         backend = "mla.LatentBackend" if wanted.use_mla else "attention.PagedBackend"
-        return f"dflash_plugin.cpu.{backend}"
+        return f"dflash_plugin.cpu.layers.{backend}"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
-        from dflash_plugin.engine.draft.model.latent import NoPrefillBackend
+        from dflash_plugin.engine.propose.dflash.model.mla import NoPrefillBackend
 
         return NoPrefillBackend
 
@@ -104,9 +104,9 @@ class RehearsalPlatform(PortableCpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from dflash_plugin.engine.deployment import GPU_WORKER
+        from dflash_plugin.engine.config.resolved import GPU_WORKER
 
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == GPU_WORKER:
-            set_fields(parallel, worker_cls="dflash_plugin.cpu.rehearsal.RehearsalWorker")
+            set_fields(parallel, worker_cls="dflash_plugin.cpu.gpu_emulation.RehearsalWorker")
         super().check_and_update_config(vllm_config)

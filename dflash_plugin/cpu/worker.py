@@ -15,17 +15,17 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from dflash_plugin.cpu import modules, operators
 from dflash_plugin.cpu.activation import uses_native_kernels
+from dflash_plugin.cpu.layers import modules, operators
 from dflash_plugin.cpu.native.ahead import compile_all
-from dflash_plugin.cpu.replay import FORWARD, Replayed, StepShape, replay_model
-from dflash_plugin.cpu.shrinking import PRIMES
-from dflash_plugin.cpu.target_replay import ReplayedTarget
+from dflash_plugin.cpu.replay.by_shape import FORWARD, Replayed, StepShape, replay_model
+from dflash_plugin.cpu.replay.shrinking import PRIMES
+from dflash_plugin.cpu.replay.target import ReplayedTarget
 from dflash_plugin.engine.compat.patch import set_fields
-from dflash_plugin.engine.config import FitsTheEngine
-from dflash_plugin.engine.deployment import is_recurrent
+from dflash_plugin.engine.config.resolved import is_recurrent
+from dflash_plugin.engine.config.speculative import FitsTheEngine
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.runner import TreeRunner, make_runner
+from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 
 _USUAL_CACHE_BYTES = 2 << 30
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.

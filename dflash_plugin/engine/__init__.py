@@ -1,1 +1,1 @@
-"""The adapter to vLLM. `runner.py` has the step; `compat/`, all use of its internals."""
+"""The adapter to vLLM. Imports go from runner to verify, propose, config, scheduler and compat."""

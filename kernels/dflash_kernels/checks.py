@@ -5,39 +5,39 @@ from dataclasses import replace
 
 import torch
 
-from dflash_kernels.block_conv import block_conv
-from dflash_kernels.block_inputs import block_inputs
-from dflash_kernels.build_tree import build_tree
-from dflash_kernels.commit_states import commit_states
-from dflash_kernels.context_inputs import context_inputs
-from dflash_kernels.end_thinking import end_thinking
+from dflash_kernels.attention.merge_latent import merge_latent
+from dflash_kernels.attention.move_path import move_path
+from dflash_kernels.attention.tree_attention import tree_attention
+from dflash_kernels.calibration.judge_guesses import judge_guesses
+from dflash_kernels.calibration.place_bets import place_bets
+from dflash_kernels.calibration.settle_bets import settle_bets
+from dflash_kernels.calibration.state import Ledger
+from dflash_kernels.calibration.weigh_rivals import weigh_rivals
+from dflash_kernels.dflash.block_conv import block_conv
+from dflash_kernels.dflash.block_inputs import block_inputs
+from dflash_kernels.dflash.context_inputs import context_inputs
+from dflash_kernels.dflash.lattice import lattice
+from dflash_kernels.dflash.rank_logits import rank_logits
+from dflash_kernels.dflash.shortlist_logits import shortlist_logits
+from dflash_kernels.dflash.store_context import store_context
+from dflash_kernels.dflash.walk_lattice import walk_lattice
 from dflash_kernels.examples import Arguments, Examples, Shape
-from dflash_kernels.forbid_words import forbid_words
-from dflash_kernels.judge_guesses import judge_guesses
-from dflash_kernels.lattice import lattice
-from dflash_kernels.lay_out_tree import lay_out_tree
-from dflash_kernels.ledger import Ledger
-from dflash_kernels.lookup import lookup
-from dflash_kernels.merge_latent import merge_latent
-from dflash_kernels.move_path import move_path
+from dflash_kernels.gdn.commit_states import commit_states
+from dflash_kernels.gdn.examples import RecurrentExamples
+from dflash_kernels.gdn.records import RecurrentCaches
+from dflash_kernels.gdn.tree_conv import tree_conv
+from dflash_kernels.gdn.tree_delta import tree_delta
+from dflash_kernels.logits.end_thinking import end_thinking
+from dflash_kernels.logits.examples import PathExamples
+from dflash_kernels.logits.forbid_words import forbid_words
+from dflash_kernels.logits.penalise_paths import penalise_paths
+from dflash_kernels.logits.trace_paths import trace_paths
 from dflash_kernels.op import Implementation, Op
 from dflash_kernels.paged import PagedCaches
-from dflash_kernels.path_examples import PathExamples
-from dflash_kernels.penalise_paths import penalise_paths
-from dflash_kernels.place_bets import place_bets
-from dflash_kernels.rank_logits import rank_logits
-from dflash_kernels.recurrent import RecurrentCaches
-from dflash_kernels.recurrent_examples import RecurrentExamples
-from dflash_kernels.settle_bets import settle_bets
-from dflash_kernels.shortlist_logits import shortlist_logits
-from dflash_kernels.store_context import store_context
-from dflash_kernels.trace_paths import trace_paths
-from dflash_kernels.tree_attention import tree_attention
-from dflash_kernels.tree_conv import tree_conv
-from dflash_kernels.tree_delta import tree_delta
-from dflash_kernels.walk_lattice import walk_lattice
-from dflash_kernels.walk_tree import walk_tree
-from dflash_kernels.weigh_rivals import weigh_rivals
+from dflash_kernels.tree.build_tree import build_tree
+from dflash_kernels.tree.lay_out_tree import lay_out_tree
+from dflash_kernels.tree.lookup import lookup
+from dflash_kernels.tree.walk_tree import walk_tree
 
 CHAIN_OPS = (context_inputs, store_context, block_inputs, rank_logits, judge_guesses, walk_tree)
 DFLASH2_OPS = (block_conv, lattice, walk_lattice)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from dflash_kernels.calibration.state import MEMORY, NEVER, UNIT, WAYS, Ledger
 from dflash_kernels.fp8 import FP8, Scales
-from dflash_kernels.ledger import MEMORY, NEVER, UNIT, WAYS, Ledger
 from dflash_kernels.paged import PagedCaches
 
 Arguments = dict[str, Any]
@@ -397,7 +397,7 @@ class Examples:
         )
 
     def _layout(self) -> Arguments:
-        from dflash_kernels.lay_out_tree import reference as lay_out
+        from dflash_kernels.tree.lay_out_tree import reference as lay_out
 
         layout = self.lay_out_tree()
         lay_out(**layout)

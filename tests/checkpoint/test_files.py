@@ -14,10 +14,10 @@ from dflash_plugin.checkpoint.from_gguf import read_gguf
 from dflash_plugin.checkpoint.inspection import inspect_draft
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.cli import main
-from tests.support import checkpoints
-from tests.support.checkpoints import random_tensors
+from harness import checkpoints
+from harness.checkpoints import random_tensors
+from harness.tiny_models import DRAFT
 from tests.support.disks import files_of_at_most
-from tests.support.tiny_models import DRAFT
 
 RICH = replace(
     DRAFT, dflash2=DFlash2(2, 16, 32, 4), layers=(Layer(9, True), Layer(None, False)), bias=True,

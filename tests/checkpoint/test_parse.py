@@ -10,8 +10,8 @@ from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError, OtherMethod
 from dflash_plugin.checkpoint.parse import parse_draft, read_draft
 from dflash_plugin.checkpoint.spec import DFlash2, Latent, Layer
 from dflash_plugin.checkpoint.target import TargetSpec, default_taps, fit_to_target
-from tests.support.checkpoints import as_speculators
-from tests.support.pairs import SHARED
+from harness.checkpoints import as_speculators
+from harness.pairs import SHARED
 
 AS_PUBLISHED = Path(__file__).with_name("z_lab_config.json")
 CLEAN, SPEC = json.loads(AS_PUBLISHED.read_text()), read_draft(str(AS_PUBLISHED))

@@ -13,7 +13,7 @@ import pytest
 
 from dflash_plugin.cli import main
 from dflash_plugin.cli.speculative import speculative_settings
-from tests.support.pairs import tiny_pair
+from harness.pairs import tiny_pair
 
 NOHUP = ["nohup", sys.executable, "-m", "dflash_plugin.cli"]
 

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from dflash_plugin.checkpoint.target import read_quantization
 from dflash_plugin.cli.check import near_tie_of
-from tests.support.pairs import SMOL, real_prompts
+from harness.pairs import SMOL, real_prompts
 from tests.support.quantized import round_to_fp8, round_to_nvfp4
 
 

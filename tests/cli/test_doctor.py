@@ -9,7 +9,7 @@ import pytest
 
 from dflash_plugin.checkpoint.inspection import inspect_draft
 from dflash_plugin.cli import doctor, main
-from tests.support.pairs import BUNDLED, SHARED
+from harness.pairs import BUNDLED, SHARED
 from tests.support.real_sizes import KIMI_K3
 from tests.support.warm import run_warm
 

@@ -7,7 +7,7 @@ from dflash_plugin.cli.check import first_departure
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.report import Report
 from dflash_plugin.outputs.errors import OutputError
-from tests.support.pairs import tiny_pair
+from harness.pairs import tiny_pair
 
 
 def test_bad_options_fail_before_any_server_starts(capsys):

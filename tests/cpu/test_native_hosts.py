@@ -15,7 +15,7 @@ from dflash_plugin.cpu import native
 from dflash_plugin.cpu.native import matmul, truncation
 from dflash_plugin.cpu.native.compiling import compile_kernel
 from dflash_plugin.cpu.native.lang import stack_floats
-from tests.support.engine import vllm_log
+from harness.engine import vllm_log
 
 TOP_P = """
 import torch

@@ -6,13 +6,15 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_kernels.ledger import Ledger
-from dflash_kernels.place_bets import place_bets
-from dflash_kernels.settle_bets import settle_bets
-from dflash_plugin.cpu.native import calibration, fixed_point, layers, sampling, truncation
+from dflash_kernels.calibration.place_bets import place_bets
+from dflash_kernels.calibration.settle_bets import settle_bets
+from dflash_kernels.calibration.state import Ledger
+from dflash_plugin.cpu.native import fixed_point, layers, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.matmul import PackedLinear
-from dflash_plugin.drafting.texts import Texts
+from dflash_plugin.cpu.native.ops import calibration
+from dflash_plugin.cpu.native.stand_ins import sampling
+from dflash_plugin.engine.propose.token_ids import Texts
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from dflash_plugin.cpu.native.ops import NATIVE_OPS, native_of
-from dflash_plugin.cpu.native.shortlist import PackedShortlist
-from dflash_plugin.drafting.shortlist import Shortlist
+from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS, native_of
+from dflash_plugin.cpu.native.ops.shortlist import PackedShortlist
+from dflash_plugin.engine.propose.shortlist import Shortlist
 from tests.support.kernels import assert_equals_reference
 
 

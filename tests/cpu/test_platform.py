@@ -11,12 +11,12 @@ import torch
 from vllm.sequence import IntermediateTensors
 
 from dflash_plugin.cpu import activation
-from dflash_plugin.cpu.host_work import read_host_state
 from dflash_plugin.cpu.native import layers
 from dflash_plugin.cpu.native.fixed_point import pack
-from dflash_plugin.cpu.replay import Replayed
-from dflash_plugin.cpu.shrinking import ShrinkingTape
-from dflash_plugin.cpu.tape import Arena, HostRead, Tape, Unrecordable
+from dflash_plugin.cpu.replay.by_shape import Replayed
+from dflash_plugin.cpu.replay.host_work import read_host_state
+from dflash_plugin.cpu.replay.shrinking import ShrinkingTape
+from dflash_plugin.cpu.replay.tape import Arena, HostRead, Tape, Unrecordable
 
 
 @pytest.mark.parametrize(

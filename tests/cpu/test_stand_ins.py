@@ -5,9 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
-from dflash_plugin.cpu.native import sampling
-from dflash_plugin.cpu.stand_ins import InPlaceOfKernel, in_place_of_launcher
-from tests.support.engine import vllm_log
+from dflash_plugin.cpu.native.stand_ins import sampling
+from dflash_plugin.cpu.native.stand_ins.binding import InPlaceOfKernel, in_place_of_launcher
+from harness.engine import vllm_log
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its tensors are the host's")
 

@@ -17,8 +17,8 @@ from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.corpus import Corpus, save_texts
 from dflash_plugin.distill.folding import fold_query_heads
 from dflash_plugin.distill.teacher import Teacher
-from tests.support.pairs import SMOL, tiny_pair, tiny_target
-from tests.support.tiny_models import FAMILIES, FIRST_WORD, load_target, prompts
+from harness.pairs import SMOL, tiny_pair, tiny_target
+from harness.tiny_models import FAMILIES, FIRST_WORD, load_target, prompts
 
 TAPS = (2, -1, 0)
 STOP = FIRST_WORD + 5

@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from dflash_plugin.checkpoint.stored import read_safetensors
 from dflash_plugin.cli import main
 from dflash_plugin.distill.workspace import Workspace
+from harness.pairs import tiny_pair
+from harness.tiny_models import conversations
 from tests.support.disks import files_of_at_most
-from tests.support.pairs import tiny_pair
-from tests.support.tiny_models import conversations
 
 SMALL = ["--output-len", "16", "--max-num-seqs", "16", "--anchors", "8", "--save-every", "0"]
 # Dies as by SIGKILL, just before the n-th call of something that changes a folder.

@@ -14,7 +14,7 @@ from dflash_plugin.checkpoint.stored import read_safetensors
 from dflash_plugin.cli import main
 from dflash_plugin.distill import checksums, run
 from dflash_plugin.outputs.ownership import RECORD
-from tests.support.pairs import tiny_pair
+from harness.pairs import tiny_pair
 
 UNRECORDED = Path(__file__).with_name("unrecorded")  # Written by commit b09feeb, with these flags.
 FLAGS = "--output-len 8 --anchors 8 --save-every 0 --steps 4 --kind dflash"

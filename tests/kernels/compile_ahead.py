@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from dflash_kernels import device
 from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS, example
 from dflash_kernels.examples import Shape
-from dflash_kernels.recurrent_examples import QWEN3_6_35B
+from dflash_kernels.gdn.examples import QWEN3_6_35B
 
 MULTIPROCESSORS = {80: 108, 90: 132, 100: 148}
 # All but Hopper get the same tiles, which must fit the least of any GPU since sm_80.

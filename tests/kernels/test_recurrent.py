@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from dflash_kernels.checks import example
-from dflash_kernels.commit_states import commit_states
-from dflash_kernels.recurrent_examples import QWEN3_6_35B
-from dflash_kernels.tree_conv import tree_conv
-from dflash_kernels.tree_delta import tree_delta
+from dflash_kernels.gdn.commit_states import commit_states
+from dflash_kernels.gdn.examples import QWEN3_6_35B
+from dflash_kernels.gdn.tree_conv import tree_conv
+from dflash_kernels.gdn.tree_delta import tree_delta
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = replace(QWEN3_6_35B, kv_heads=1, layers=1, dtype=torch.float32)
@@ -24,7 +24,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
 def run(request):
     if request.param == "triton":
         return lambda op, arguments: op.triton(**arguments)
-    from dflash_plugin.cpu.native.ops import native_of
+    from dflash_plugin.cpu.native.ops.registry import native_of
 
     return lambda op, arguments: native_of(op)(**arguments)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.checks import ALL_OPS, example, replace_faulty, start_up_shapes, tensors_of
-from dflash_kernels.move_path import move_path
-from dflash_kernels.store_context import store_context
+from dflash_kernels.dflash.store_context import store_context
 from tests.support.kernels import assert_equals_reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -8,10 +8,10 @@ import torch
 import triton
 
 from dflash_kernels import device
-from dflash_kernels import tree_attention as module
+from dflash_kernels.attention import tree_attention as module
+from dflash_kernels.attention.tree_attention import tree_attention
 from dflash_kernels.checks import compare, example
 from dflash_kernels.examples import Shape
-from dflash_kernels.tree_attention import tree_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = Shape(kv_heads=1, dtype=torch.float16)  # Otherwise, Qwen3-8B's.

@@ -9,8 +9,8 @@ def use_fp8_scales(monkeypatch):
     """As a checkpoint's scales for each head, with a query that the layer quantizes."""
     from vllm.model_executor.layers.attention import Attention, MLAAttention
 
-    from dflash_plugin.cpu.attention import PagedImpl
-    from dflash_plugin.cpu.mla import LatentImpl
+    from dflash_plugin.cpu.layers.attention import PagedImpl
+    from dflash_plugin.cpu.layers.mla import LatentImpl
     from dflash_plugin.cpu.worker import CpuWorker
 
     load_model = CpuWorker.load_model
@@ -30,7 +30,7 @@ def use_fp8_scales(monkeypatch):
 
 def allow_an_e5m2_cache(monkeypatch):
     """The CPU stores e4m3 under that name. The adapters see only the name."""
-    from dflash_plugin.cpu.attention import PagedBackend
+    from dflash_plugin.cpu.layers.attention import PagedBackend
 
     allowed = [*PagedBackend.supported_kv_cache_dtypes, "fp8_e5m2"]
     monkeypatch.setattr(PagedBackend, "supported_kv_cache_dtypes", allowed)
@@ -57,7 +57,7 @@ def use_mla_of_one_width(monkeypatch, interprets=False):
     from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
     from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-    from dflash_plugin.cpu.mla import LatentBuilder, LatentImpl
+    from dflash_plugin.cpu.layers.mla import LatentBuilder, LatentImpl
 
     build, attend = LatentBuilder.build, LatentImpl.forward_mqa
 

@@ -6,8 +6,8 @@ from functools import cache
 
 import pytest
 
-from dflash_plugin.drafting.budget import Timing
-from dflash_plugin.engine.budget.meters import Meter
+from dflash_plugin.budget.policy import Timing
+from dflash_plugin.engine.runner.timing import Meter
 
 
 @dataclass

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from dflash_plugin.cpu import tape
+from dflash_plugin.cpu.replay import tape
+from tests.support.gpu_emulation import HostWaits
 from tests.support.graphs import Graph, use_graph_stand_in
-from tests.support.rehearsal import HostWaits
 from tests.support.warm import PYTHONPATH
 
 
@@ -46,7 +46,7 @@ def _has_started(runner):
 
 
 def _record_steps(monkeypatch):
-    from dflash_plugin.engine.runner import TreeRunner
+    from dflash_plugin.engine.runner.model_runner import TreeRunner
     from tests.support.clocks import price_steps
 
     prices = price_steps(monkeypatch, free_rows=16, row=0.5, draft=0.1)

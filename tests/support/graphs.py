@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dflash_plugin.cpu import tape
+from dflash_plugin.cpu.replay import tape
 
 
 class Graph(tape.Tape):
@@ -38,8 +38,8 @@ def use_graph_stand_in(monkeypatch):
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    from dflash_plugin.cpu.experts import PackedExperts
-    from dflash_plugin.cpu.gated_delta import dispatch
+    from dflash_plugin.cpu.layers.experts import PackedExperts
+    from dflash_plugin.cpu.layers.gdn import dispatch
     from dflash_plugin.cpu.platform import PortableCpuPlatform
     from dflash_plugin.cpu.worker import CpuWorker
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dflash_kernels.move_path import move_path
+from dflash_kernels.attention.move_path import move_path
 from dflash_plugin.cpu.communicator import GlooCommunicator
 from dflash_plugin.cpu.worker import CpuWorker
 from tests.support.clocks import price_steps

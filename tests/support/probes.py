@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.tiny_models import DEPTH
+from harness.tiny_models import DEPTH
 
 PROBE = ("--worker-cls", "tests.support.probe_worker.ProbeWorker")
 

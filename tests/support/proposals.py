@@ -3,10 +3,10 @@
 import json
 import os
 
-from tests.support.caches import keep_vllms_cache_apart
-from tests.support.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
-from tests.support.pairs import tiny_pair
-from tests.support.tiny_models import prompts
+from harness.caches import keep_vllms_cache_apart
+from harness.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
+from harness.pairs import tiny_pair
+from harness.tiny_models import prompts
 
 
 def record(target, speculative, **arguments):

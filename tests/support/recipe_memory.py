@@ -9,14 +9,14 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dflash_kernels.recurrent import Records
+from dflash_kernels.gdn.records import Records
 from dflash_plugin.checkpoint import memory
-from dflash_plugin.drafting.options import Options
-from dflash_plugin.drafting.texts import Texts
-from dflash_plugin.drafting.trees import TreeBuilder, Trees
+from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
+from dflash_plugin.options.schema import Options
+from tests.support.gpu_emulation import PeakMemory
 from tests.support.real_sizes import MODELS
 from tests.support.recipes import dry_run, vllms_parser
-from tests.support.rehearsal import PeakMemory
 
 GB = 1e9  # A GPU has at least as many of these as its name says.
 WORKSPACE = 1.5 * GB  # For graphs, sampling, a vision tower and the libraries' own buffers.
@@ -134,7 +134,7 @@ def count_reservations(config, options):
     """By name, the buffers whose size depends on our options."""
     from vllm.config import set_current_vllm_config
 
-    from dflash_plugin.engine.slots import count_recorded_rows
+    from dflash_plugin.engine.config.token_limits import count_recorded_rows
 
     target, text = config.model_config, config.model_config.hf_text_config
     requests, nodes = config.scheduler_config.max_num_seqs, config.num_speculative_tokens

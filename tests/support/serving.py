@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from dflash_plugin.cli.server import Server
-from tests.support.tiny_models import MAX_LENGTH
+from harness.tiny_models import MAX_LENGTH
 from tests.support.warm import PYTHONPATH, WarmProcess
 
 TINY_FLAGS = [

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dflash_plugin.drafting.budget import Budget, Timing
-from dflash_plugin.drafting.menus import Batch
-from dflash_plugin.drafting.outlook import Proposals
+from dflash_plugin.budget.acceptance import Proposals
+from dflash_plugin.budget.choices import Batch
+from dflash_plugin.budget.policy import Budget, Timing
 
 NODES = 31
 LADDER = (0, 1, 3, 7, 15, 31)

@@ -8,8 +8,8 @@ from dflash_plugin.cpu.native.launch import KERNELS
 
 
 def compile_all() -> None:
-    for module in pkgutil.iter_modules(native.__path__):
-        importlib.import_module(f"{native.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(native.__path__, f"{native.__name__}."):
+        importlib.import_module(module.name)
     for kernel in KERNELS:
         assert kernel.entry
 

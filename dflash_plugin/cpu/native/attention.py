@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from dflash_kernels.fp8 import FP8, Scales
-from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native.lang import (
     Floats,
     Ints,
@@ -28,6 +27,7 @@ from dflash_plugin.cpu.native.lang import (
 )
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, share
+from dflash_plugin.cpu.replay import tape
 
 TILE = 32  # Keys, widened to float32 once for all the rows of a chunk.
 CHUNK = 32  # Query tokens.
@@ -305,7 +305,7 @@ def paged_attention(
     value_offset: int | None = None,
     lse: torch.Tensor | None = None,  # out [tokens, heads]
 ) -> None:
-    """As `dflash_kernels.tree_attention`, with the mask optional. Values follow keys by default."""
+    """As `tree_attention`, with the mask optional. Values follow keys by default."""
     requests = seq_lens.shape[0]
     if tape.is_recording():
         # One tape serves any number of requests: the buffer behind `starts` marks their end.

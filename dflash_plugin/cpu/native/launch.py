@@ -19,9 +19,9 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from dflash_plugin.cpu import tape
 from dflash_plugin.cpu.native import lang
 from dflash_plugin.cpu.native.compiling import compile_kernel
+from dflash_plugin.cpu.replay import tape
 
 _NUMBA_TYPES = {lang.Ints: lang.INTS, lang.Floats: lang.FLOATS, int: types.int64}
 _LLVM_TYPES = {lang.Ints: lang.POINTER, lang.Floats: lang.POINTER, int: lang.I64}

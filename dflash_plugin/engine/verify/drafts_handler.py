@@ -5,8 +5,8 @@ from typing_extensions import override
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 
-from dflash_plugin.drafting.trees import Trees
-from dflash_plugin.engine.grammars import pack_nodes
+from dflash_plugin.engine.propose.tree_builder import Trees
+from dflash_plugin.engine.scheduler.grammar import pack_nodes
 
 
 class TreeDraftsHandler(DraftTokensHandler):

@@ -11,10 +11,10 @@ from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from dflash_kernels.walk_tree import walk_tree
-from dflash_plugin.drafting.trees import Trees
+from dflash_kernels.tree.walk_tree import walk_tree
 from dflash_plugin.engine.compat.runner import SamplerHooks
-from dflash_plugin.engine.verify.processors import on_paths
+from dflash_plugin.engine.propose.tree_builder import Trees
+from dflash_plugin.engine.verify.logits_processors import on_paths
 
 _GATHERED_ROWS = 64
 

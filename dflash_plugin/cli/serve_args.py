@@ -1,0 +1,38 @@
+"""A deployment as a command's flags describe it, before any server has read them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dflash_plugin.options.presets import needs_stock_sampler, reason_for_built_in
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    speculative: dict[str, Any] = field(default_factory=dict)  # Its `--speculative-config`.
+    tensor_ranks: int = 1
+    data_ranks: int = 1
+    stages: int = 1
+    dtype: str | None = None  # None for the target's.
+    cache_dtype: str | None = None
+
+    @property
+    def draft(self) -> str | None:
+        return self.speculative.get("model")
+
+    @property
+    def depth(self) -> int | None:
+        depth = self.speculative.get("num_speculative_tokens")
+        return None if depth is None else int(depth)
+
+    @property
+    def hand_over_reason(self) -> str | None:
+        """Of those that a `--speculative-config` can give."""
+        return reason_for_built_in(self.speculative)
+
+    @property
+    def uses_stock_sampler(self) -> bool:
+        return needs_stock_sampler(
+            draft_sample_method=self.speculative.get("draft_sample_method", "greedy"),
+            rejection_sample_method=self.speculative.get("rejection_sample_method", "standard"),
+        )

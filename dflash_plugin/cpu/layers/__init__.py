@@ -1,0 +1,1 @@
+"""The CPU's attention backends, and native code for a model's other layers."""

@@ -1,0 +1,1 @@
+"""Native versions of the kernels in `dflash_kernels`."""

@@ -1,0 +1,372 @@
+"""The native versions of `tree_conv`, `tree_delta` and `commit_states`."""
+
+import numpy as np
+from torch import Tensor
+
+from dflash_kernels.gdn.commit_states import Accepted
+from dflash_kernels.gdn.records import NORM_EPS, Records, RecurrentCaches, TreeRows
+from dflash_kernels.gdn.tree_delta import LEAST_LOG_DECAY, Gating
+from dflash_plugin.cpu.native.delta_rule import blend
+from dflash_plugin.cpu.native.lang import Floats, Ints, heap_floats, helper, release
+from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.rows import copy, dot, fill, share
+
+
+@helper
+def _parent(mask: Ints, row: int) -> int:
+    """-1 for the root."""
+    row -= 1
+    while row >= 0 and not mask[row]:
+        row -= 1
+    return row
+
+
+@helper
+def _copy_to_length(to: Floats, source: Floats, size: int, length: float) -> None:
+    copy(to, source, size)
+    scale = np.float32(length / np.sqrt(dot(to, to, size) + NORM_EPS))
+    blend(to, scale, to, np.float32(0), size)
+
+
+@Kernel
+def _conv(
+    thread: int,
+    threads: int,
+    queries: Floats,
+    inputs: Floats,
+    keys: Floats,
+    values: Floats,
+    capacity: int,
+    key_width: int,
+    x: Floats,
+    x_stride: int,
+    weight: Floats,
+    channels: int,
+    taps: int,
+    windows: Floats,
+    slot_stride: int,
+    past_stride: int,
+    channel_stride: int,
+    start_loc: Ints,
+    batch_rows: Ints,
+    slots: Ints,
+    slots_stride: int,
+    trees: int,
+    visible: Ints,
+    width: int,
+) -> None:
+    mixed = heap_floats(channels)
+    value_width = channels - 2 * key_width
+    for tree in range(trees):
+        start, end, slot = start_loc[tree], start_loc[tree + 1], slots[tree * slots_stride]
+        if start == end or slot == 0 or end > capacity:
+            continue
+        first = batch_rows[start]
+        for row in share(end - start, thread, threads):
+            fill(mixed, 0, channels, 0.0)
+            source = row  # Below 0, it counts back through the window.
+            for tap in range(taps - 1, -1, -1):
+                if source >= 0:
+                    line, stride = x + (first + source) * x_stride, 1
+                    source = _parent(visible + (first + row) * width, source)
+                else:
+                    line = windows + (slot * slot_stride + (taps - 1 + source) * past_stride)
+                    stride = channel_stride
+                    source -= 1
+                for i in range(channels):
+                    mixed[i] += line[i * stride] * weight[i * taps + tap]
+            for i in range(channels):
+                mixed[i] /= np.float32(1) + np.exp(-mixed[i])
+            record = start + row
+            copy(inputs + record * channels, x + (first + row) * x_stride, channels)
+            copy(queries + record * key_width, mixed, key_width)
+            copy(keys + record * key_width, mixed + key_width, key_width)
+            copy(values + record * value_width, mixed + 2 * key_width, value_width)
+    release(mixed)
+
+
+def tree_conv(
+    queries: Tensor, records: Records, x: Tensor, weight: Tensor, windows: Tensor, trees: TreeRows
+) -> None:
+    _conv(
+        queries=queries,
+        inputs=records.inputs,
+        keys=records.keys,
+        values=records.values,
+        capacity=len(queries),
+        key_width=queries.stride(0),
+        x=x,
+        x_stride=x.stride(0),
+        weight=weight,
+        channels=weight.shape[0],
+        taps=weight.shape[1],
+        windows=windows,
+        slot_stride=windows.stride(0),
+        past_stride=windows.stride(1),
+        channel_stride=windows.stride(2),
+        start_loc=trees.start_loc,
+        batch_rows=trees.batch_rows,
+        slots=trees.slots,
+        slots_stride=trees.slots.stride(0),
+        trees=len(trees.slots),
+        visible=trees.visible,
+        width=trees.visible.shape[1],
+    )
+
+
+@Kernel
+def _delta(
+    thread: int,
+    threads: int,
+    out: Floats,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    gates: Floats,
+    capacity: int,
+    key_heads: int,
+    key_size: int,
+    heads: int,
+    value_size: int,
+    a: Floats,
+    a_stride: int,
+    b: Floats,
+    b_stride: int,
+    a_log: Floats,
+    dt_bias: Floats,
+    beta_scale: float,
+    states: Floats,
+    slot_stride: int,
+    start_loc: Ints,
+    batch_rows: Ints,
+    slots: Ints,
+    slots_stride: int,
+    trees: int,
+    visible: Ints,
+    width: int,
+) -> None:
+    """A row's state is the stored one, decayed, plus an update from each row of its path."""
+    state, query = heap_floats(value_size * key_size), heap_floats(key_size)
+    unit_keys, updates = heap_floats(width * key_size), heap_floats(width * value_size)
+    decays, result = heap_floats(width), heap_floats(value_size)
+    one = np.float32(1)
+    for job in share(trees * heads, thread, threads):
+        tree, head = divmod(job, heads)
+        start, end, slot = start_loc[tree], start_loc[tree + 1], slots[tree * slots_stride]
+        if start == end:
+            continue
+        first = batch_rows[start]
+        if slot == 0 or end > capacity:
+            for row in range(first, first + end - start):
+                fill(out + (row * heads + head) * value_size, 0, value_size, 0.0)
+            continue
+        size = value_size * key_size
+        copy(state, states + (slot * slot_stride + head * size), size)
+        for row in range(end - start):
+            record, token = start + row, first + row
+            step = np.logaddexp(np.float32(0), a[token * a_stride + head] + dt_bias[head])
+            log_decay = max(-np.exp(a_log[head]) * step, np.float32(LEAST_LOG_DECAY))
+            rate = beta_scale / (one + np.exp(-b[token * b_stride + head]))
+            gates[2 * record * heads + head] = log_decay
+            gates[(2 * record + 1) * heads + head] = rate
+            decays[row] = np.exp(log_decay)
+
+            place = (record * key_heads + head // (heads // key_heads)) * key_size
+            key, update = unit_keys + row * key_size, updates + row * value_size
+            _copy_to_length(key, keys + place, key_size, 1.0)
+            _copy_to_length(query, queries + place, key_size, key_size**-0.5)
+            copy(update, values + (record * heads + head) * value_size, value_size)
+            fill(result, 0, value_size, 0.0)
+            decay = decays[row]
+            for other in range(row - 1, -1, -1):
+                if visible[token * width + other]:
+                    its_key, its_update = unit_keys + other * key_size, updates + other * value_size
+                    blend(update, one, its_update, -decay * dot(its_key, key, key_size), value_size)
+                    blend(
+                        result, one, its_update, decay * dot(its_key, query, key_size), value_size
+                    )
+                    decay *= decays[other]
+            overlap = dot(key, query, key_size)
+            for i in range(value_size):
+                line = state + i * key_size
+                update[i] = rate * (update[i] - decay * dot(line, key, key_size))
+                result[i] += decay * dot(line, query, key_size) + overlap * update[i]
+            copy(out + (token * heads + head) * value_size, result, value_size)
+    release(state)
+    release(query)
+    release(unit_keys)
+    release(updates)
+    release(decays)
+    release(result)
+
+
+def tree_delta(
+    out: Tensor, records: Records, queries: Tensor, gating: Gating, states: Tensor, trees: TreeRows
+) -> None:
+    _delta(
+        out=out,
+        queries=queries,
+        keys=records.keys,
+        values=records.values,
+        gates=records.gates,
+        capacity=queries.shape[0],
+        key_heads=queries.shape[1],
+        key_size=queries.shape[2],
+        heads=out.shape[1],
+        value_size=out.shape[2],
+        a=gating.a,
+        a_stride=gating.a.stride(0),
+        b=gating.b,
+        b_stride=gating.b.stride(0),
+        a_log=gating.a_log,
+        dt_bias=gating.dt_bias,
+        beta_scale=gating.beta_scale,
+        states=states,
+        slot_stride=states.stride(0),
+        start_loc=trees.start_loc,
+        batch_rows=trees.batch_rows,
+        slots=trees.slots,
+        slots_stride=trees.slots.stride(0),
+        trees=len(trees.slots),
+        visible=trees.visible,
+        width=trees.visible.shape[1],
+    )
+
+
+@helper
+def _advance_window(
+    to: Floats,
+    old: Floats,
+    inputs: Floats,
+    path: Ints,
+    count: int,
+    past: int,
+    channels: int,
+    past_stride: int,
+    channel_stride: int,
+) -> None:
+    """Oldest first, so `to` may be `old`."""
+    for place in range(past):
+        depth = count - past + place
+        if depth >= 0:
+            line, stride = inputs + path[depth] * channels, 1
+        else:
+            line, stride = old + (place + count) * past_stride, channel_stride
+        for i in range(channels):
+            to[place * past_stride + i * channel_stride] = line[i * stride]
+
+
+@Kernel
+def _commit(
+    thread: int,
+    threads: int,
+    table: Ints,
+    windows: Floats,
+    past: int,
+    channels: int,
+    window_stride: int,
+    past_stride: int,
+    channel_stride: int,
+    states: Floats,
+    state_stride: int,
+    heads: int,
+    value_size: int,
+    inputs: Floats,
+    keys: Floats,
+    values: Floats,
+    gates: Floats,
+    layers: int,
+    capacity: int,
+    key_heads: int,
+    key_size: int,
+    start_loc: Ints,
+    requests: Ints,
+    query_start_loc: Ints,
+    idx_mapping: Ints,
+    num_emitted: Ints,
+    paths: Ints,
+    trees: int,
+    path_stride: int,
+    slots: Ints,
+    slots_stride: int,
+    page_size: int,
+) -> None:
+    size = value_size * key_size
+    state, key = heap_floats(size), heap_floats(key_size)
+    for job in share(trees * layers * heads, thread, threads):
+        tree, layer, head = job // (layers * heads), job // heads % layers, job % heads
+        request, start, end = requests[tree], start_loc[tree], start_loc[tree + 1]
+        own = slots + (table[3 * layer + 2] * slots_stride + query_start_loc[request])
+        home = own[end - start - 1] // page_size
+        if home <= 0 or end > capacity:
+            continue
+        path, length = paths + idx_mapping[request] * path_stride, max(num_emitted[request], 1)
+        filled, to_fill = own[0] // page_size, page_size - own[0] % page_size
+        fills = to_fill <= length and filled != home and filled > 0
+        start += layer * capacity
+
+        if head == 0:
+            layers_windows, rows = windows + table[3 * layer], inputs + start * channels
+            old = layers_windows + home * window_stride
+            layout = (past, channels, past_stride, channel_stride)
+            if fills:
+                to = layers_windows + filled * window_stride
+                _advance_window(to, old, rows, path, to_fill, *layout)
+            _advance_window(old, old, rows, path, length, *layout)
+
+        heads_states = states + (table[3 * layer + 1] + head * size)
+        copy(state, heads_states + home * state_stride, size)
+        for depth in range(length):
+            record = start + path[depth]
+            place = (record * key_heads + head // (heads // key_heads)) * key_size
+            _copy_to_length(key, keys + place, key_size, 1.0)
+            value = values + (record * heads + head) * value_size
+            decay = np.exp(gates[2 * record * heads + head])
+            rate = gates[(2 * record + 1) * heads + head]
+            for i in range(value_size):
+                line = state + i * key_size
+                surprise = value[i] - decay * dot(line, key, key_size)
+                blend(line, decay, key, rate * surprise, key_size)
+            if fills and depth + 1 == to_fill:
+                copy(heads_states + filled * state_stride, state, size)
+        copy(heads_states + home * state_stride, state, size)
+    release(state)
+    release(key)
+
+
+def commit_states(
+    caches: RecurrentCaches, records: Records, accepted: Accepted, slots: Tensor, page_size: int
+) -> None:
+    windows, states = caches.windows[0], caches.states[0]
+    _commit(
+        table=caches.table,
+        windows=windows,
+        past=windows.shape[1],
+        channels=windows.shape[2],
+        window_stride=windows.stride(0),
+        past_stride=windows.stride(1),
+        channel_stride=windows.stride(2),
+        states=states,
+        state_stride=states.stride(0),
+        heads=states.shape[1],
+        value_size=states.shape[2],
+        inputs=records.inputs,
+        keys=records.keys,
+        values=records.values,
+        gates=records.gates,
+        layers=records.keys.shape[0],
+        capacity=records.keys.shape[1],
+        key_heads=records.keys.shape[2],
+        key_size=records.keys.shape[3],
+        start_loc=accepted.start_loc,
+        requests=accepted.requests,
+        query_start_loc=accepted.query_start_loc,
+        idx_mapping=accepted.idx_mapping,
+        num_emitted=accepted.num_emitted,
+        paths=accepted.paths,
+        trees=len(accepted.requests),
+        path_stride=accepted.paths.stride(0),
+        slots=slots,
+        slots_stride=slots.stride(0),
+        page_size=page_size,
+    )

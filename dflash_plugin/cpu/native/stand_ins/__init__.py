@@ -1,0 +1,1 @@
+"""Native versions of vLLM's Triton kernels."""

@@ -1,0 +1,1 @@
+"""Records a forward pass and replays it without Python, as a CUDA graph does."""

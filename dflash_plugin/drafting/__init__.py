@@ -1,1 +1,0 @@
-"""The algorithm, with no engine in it: candidates, lookup, trees and the budget."""

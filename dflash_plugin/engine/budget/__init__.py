@@ -1,1 +1,0 @@
-"""Applies the budget of `drafting/` to the engine's steps."""

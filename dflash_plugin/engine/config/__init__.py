@@ -1,0 +1,1 @@
+"""Runs while vLLM builds its config, before any weight loads."""

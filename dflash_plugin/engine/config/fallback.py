@@ -1,0 +1,39 @@
+"""The deployments that vLLM's own DFlash serves and we do not."""
+
+from vllm.config import SpeculativeConfig
+
+from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.engine.compat.config import changed_settings
+from dflash_plugin.options.presets import reason_for_built_in
+
+
+def reason_in_settings(spec: SpeculativeConfig) -> str | None:
+    from vllm.platforms import current_platform as platform
+
+    parallel = spec.target_parallel_config
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    reasons = {
+        f"the accelerator is {platform.device_name}": not (platform.is_cuda() or platform.is_cpu()),
+        "the GPU is older than sm_80": platform.is_cuda()
+        and not platform.has_device_capability(80),
+        "context parallelism is on": context_ranks > 1,
+        "sleep mode is on": spec.target_model_config.enable_sleep_mode,
+    }
+    for reason, holds in reasons.items():
+        if holds:
+            return reason
+    return reason_for_built_in(changed_settings(spec))
+
+
+def restate_for_built_in(spec: SpeculativeConfig, draft: DraftSpec) -> None:
+    """Spells out what the built-in would take otherwise. The pair check refuses the rest."""
+    config = spec.draft_model_config.hf_config
+    nested = dict(getattr(config, "dflash_config", None) or {})
+    nested["target_layer_ids"] = list(draft.taps or ())
+    nested["input_embedding_scale"] = draft.embedding_scale
+    nested.pop("causal", None)
+    causal = {layer.causal for layer in draft.layers}
+    is_causal = causal.pop() if len(causal) == 1 else None  # Then sliding layers are.
+    config.update({"dflash_config": nested, "is_causal": is_causal})
+    if "partial_rotary_factor" not in draft.rope:
+        (getattr(config, "rope_parameters", None) or {}).pop("partial_rotary_factor", None)

@@ -1,0 +1,54 @@
+"""What vLLM's config says of where and how the target runs."""
+
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+from vllm.platforms import current_platform
+
+from dflash_plugin.checkpoint.geometry import read_geometry
+from dflash_plugin.checkpoint.target import TargetSpec
+from dflash_plugin.options.presets import Deployment
+
+GPU_WORKER = "dflash_plugin.engine.runner.worker.TreeWorker"
+
+
+def is_gpu_path() -> bool:
+    """Whether to behave as on a GPU. The CPU platform can ask for that, to rehearse it."""
+    return not current_platform.is_cpu() or hasattr(type(current_platform), "rehearses_gpu")
+
+
+def is_recurrent(target: ModelConfig) -> bool:
+    return bool(target.is_hybrid or target.is_attention_free or target.has_inner_state)
+
+
+def can_use_our_worker(parallel: ParallelConfig) -> bool:
+    is_free = parallel.worker_cls in ("auto", "vllm.v1.worker.gpu_worker.Worker", GPU_WORKER)
+    return is_free and "checkpoint" not in str(parallel.distributed_executor_backend).lower()
+
+
+def deployment_of(spec: SpeculativeConfig) -> Deployment:
+    target, parallel = spec.target_model_config, spec.target_parallel_config
+    return Deployment(
+        on_gpu=is_gpu_path(),
+        family=target.hf_text_config.model_type,
+        has_experts=target.is_moe,
+        is_latent=target.use_mla,
+        is_recurrent=is_recurrent(target),
+        is_sparse=hasattr(target.hf_text_config, "index_topk")
+        or hasattr(target.hf_text_config, "dsa_config"),
+        data_ranks=parallel.data_parallel_size,
+        stages=parallel.pipeline_parallel_size,
+        has_our_worker=can_use_our_worker(parallel),
+    )
+
+
+def target_of(spec: SpeculativeConfig) -> TargetSpec:
+    config = spec.target_model_config
+    text = config.hf_text_config
+    return TargetSpec(
+        family=text.model_type,
+        hidden_size=config.get_hidden_size(),
+        layers=config.get_total_num_hidden_layers(),
+        vocab_size=config.get_vocab_size(),
+        dtype=str(config.dtype).removeprefix("torch."),
+        streams=getattr(text, "hc_mult", 1),
+        geometry=read_geometry(text.to_dict()),
+    )

@@ -1,0 +1,304 @@
+"""Checks the pair and settles the options, before any weight loads."""
+
+import os
+from dataclasses import asdict, replace
+
+import torch
+from typing_extensions import override
+from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig, get_current_vllm_config
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+
+from dflash_kernels.tree.build_tree import MAX_CANDIDATES
+from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
+from dflash_plugin.checkpoint.inspection import Inspection
+from dflash_plugin.checkpoint.pair import Serving, check_pair
+from dflash_plugin.checkpoint.parse import parse_draft
+from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.checkpoint.target import fit_to_target
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.scheduler import (
+    patch_cache_groups,
+    patch_end_of_turn,
+    patch_prompt_chunks,
+    patch_statistics,
+)
+from dflash_plugin.engine.compat.versions import describe_untested_vllm
+from dflash_plugin.engine.config import batch_schedule, cudagraph_sizes, token_limits
+from dflash_plugin.engine.config.aux_layers import ask_for_taps
+from dflash_plugin.engine.config.checkpoint import inspection_of
+from dflash_plugin.engine.config.fallback import reason_in_settings, restate_for_built_in
+from dflash_plugin.engine.config.resolved import (
+    GPU_WORKER,
+    can_use_our_worker,
+    deployment_of,
+    is_gpu_path,
+    is_recurrent,
+    target_of,
+)
+from dflash_plugin.engine.config.settings import reason_for_stock_layers
+from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.plugin import built_in_name
+from dflash_plugin.engine.scheduler import hybrid_cache, turns
+from dflash_plugin.engine.scheduler.metrics import Metrics
+from dflash_plugin.engine.scheduler.stats import CountedStats, Tally
+from dflash_plugin.options.presets import (
+    count_wanted_slots,
+    needs_stock_sampler,
+    settle_with_draft,
+)
+from dflash_plugin.options.schema import (
+    MAX_NODES,
+    Options,
+    check_options,
+    is_settled,
+)
+
+_MOST_TOKENS_ON_DEVICE = 64 << 20  # 256 MiB, which the KV cache loses.
+
+
+def proof_mode() -> str:
+    mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
+    if mode not in ("enforce", "warn"):
+        raise ValueError(f"DFLASH_PLUGIN_TREE_PROOF is {mode!r}; set it to enforce or warn.")
+    return "enforce" if describe_untested_vllm() else mode
+
+
+def draft_of(spec: SpeculativeConfig) -> DraftSpec:
+    return parse_draft(spec.draft_model_config.hf_config.to_dict(), spec.model)
+
+
+def options_of(spec: SpeculativeConfig) -> Options:
+    return Options(**spec.speculator_options)
+
+
+class FitsTheEngine:
+    """What depends on the engine's limits. `patch_engine_configuration` calls its methods."""
+
+    spec_config: SpeculativeConfig
+
+    @property
+    @override
+    def prefer_dense_token_history(self) -> bool:  # type: ignore[misc]
+        """Lookup scans the history, which vLLM otherwise maps from host memory.
+
+        It has room for every request at full length, so it moves only if that is little.
+        """
+        config = get_current_vllm_config()
+        tokens = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
+        return options_of(self.spec_config).lookup and tokens <= _MOST_TOKENS_ON_DEVICE
+
+    def reserve_slots(self, config: VllmConfig) -> None:
+        """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
+        spec = self.spec_config
+        options = options_of(spec)
+        if options.one_state and (reason := reason_for_stock_layers(config)):
+            logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
+            options = replace(options, one_state=False)
+        if config.cache_config.use_replayssm:
+            _choose_state_scheme(config, options)
+        set_fields(spec, num_speculative_tokens=token_limits.count_slots(config, options))
+        if options.tree_nodes and (options.one_state or not is_recurrent(config.model_config)):
+            options = replace(options, tree_nodes=spec.num_speculative_tokens)
+        set_fields(spec, speculator_options=asdict(options))
+        # The scheduler's process comes here too, as it starts.
+        patch_statistics(Tally, CountedStats, Metrics)
+        if config.model_config.is_hybrid:
+            patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
+            patch_cache_groups(hybrid_cache.split_groups)
+        if is_recurrent(config.model_config):
+            patch_end_of_turn(turns.has_exact_state)
+
+    def extend_decode_graphs(self, config: VllmConfig) -> None:
+        """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
+        compilation, options = config.compilation_config, options_of(self.spec_config)
+        chosen_sizes = (
+            compilation.cudagraph_capture_sizes,
+            compilation.max_cudagraph_capture_size,
+            compilation.decode_cudagraph_capture_request_sizes,
+            compilation.max_decode_cudagraph_capture_requests,
+        )
+        defaults = current_platform.get_cudagraph_capture_defaults(config)
+        counts_requests = defaults.max_decode_requests is not None
+        if counts_requests or any(x is not None for x in chosen_sizes):
+            return
+        if is_gpu_path() and options.cuts_proposals:
+            set_fields(
+                compilation, max_decode_cudagraph_capture_requests=cudagraph_sizes.MOST_REQUESTS
+            )
+        elif self.spec_config.num_speculative_tokens > options.depth:
+            chain_reach = defaults.legacy_max_tokens // (options.depth + 1)
+            set_fields(compilation, max_decode_cudagraph_capture_requests=chain_reach)
+
+    def add_graph_widths(self, config: VllmConfig, query_lens: dict[int, int]) -> dict[int, int]:
+        """Both map the rows of each request in a graph to the most requests that it has."""
+        options, nodes = options_of(self.spec_config), self.spec_config.num_speculative_tokens
+        if not (is_gpu_path() and options.cuts_proposals):
+            return query_lens
+        max_num_reqs = config.scheduler_config.max_num_seqs
+        reaches = {
+            width + 1: min(cudagraph_sizes.count_reach(width), max_num_reqs)
+            for width in cudagraph_sizes.widths_of(options, nodes)
+        }
+        if options.budget == "auto":
+            return reaches
+        return reaches | query_lens
+
+
+class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
+    speculator_class = "dflash_plugin.engine.propose.dflash.source.Proposer"
+    supported_options = DFlashSpeculatorConfig.supported_options | {"speculator_options"}
+    adaptive_verification_uses_draft_logits = False
+
+    @classmethod
+    @override
+    def apply_options(cls, spec: SpeculativeConfig) -> None:
+        given = check_options(spec.speculator_options)
+        proof_mode()  # A bad value should not wait for the weights.
+        try:
+            if reason := reason_in_settings(spec):
+                raise BuiltInOnly(reason)
+            draft = draft_of(spec)
+            if draft.dflash2 and draft.dflash2.selector_top_k > MAX_CANDIDATES:
+                raise BuiltInOnly(f"selector_top_k is above {MAX_CANDIDATES}")
+        except BuiltInOnly as why:
+            return _hand_over(spec, str(why))
+        options = settle_with_draft(given, spec.num_speculative_tokens, deployment_of(spec))
+        _check_and_fit(spec, draft, options.depth)
+        options = _choose_layout(spec, draft, _restrict(spec, options))
+        adopt_options(spec, options, narrows_crowds="tree_nodes" not in given)
+
+    @property
+    @override
+    def num_query_tokens(self) -> int:
+        depth = options_of(self.spec_config).depth
+        return depth if self.sample_from_anchor else depth + 1
+
+
+def adopt_options(spec: SpeculativeConfig, options: Options, narrows_crowds: bool) -> None:
+    """Records them, and chooses the worker and the slots that a batch reserves."""
+    deployment = deployment_of(spec)
+    nodes = count_wanted_slots(options, deployment)
+    if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
+        set_fields(spec, num_speculative_tokens=min(nodes, options.depth))
+    set_fields(spec, speculator_options=asdict(options))
+    if getattr(spec, "draft_temperature_scale", None) == 0:
+        # It only asks for greedy drafts, and would hide a request's temperature from calibration.
+        set_fields(spec, draft_temperature_scale=None)
+    if deployment.stages > 1 and options.lookup:
+        logger.info_once(
+            "dflash-plugin verifies chains on a fixed budget, because pipeline parallelism is on."
+        )
+    if is_gpu_path():
+        set_fields(spec, enable_adaptive_verification=False)  # Our budget takes its place.
+        _choose_worker(spec.target_parallel_config, options)
+    if options.budget == "auto":
+        batch_schedule.reserve_less_in_crowds(spec, nodes, on_gpu=is_gpu_path())
+    elif is_gpu_path() and narrows_crowds:
+        batch_schedule.narrow_in_gpu_crowds(spec, nodes, options.depth)
+
+
+def _choose_state_scheme(config: VllmConfig, options: Options) -> None:
+    """ReplaySSM also keeps one recurrent state, but verifies only short chains."""
+    if not options.one_state:
+        logger.info_once("dflash-plugin leaves the recurrent state to --use-replayssm.")
+        return
+    set_fields(config.cache_config, use_replayssm=False)
+    logger.warning_once(
+        "dflash-plugin turns --use-replayssm off, because one_state keeps the recurrent state. "
+        'For ReplaySSM, which verifies no trees, set "one_state": false in speculator_options.'
+    )
+
+
+def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
+    inspection = inspection_of(spec)
+    if inspection and inspection.spec:
+        _check_pair(spec, inspection.spec, spec.num_speculative_tokens, inspection, reason)
+        draft = fit_to_target(inspection.spec, target_of(spec))
+        ask_for_taps(spec, draft)
+        restate_for_built_in(spec, draft)
+    ignored = " speculator_options is ignored." if spec.speculator_options else ""
+    logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
+    config = spec.draft_model_config.hf_config
+    config.update({"architectures": [built_in_name(config.architectures[0])]})
+    spec.update_arch_()
+    set_fields(spec, speculator_options=None)
+
+
+def _check_pair(
+    spec: SpeculativeConfig,
+    draft: DraftSpec,
+    depth: int,
+    inspection: Inspection,
+    hand_over_reason: str | None = None,
+) -> None:
+    serving = Serving(
+        depth=depth,
+        ranks=spec.target_parallel_config.tensor_parallel_size,
+        stages=spec.target_parallel_config.pipeline_parallel_size,
+        tables=inspection.tables,
+        hand_over_reason=hand_over_reason,
+    )
+    findings = check_pair(draft, target_of(spec), serving)
+    if errors := [finding for finding in findings if finding.level == "error"]:
+        faults = " ".join([*(e.message for e in errors), *dict.fromkeys(e.fix for e in errors)])
+        raise DraftError(f"{spec.model} does not fit {spec.target_model_config.model}. {faults}")
+    for finding in findings:
+        logger.warning("dflash-plugin: %s", finding)
+
+
+def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> None:
+    if depth > MAX_NODES:
+        raise ValueError(f"num_speculative_tokens is {depth}; set it to {draft.trained_depth}.")
+    _check_pair(spec, draft, depth, inspection_of(spec) or Inspection(draft))
+
+    target, config = target_of(spec), spec.draft_model_config
+    draft = fit_to_target(draft, target)
+    ask_for_taps(spec, draft)
+    # vLLM keeps a sampled draft's logits at this width, and samples no id beyond it.
+    set_fields(config.model_arch_config, vocab_size=target.vocab_size)
+    config.hf_config.update({"dflash_config": draft.to_config()["dflash_config"]})
+    if config.dtype == torch.float16 and not config.quantization:
+        set_fields(config, dtype=torch.bfloat16)
+
+
+def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
+    """Turn off what would be wrong, or cannot work, with the other settings."""
+    if needs_stock_sampler(spec.draft_sample_method, spec.rejection_sample_method):
+        if options != options.plain():
+            logger.info(
+                "dflash-plugin drafts plain chains: vLLM's sampler judges them, as the sample "
+                "methods ask, and a cut or a looked-up token would bias it."
+            )
+        return options.plain()
+    return options
+
+
+def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) -> Options:
+    if draft.latent:  # Both layouts compute the same, so the layers' own backends decide.
+        return options
+    layers, layout = draft.with_window(options.draft_window).layers, options.block_layout
+    if layout == "auto":  # Left to choose a backend, vLLM takes one that can do `block`.
+        backend = spec.attention_backend
+        is_causal = all(layer.causal for layer in layers)
+        can_block = is_causal or backend is None or backend.get_class().supports_non_causal()
+        layout = "block" if can_block else "rows"
+    if layout == "rows" and any(layer.window and not layer.causal for layer in layers):
+        raise ValueError(
+            'block_layout "rows" cannot express this draft\'s two-sided window. Use "block", '
+            "with an attention backend that has non-causal attention."
+        )
+    return replace(options, block_layout=layout)
+
+
+def _choose_worker(parallel: ParallelConfig, options: Options) -> None:
+    if can_use_our_worker(parallel):
+        set_fields(parallel, worker_cls=GPU_WORKER)
+    elif options.builds_trees or options.one_state:
+        raise ValueError(
+            f"These speculator_options need the plugin's worker, but worker_cls is "
+            f"{parallel.worker_cls!r} and the executor {parallel.distributed_executor_backend!r}. "
+            "Drop that setting, or the options."
+        )
+    else:
+        logger.info("dflash-plugin keeps your worker, so vLLM's sampler verifies plain chains.")

@@ -1,0 +1,55 @@
+"""How many draft tokens the scheduler reserves for a request: one slot for each node."""
+
+from vllm.config import VllmConfig
+
+from dflash_kernels.limits import MAX_RECURRENT_ROWS
+from dflash_plugin.engine.config.cudagraph_sizes import MOST_ROWS
+from dflash_plugin.engine.config.resolved import deployment_of
+from dflash_plugin.engine.log import logger
+from dflash_plugin.options.presets import count_wanted_slots
+from dflash_plugin.options.schema import Options, check_n_min
+
+
+def count_recorded_rows(config: VllmConfig) -> int:
+    """With one recurrent state, the most rows that a step verifies. Every request has its root."""
+    num_reqs = config.scheduler_config.max_num_seqs
+    wanted = num_reqs * (config.num_speculative_tokens + 1)
+    limit = max(MOST_ROWS, num_reqs)
+    return min(wanted, limit, config.scheduler_config.max_num_batched_tokens)
+
+
+def _find_limits(config: VllmConfig, options: Options) -> dict[str, int]:
+    """The most slots that each of the engine's settings leaves room for."""
+    target = config.speculative_config.target_model_config
+    num_tokens = config.scheduler_config.max_num_batched_tokens
+    num_reqs = config.scheduler_config.max_num_seqs
+    # vLLM warms up on a prompt that is a row longer than a tree and its root.
+    limits = {
+        f"--max-num-batched-tokens is {num_tokens}": num_tokens - 2,
+        f"--max-model-len is {target.max_model_len}": target.max_model_len - 2,
+    }
+    if options.one_state:
+        rows = MAX_RECURRENT_ROWS
+        limits[f"a recurrent layer verifies up to {rows} rows"] = rows - 1
+    crowd = f"--max-num-seqs {num_reqs} trees must fit --max-num-batched-tokens {num_tokens}"
+    if config.lora_config is not None:
+        limits[f"with LoRA, {crowd}"] = num_tokens // num_reqs - 1
+    if options.budget == "auto" and deployment_of(config.speculative_config).runs_in_lockstep:
+        limits[f"with data-parallel experts, {crowd}"] = num_tokens // num_reqs - 1
+    return limits
+
+
+def count_slots(config: VllmConfig, options: Options) -> int:
+    """As many as the options want and the engine has room for.
+
+    Slots up to the user's own `num_speculative_tokens` are for vLLM to refuse.
+    """
+    slots = wanted = count_wanted_slots(options, deployment_of(config.speculative_config))
+    cause, limit = min(_find_limits(config, options).items(), key=lambda entry: entry[1])
+    if wanted > max(limit, options.depth):
+        slots = max(limit, options.depth)
+        logger.warning_once(
+            f"dflash-plugin verifies up to {slots} nodes for a request, not {wanted}: {cause}."
+        )
+    check_n_min(options.n_min, slots if options.lookup else min(slots, options.depth))
+    return slots

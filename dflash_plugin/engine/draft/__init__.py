@@ -1,1 +1,0 @@
-"""From the target's hidden states to each request's proposal."""

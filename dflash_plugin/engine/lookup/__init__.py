@@ -1,1 +1,0 @@
-"""Serving with no draft: lookup proposes alone."""

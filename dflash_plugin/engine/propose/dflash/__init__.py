@@ -1,0 +1,1 @@
+"""DFlash as a source of candidates."""

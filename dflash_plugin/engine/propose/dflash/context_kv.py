@@ -1,0 +1,75 @@
+"""Stores the draft's context: what its layers cache, made from the target's hidden states."""
+
+import torch
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from dflash_kernels.dflash.context_inputs import context_inputs
+from dflash_plugin.engine.compat.kv_cache import Paging, groups_of
+from dflash_plugin.engine.propose.dflash.model import DFlashDraft
+from dflash_plugin.engine.propose.tree_builder import Trees
+
+
+def order_taps(draft: DFlashDraft, hidden: list[torch.Tensor], tokens: int) -> list[torch.Tensor]:
+    """vLLM gives each tapped layer once, in the target's order; `fc` wants the checkpoint's."""
+    taps = draft.spec.taps or ()
+    if len(hidden[0]) > tokens:  # The rest fills up a graph.
+        hidden = [layer[:tokens] for layer in hidden]
+    by_layer = dict(zip(sorted(set(taps)), hidden, strict=True))
+    return [by_layer[tap] for tap in taps]
+
+
+class ContextWriter:
+    """A slot is written once after it is located. Between steps all are -1, which writes nothing.
+
+    So a graph may store more rows than the step has, or follow a step that was stored without it.
+    """
+
+    def __init__(
+        self,
+        draft: DFlashDraft,
+        trees: Trees,
+        cache_config: KVCacheConfig,
+        max_tokens: int,
+    ) -> None:
+        self._draft = draft
+        self._trees = trees
+        groups = groups_of([each.attn.layer_name for each in draft.attentions], cache_config)
+        draft.context_store.bind(groups)
+        self.max_position = len(draft.attentions[0].rotary_emb.cos_sin_cache) - 1
+        with draft.device:
+            self._rows = torch.zeros(max_tokens, dtype=torch.int64)
+            self._positions = torch.zeros(max_tokens, dtype=torch.int64)
+            self._slots = torch.full((max(groups) + 1, max_tokens), -1)
+
+    def locate(
+        self,
+        batch: InputBatch,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        pagings: dict[int, Paging],
+    ) -> None:
+        for group, paging in pagings.items():
+            context_inputs(
+                rows=self._rows,
+                positions=self._positions,
+                slots=self._slots[group],
+                query_start_loc=batch.query_start_loc,
+                seq_lens=batch.seq_lens,
+                idx_mapping=batch.idx_mapping,
+                num_sampled=num_sampled,
+                num_rejected=num_rejected,
+                paths=self._trees.paths,
+                page_table=paging.page_table,
+                page_size=paging.page_size,
+                page_stride=paging.page_stride,
+                max_position=self.max_position,
+            )
+
+    def write(self, features: torch.Tensor, tokens: int, follows_paths: bool) -> None:
+        """`features` holds the joined taps of the target's rows, in its first `tokens` rows."""
+        if follows_paths:
+            features = features.index_select(0, self._rows[:tokens])
+        projected = self._draft.project_context(features[:tokens])
+        self._draft.context_store.store(projected, self._positions[:tokens], self._slots)
+        self._slots[:, :tokens].fill_(-1)

@@ -1,0 +1,36 @@
+"""A sixth of the head, for drafting alone."""
+
+import torch
+
+from dflash_kernels.dflash.shortlist_logits import shortlist_logits
+
+
+class Shortlist:
+    """Half holds the lowest ids, which a BPE vocabulary gives to its commonest tokens.
+
+    The other half is a direct-mapped cache of the tokens that the target has lately read, so it
+    follows the traffic into any language. It covers one rank's shard, `first_id` onwards.
+    """
+
+    def __init__(self, head: torch.Tensor, first_id: int, count: int, vocab_size: int) -> None:
+        self._head, self._first_id = head, first_id
+        size = min(count, max(count // 6, 256))
+        fixed = size // 2
+        self._entries = torch.arange(size + 1, device=head.device)  # The last takes no part.
+        self.rows = self._entries[:size]
+        row = torch.arange(vocab_size + 1, device=head.device) - first_id
+        is_cached = (row >= fixed) & (row < count)
+        self._place = torch.where(is_cached, fixed + (row - fixed) % (size - fixed), size)
+
+    def admit(self, tokens: torch.Tensor) -> None:
+        tokens = tokens.long().clamp(max=len(self._place) - 1)  # An image's ids may lie beyond.
+        self._entries[self._place[tokens]] = tokens - self._first_id
+
+    def reset(self) -> None:
+        self.admit(torch.arange(len(self.rows), device=self.rows.device) + self._first_id)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """One column for each of `rows`."""
+        logits = hidden.new_empty((len(hidden), len(self.rows)), dtype=torch.float32)
+        shortlist_logits(logits, hidden.contiguous(), self._head, self.rows)
+        return logits

@@ -1,0 +1,1 @@
+"""The worker's step and its start-up."""

@@ -1,0 +1,257 @@
+"""Cuts a scheduled step down to the nodes worth verifying, so that cut rows cost nothing.
+
+The scheduler reserves every node, and takes back whatever is not accepted. Nodes come best first,
+so any prefix of a tree may be kept.
+"""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.states import RequestState
+
+from dflash_plugin.budget.choices import Batch
+from dflash_plugin.budget.policy import Budget, FixedBudget
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.runner import is_warm_up
+from dflash_plugin.engine.config import cudagraph_sizes
+from dflash_plugin.engine.config.batch_schedule import GPU_FREE_ROWS
+from dflash_plugin.engine.config.resolved import is_gpu_path
+from dflash_plugin.engine.config.speculative import options_of
+from dflash_plugin.engine.config.token_limits import count_recorded_rows
+from dflash_plugin.engine.propose.speculator import Proposing
+from dflash_plugin.engine.propose.step_plan import StepPlan
+from dflash_plugin.engine.runner.opt_out import opts_out
+from dflash_plugin.engine.runner.rank_sync import Decision, Steering
+from dflash_plugin.engine.runner.timing import DeviceMeter, HostMeter, Meter
+from dflash_plugin.engine.scheduler.stats import StepReport
+
+
+class _Ending(NamedTuple):
+    max_length: int
+    stop_ids: frozenset[int | None]
+
+
+def _make_steering(config: VllmConfig, proposer: Proposing | None) -> Steering | None:
+    """None where every step verifies all that the scheduler offers."""
+    if proposer is None or config.parallel_config.pipeline_parallel_size > 1:
+        return None
+    options, trees = proposer.options, proposer.trees
+    if proposer.builder is None or (is_gpu_path() and not options.cuts_proposals):
+        return None
+    buffers = (trees.probs, proposer.builder.ledger.copy_chances)
+    meter: Meter = DeviceMeter(*buffers) if is_gpu_path() else HostMeter(*buffers, proposer.texts)
+    kind = Budget if options.budget == "auto" else FixedBudget
+    budget = kind(len(trees.probs), trees.nodes, proposer.has_draft, options.lookup)
+    return Steering(config, budget, meter)
+
+
+class Planner:
+    def __init__(
+        self,
+        config: VllmConfig,
+        proposer: Proposing | None,
+        req_states: RequestState,
+        can_pad: bool,
+    ) -> None:
+        """`can_pad` says whether the sampler rejects a row that holds no proposal.
+
+        A pipeline's earlier stages have no proposer.
+        """
+        self._config = config
+        self._proposer = proposer
+        self._req_states = req_states
+        self._can_pad = can_pad
+        self._steering = _make_steering(config, proposer)
+        spec = config.speculative_config
+        options = proposer.options if proposer else options_of(spec)
+        self._has_draft = spec.uses_aux_hidden_states
+        self._has_lookup = options.lookup
+        self._is_auto = options.budget == "auto"
+        self._max_nodes = spec.num_speculative_tokens
+        if not options.builds_trees:
+            self._max_nodes = min(options.depth, self._max_nodes)
+        self._ladder = cudagraph_sizes.widths_of(options, self._max_nodes) if is_gpu_path() else ()
+        self._max_rows = count_recorded_rows(config) if options.one_state else None
+        self._endings: dict[int, _Ending] = {}  # By req_idx.
+        self._opted_out: frozenset[str] = frozenset()
+
+    def add_request(self, req_idx: int, params: SamplingParams | None) -> None:
+        if params is not None:
+            room = params.max_tokens or self._config.model_config.max_model_len
+            self._endings[req_idx] = _Ending(
+                max_length=int(self._req_states.prompt_len.np[req_idx]) + room,
+                stop_ids=frozenset({params.eos_token_id, *(params.stop_token_ids or ())}),
+            )
+        if self._steering:
+            self._steering.budget.add_request(req_idx)
+
+    def ignore_this_step(self) -> None:
+        """Its time is not what such a step costs."""
+        if self._steering:
+            self._steering.meter.ignore_step()
+
+    def end_step(self) -> None:
+        if self._steering:
+            self._steering.end_step()
+
+    def plan_dummy(self, step: SchedulerOutput) -> tuple[SchedulerOutput, StepPlan]:
+        """An idle rank takes the width of the busy ones, or they would all leave their graphs."""
+        decision = self._steering.follow_busy_ranks() if self._steering else None
+        if decision is None:
+            return step, StepPlan()
+        if self._ladder:
+            counts = dict.fromkeys(step.num_scheduled_tokens, decision.width + 1)
+            step = _rescheduled(step, counts, step.scheduled_spec_decode_tokens)
+        return step, StepPlan(runs_draft=decision.runs_draft)
+
+    def plan(self, step: SchedulerOutput, report: StepReport) -> tuple[SchedulerOutput, StepPlan]:
+        self._note_opt_outs(step)
+        drafts, counts = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
+        if not counts:
+            self.ignore_this_step()
+            return step, StepPlan()
+        if any(map(is_warm_up, counts)):
+            return step, self.plan_dummy(step)[1]
+
+        known = self._req_states.req_id_to_index
+        arriving = {request.req_id for request in step.scheduled_new_reqs}
+        decoding = [r for r, n in counts.items() if (r in drafts or n == 1) and r not in arriving]
+        batch = self._describe(step, decoding, [known[req_id] for req_id in decoding])
+        decision = self._decide(batch, report)
+        widths = dict(zip(decoding, decision.widths, strict=True))
+        for request in (each for each in step.scheduled_new_reqs if each.req_id in drafts):
+            # It has no proposal yet. On a GPU its rows keep the batch on its graph, unless it has
+            # no context: vLLM then reads every row as prompt, into any recurrent state.
+            is_padded = self._ladder and request.num_computed_tokens
+            widths[request.req_id] = decision.width if is_padded else 0
+        opted_out = self._opted_out.intersection(counts)
+        if opted_out and not self._pads_opted_out(batch, decision.width * len(opted_out)):
+            widths |= dict.fromkeys(opted_out & widths.keys(), 0)
+
+        report.opted_out = opted_out
+        step = _cut(step, widths)
+        is_needed = len(decoding) < len(counts) or any(batch.speculates.tolist())
+        runs_draft = decision.runs_draft
+        if not is_needed or not (runs_draft or self._has_lookup):
+            set_fields(step, skip_drafts=True)  # Data-parallel ranks skip only if all want to.
+        resting = frozenset(decoding[place] for place in decision.resting)
+        if self._has_draft and is_needed:
+            report.has_rested = not runs_draft or counts.keys() <= resting | opted_out
+        if not (self._steering and self._is_auto):
+            return step, StepPlan(runs_draft, resting, opted_out)
+        meter = self._steering.meter
+        return step, StepPlan(
+            runs_draft=runs_draft,
+            resting=resting,
+            opted_out=opted_out,
+            timer=meter.timing("proposing"),
+            draft_timer=meter.timing("draft"),
+        )
+
+    def _note_opt_outs(self, step: SchedulerOutput) -> None:
+        if self._opted_out:
+            self._opted_out -= step.finished_req_ids
+        for request in step.scheduled_new_reqs:
+            if request.sampling_params is None or opts_out(request.sampling_params):
+                self._opted_out |= {request.req_id}
+
+    def _describe(self, step: SchedulerOutput, decoding: list[str], req_idx: list[int]) -> Batch:
+        drafts = step.scheduled_spec_decode_tokens
+        rooms = list(map(self._count_room, decoding, req_idx))
+        offered = [len(drafts.get(req_id, ())) for req_id in decoding]
+        limits = list(map(min, rooms, offered))
+        rows = step.total_num_scheduled_tokens - sum(map(len, drafts.values()))
+        if self._max_rows is not None:
+            limits = _share(limits, self._max_rows - len(step.num_scheduled_tokens))
+        prompt_rows = rows - len(decoding)
+        is_padded = bool(self._ladder) and not prompt_rows
+        proposes = not step.skip_drafts and step.num_spec_tokens_to_schedule > 0
+        indices = np.array(req_idx, dtype=np.intp)
+        return Batch(
+            req_idx=indices,
+            contexts=self._req_states.num_computed_tokens_np[indices] / 1000,
+            limits=np.array(limits, dtype=np.int64),
+            speculates=np.array([proposes and room > 0 for room in rooms], dtype=bool),
+            prompt_rows=prompt_rows,
+            ladder=self._rungs_for(step) if self._ladder else None,
+            padding=cudagraph_sizes.count_padding(self._config, len(decoding)) if is_padded else 0,
+        )
+
+    def _count_room(self, req_id: str, req_idx: int) -> int:
+        """Asynchronous scheduling runs a step beyond a text's end, and no node pays there."""
+        if req_id in self._opted_out:
+            return 0
+        end = self._steering.meter.text_end(req_idx) if self._steering and self._is_auto else None
+        if end is None:
+            return self._max_nodes
+        length, last_token = end
+        ending = self._endings[req_idx]
+        if last_token in ending.stop_ids:
+            return 0
+        return max(min(self._max_nodes, ending.max_length - length - 1), 0)
+
+    def _rungs_for(self, step: SchedulerOutput) -> tuple[int, ...]:
+        num_reqs = len(step.num_scheduled_tokens)
+        offered = max(map(len, step.scheduled_spec_decode_tokens.values()), default=0)
+        widest = min(offered, self._max_nodes)
+        if self._max_rows is not None:
+            widest = min(widest, self._max_rows // num_reqs - 1)
+        if self._is_auto:
+            in_reach = (
+                w for w in self._ladder if w <= 1 or num_reqs <= cudagraph_sizes.count_reach(w)
+            )
+            return tuple(width for width in in_reach if width <= widest)
+        return (*(width for width in self._ladder if width < widest), widest)
+
+    def _decide(self, batch: Batch, report: StepReport) -> Decision:
+        if self._steering and self._proposer:
+            return self._steering.decide(batch, self._proposer.is_on_trial, report)
+        if batch.ladder is None:
+            return Decision(batch.limits.tolist(), 0, self._has_draft, [])
+        width = batch.ladder[-1]
+        return Decision([width] * len(batch.req_idx), width, self._has_draft, [])
+
+    def _pads_opted_out(self, batch: Batch, rows: int) -> bool:
+        """Their rows are wasted, but keep the batch on its graph. `auto` has priced them."""
+        has_graphs = self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        if not (has_graphs and self._can_pad) or batch.prompt_rows:
+            return False
+        return self._is_auto or rows <= GPU_FREE_ROWS
+
+
+def _share(widths: list[int], total: int) -> list[int]:
+    """Equal shares, if `total` is too few for all."""
+    if sum(widths) <= total:
+        return widths
+    share = total // np.count_nonzero(widths)
+    return [min(width, int(share)) for width in widths]
+
+
+def _cut(step: SchedulerOutput, widths: dict[str, int]) -> SchedulerOutput:
+    """With each request's first `width` drafts."""
+    counts = dict(step.num_scheduled_tokens)
+    drafts = {}
+    for req_id, offered in step.scheduled_spec_decode_tokens.items():
+        kept = offered[: widths[req_id]]
+        counts[req_id] -= len(offered) - len(kept)
+        if kept:
+            drafts[req_id] = kept
+    return _rescheduled(step, counts, drafts)
+
+
+def _rescheduled(
+    step: SchedulerOutput, counts: dict[str, int], drafts: dict[str, list[int]]
+) -> SchedulerOutput:
+    """A copy, since the scheduler keeps its own."""
+    step = copy.copy(step)
+    set_fields(
+        step,
+        num_scheduled_tokens=counts,
+        total_num_scheduled_tokens=sum(counts.values()),
+        scheduled_spec_decode_tokens=drafts,
+    )
+    return step

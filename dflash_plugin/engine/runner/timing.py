@@ -1,0 +1,169 @@
+"""How a device's steps are timed and its probabilities fetched. Nothing here waits for it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+
+from dflash_plugin.budget.acceptance import Proposals
+from dflash_plugin.budget.policy import Plan, Timing
+from dflash_plugin.engine.propose.token_ids import Texts
+
+
+class Event(Protocol):
+    """What we need of a CUDA event."""
+
+    def query(self) -> bool: ...
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """In milliseconds."""
+
+
+class HostEvent:
+    def __init__(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: "HostEvent") -> float:
+        return 1000 * (end_event.seconds - self.seconds)
+
+
+_Span = tuple[Event, Event]
+_Part = Literal["proposing", "draft"]  # The draft pass lies within proposing.
+
+
+def _seconds(span: _Span | None) -> float:
+    return span[0].elapsed_time(span[1]) / 1000 if span else 0.0
+
+
+@dataclass
+class _Step:
+    plan: Plan
+    start: Event
+    planned: Event
+    spans: dict[_Part, _Span] = field(default_factory=dict)
+
+
+def start_copy(tensor: torch.Tensor) -> np.ndarray:
+    """It may be read once the device has reached whatever is launched next."""
+    return tensor.to("cpu", non_blocking=True, copy=True).numpy()
+
+
+class Meter(ABC):
+    """A step lasts until the next one starts, so that the host's share counts where it shows."""
+
+    def __init__(self) -> None:
+        self._running: _Step | None = None
+        self._ended: deque[tuple[_Step, Event]] = deque()
+        self._now: Event | None = None
+
+    @abstractmethod
+    def _mark(self) -> Event:
+        """The time at which the device gets through all that has been launched."""
+
+    def timings(self) -> Iterator[tuple[Plan, Timing]]:
+        """Call as a step begins. Those of earlier steps that the device has finished."""
+        self._now = self._mark()
+        if self._running:
+            self._ended.append((self._running, self._now))
+            self._running = None
+        while self._ended and self._ended[0][1].query():
+            step, end = self._ended.popleft()
+            whole = _seconds((step.start, end))
+            planning = _seconds((step.start, step.planned))
+            draft = _seconds(step.spans.get("draft"))
+            upkeep = planning + _seconds(step.spans.get("proposing")) - draft
+            if whole > draft >= 0:  # The fit divides by these.
+                yield step.plan, Timing(whole, draft, upkeep)
+
+    def time_step(self, plan: Plan) -> None:
+        assert self._now is not None
+        self._running = _Step(plan, self._now, self._mark())
+
+    def ignore_step(self) -> None:
+        """Its time is not what such a step costs."""
+        self._running = None
+
+    @contextmanager
+    def timing(self, part: _Part) -> Iterator[None]:
+        start = self._mark()
+        yield
+        if self._running:
+            self._running.spans[part] = (start, self._mark())
+
+    @abstractmethod
+    def current_proposals(self) -> Proposals | None:
+        """Those that the coming step will verify, if they can be read."""
+
+    @abstractmethod
+    def earlier_proposals(self) -> Iterator[tuple[Plan, Proposals]]:
+        """Those that have arrived since the last call."""
+
+    @abstractmethod
+    def fetch_proposals(self, plan: Plan) -> None:
+        """The step of `plan` has launched its proposals."""
+
+    @abstractmethod
+    def text_end(self, req_idx: int) -> tuple[int, int] | None:
+        """The text's length and its last token, if they can be read."""
+
+
+class HostMeter(Meter):
+    def __init__(self, probs: torch.Tensor, copy_chances: torch.Tensor, texts: Texts) -> None:
+        super().__init__()
+        self._proposals = Proposals(probs.numpy(), copy_chances.numpy())
+        self._lengths = texts.lengths.numpy()
+        self._tokens = texts.tokens.numpy()
+
+    def _mark(self) -> Event:
+        return HostEvent()
+
+    def current_proposals(self) -> Proposals:
+        return self._proposals
+
+    def earlier_proposals(self) -> Iterator[tuple[Plan, Proposals]]:
+        return iter(())
+
+    def fetch_proposals(self, plan: Plan) -> None:
+        """They are in the host's memory."""
+
+    def text_end(self, req_idx: int) -> tuple[int, int]:
+        length = self._lengths.item(req_idx)
+        return length, self._tokens.item(req_idx, min(length, self._tokens.shape[1]) - 1)
+
+
+class DeviceMeter(Meter):
+    """The host plans a step while the device runs the one before, so readings are two steps old."""
+
+    def __init__(self, probs: torch.Tensor, copy_chances: torch.Tensor) -> None:
+        super().__init__()
+        self._buffers = (probs, copy_chances)
+        self._in_flight: deque[tuple[Plan, Proposals, Event]] = deque()
+
+    def _mark(self) -> Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def current_proposals(self) -> None:
+        return None
+
+    def earlier_proposals(self) -> Iterator[tuple[Plan, Proposals]]:
+        while self._in_flight and self._in_flight[0][2].query():
+            plan, proposals, _ = self._in_flight.popleft()
+            yield plan, proposals
+
+    def fetch_proposals(self, plan: Plan) -> None:
+        proposals = Proposals(*map(start_copy, self._buffers))
+        self._in_flight.append((plan, proposals, self._mark()))
+
+    def text_end(self, req_idx: int) -> None:
+        return None

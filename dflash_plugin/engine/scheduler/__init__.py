@@ -1,0 +1,1 @@
+"""Runs in the scheduler's process and in the API server."""

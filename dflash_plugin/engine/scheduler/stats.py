@@ -1,0 +1,129 @@
+"""Carries each step's counts from the worker, through the scheduler, to `metrics.py`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import ModelRunnerOutput
+
+from dflash_plugin.engine.compat.patch import set_fields
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from dflash_plugin.budget.policy import PlainTime
+
+
+class ChainReason(StrEnum):
+    """Why a request is verified as a chain. The log has the details."""
+
+    OPTIONS = "options"
+    SAMPLER = "sampler"
+    TARGET = "target"
+    PROOF = "proof"
+    LOGITS_PROCESSOR = "logits_processor"
+
+
+@dataclass
+class StepReport:
+    """The worker's. Its times are of earlier steps, as the device reports them."""
+
+    has_rested: bool = False
+    verified_rows: int = 0
+    chain_reasons: list[str] = field(default_factory=list)  # One for each new request on chains.
+    opted_out: frozenset[str] = frozenset()
+    num_copied: np.ndarray | None = None  # By req_idx: the accepted tokens that lookup offered.
+    idx_mapping: np.ndarray | None = None
+    seconds: float = 0.0
+    plain_seconds: float = 0.0
+    token_seconds: float = 0.0
+
+    def add_time(self, seconds: float, plain: PlainTime) -> None:
+        self.seconds += seconds
+        self.plain_seconds += plain.step_seconds
+        self.token_seconds = plain.token_seconds
+
+
+@dataclass
+class Counts:
+    """What the scheduler makes of a report."""
+
+    draft_tokens: int = 0
+    lookup_tokens: int = 0
+    steps: int = 0
+    rested_steps: int = 0
+    verified_rows: int = 0
+    seconds: float = 0.0
+    plain_seconds: float = 0.0
+    chain_requests: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True, repr=False, eq=False)
+class ReportedOutput(ModelRunnerOutput):
+    dflash: StepReport | None = None
+
+
+@dataclass(slots=True, repr=False, eq=False)
+class CountedStats(SchedulerStats):
+    dflash: Counts | None = None
+
+
+_Extended = TypeVar("_Extended", ReportedOutput, CountedStats)
+_STOCK_FIELDS = {
+    ReportedOutput: attrgetter(*(each.name for each in fields(ModelRunnerOutput))),
+    CountedStats: attrgetter(*(each.name for each in fields(SchedulerStats))),
+}
+
+
+def extend(stock: object, kind: type[_Extended], ours: StepReport | Counts) -> _Extended:
+    """vLLM's records have slots, so ours goes in a copy."""
+    return kind(*_STOCK_FIELDS[kind](stock), ours)
+
+
+class Tally:
+    """Made before the scheduler takes in a step's output, since requests then finish."""
+
+    def __init__(self, scheduler: Scheduler, step: SchedulerOutput, output: ReportedOutput) -> None:
+        assert output.dflash is not None
+        self._report = report = output.dflash
+
+        def is_counted(req_id: str) -> bool:
+            """As vLLM counts its own: a step may run on after its request has ended."""
+            request = scheduler.requests.get(req_id)
+            is_running = request is not None and not request.is_finished()
+            return is_running and req_id in step.scheduled_spec_decode_tokens
+
+        self._opted_out = sum(map(is_counted, report.opted_out))
+        self._copied = 0
+        if report.num_copied is not None:
+            copied = report.num_copied[report.idx_mapping].tolist()
+            for req_id, count in zip(output.req_ids, copied, strict=True):
+                if count > 0 and is_counted(req_id):
+                    self._copied += count
+
+    def add_to(self, stats: SchedulerStats) -> CountedStats:
+        report, accepted = self._report, 0
+        if speculation := stats.spec_decoding_stats:
+            accepted = speculation.num_accepted_tokens
+            set_fields(speculation, num_drafts=speculation.num_drafts - self._opted_out)
+            if speculation.num_drafts <= 0:
+                set_fields(stats, spec_decoding_stats=None)
+        copied = min(self._copied, accepted)
+        counts = Counts(
+            draft_tokens=accepted - copied,
+            lookup_tokens=copied,
+            steps=1,
+            rested_steps=int(report.has_rested),
+            verified_rows=report.verified_rows,
+            seconds=report.seconds,
+            plain_seconds=report.plain_seconds + accepted * report.token_seconds,
+            chain_requests=dict(Counter(report.chain_reasons)) if report.chain_reasons else {},
+        )
+        return extend(stats, CountedStats, counts)

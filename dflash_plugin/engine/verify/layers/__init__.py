@@ -1,0 +1,1 @@
+"""Makes the target's layers verify trees. Each kind of layer has one adapter."""

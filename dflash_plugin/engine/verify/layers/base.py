@@ -1,0 +1,121 @@
+"""The adapters that make the target's layers verify trees: one for each kind of layer."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Protocol
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from dflash_plugin.engine.config.resolved import is_recurrent
+from dflash_plugin.engine.config.settings import reason_for_stock_layers
+from dflash_plugin.engine.verify.layer_probe import LayerProbe
+from dflash_plugin.engine.verify.layers.attention import PagedLayers
+from dflash_plugin.engine.verify.layers.gdn import RecurrentLayers
+from dflash_plugin.engine.verify.layers.mla import LatentLayers
+from dflash_plugin.engine.verify.tree_batch import TreeBatch
+
+
+class TreeLayers(Protocol):
+    """All the target's layers of one kind. What that kind changes is here and nowhere else."""
+
+    serves_chains: ClassVar[bool]  # Whether it stays when the target verifies no trees.
+    nbytes: int  # What `prepare` has allocated.
+
+    def __init__(self, layers: Sequence[AttentionLayerBase], tree: TreeBatch) -> None: ...
+
+    @staticmethod
+    def serves(layer: AttentionLayerBase) -> bool:
+        """Whether the layer is of this kind."""
+
+    def unsupported(self, config: VllmConfig) -> str | None:
+        """The reason for chains. It is asked again once the layers have run."""
+
+    def prepare(self, runner: GPUModelRunner) -> None:
+        """It is going to serve. Pages have not been sized yet, nor has memory been profiled."""
+
+    def attach(self) -> None:
+        """From now on the layers honour the tree's mask."""
+
+    def detach(self) -> None:
+        """From now on they run vLLM's own code."""
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        """Until the next `attach` or `detach`, what the layers run goes through `probe`."""
+
+    def bind(self, runner: GPUModelRunner) -> None:
+        """Caches have been allocated. After profiling, that happens again."""
+
+    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+        """Leave the caches as if only each request's accepted path had been run."""
+
+
+ADAPTERS: tuple[type[TreeLayers], ...] = (PagedLayers, LatentLayers, RecurrentLayers)
+
+
+class TargetLayers:
+    """The adapters of one target, together. One unmasked layer would corrupt the text."""
+
+    def __init__(self, layers: dict[str, AttentionLayerBase], tree: TreeBatch) -> None:
+        self.tree = tree
+        self.verifies_trees = True
+        self._adapters: list[TreeLayers] = []
+        self._unserved = dict(layers)
+        for adapter in ADAPTERS:
+            names = [name for name, layer in self._unserved.items() if adapter.serves(layer)]
+            if names:
+                self._adapters.append(adapter([self._unserved.pop(name) for name in names], tree))
+
+    def unsupported(self, config: VllmConfig) -> str | None:
+        if reason := reason_for_stock_layers(config):
+            return reason
+        for adapter in self._adapters:
+            if reason := adapter.unsupported(config):
+                return reason
+        if not self._unserved:
+            return None
+        if is_recurrent(config.model_config):
+            return "the target has recurrent layers of a kind that has no tree kernel"
+        if config.model_config.use_mla:
+            return "the target has sparse MLA, or another kind that has no tree kernel"
+        return f"{next(iter(self._unserved))} is a kind of layer that has no tree kernel"
+
+    def for_chains(self, config: VllmConfig) -> "TargetLayers | None":
+        """Lets go of every adapter that chains have no use for. None if that is all of them."""
+        self.verifies_trees = False
+        kept = [x for x in self._adapters if x.serves_chains and not x.unsupported(config)]
+        for adapter in self._adapters:
+            if adapter not in kept:
+                adapter.detach()
+        self._adapters = kept
+        return self if kept else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(adapter.nbytes for adapter in self._adapters)
+
+    def prepare(self, runner: GPUModelRunner) -> None:
+        for adapter in self._adapters:
+            adapter.prepare(runner)
+
+    def attach(self) -> None:
+        for adapter in self._adapters:
+            adapter.attach()
+
+    def detach(self) -> None:
+        for adapter in self._adapters:
+            adapter.detach()
+
+    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+        for adapter in self._adapters:
+            adapter.watch(probe, slots)
+
+    def bind(self, runner: GPUModelRunner) -> None:
+        for adapter in self._adapters:
+            adapter.bind(runner)
+
+    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+        for adapter in self._adapters:
+            adapter.commit(batch, slots, num_emitted)

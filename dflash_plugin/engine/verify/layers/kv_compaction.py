@@ -1,0 +1,49 @@
+"""Commits a step in a paged cache, whatever a token's entry holds."""
+
+from collections.abc import Sequence
+
+import torch
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from dflash_kernels.attention.move_path import move_path
+from dflash_kernels.paged import PagedCaches
+from dflash_plugin.engine.compat.kv_cache import groups_of
+from dflash_plugin.engine.verify.tree_batch import TreeBatch
+
+
+def _as_words(cache: torch.Tensor) -> torch.Tensor:
+    """Four bytes are moved at a time, so one launch serves layers of any dtype."""
+    words = cache.view(torch.float32)
+    return words if words.ndim == 4 else words[:, None]  # A latent cache has no heads.
+
+
+class PathMover:
+    def __init__(
+        self, layers: Sequence[Attention | MLAAttention], config: KVCacheConfig, tree: TreeBatch
+    ) -> None:
+        owners = [layer for layer in layers if layer.kv_sharing_target_layer_name is None]
+        groups = groups_of([layer.layer_name for layer in owners], config)
+        self._caches = PagedCaches([_as_words(layer.kv_cache) for layer in owners], groups)
+        self._tree = tree
+        self._places = {layer.layer_name: place for place, layer in enumerate(owners)}
+
+    def entries(self, layer_name: str, slots: torch.Tensor, num_rows: int) -> list[torch.Tensor]:
+        """What the step's rows hold in that layer's cache. None if it reads another's."""
+        if (place := self._places.get(layer_name)) is None:
+            return []
+        own = slots[self._caches.groups[place], :num_rows].tolist()
+        return [self._caches.entry(place, slot) for slot in own]
+
+    def move(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+        if not batch.num_draft_tokens:
+            return
+        move_path(
+            caches=self._caches,
+            slots=slots,
+            query_start_loc=batch.query_start_loc,
+            idx_mapping=batch.idx_mapping,
+            num_emitted=num_emitted,
+            paths=self._tree.paths,
+        )

@@ -1,0 +1,125 @@
+"""The options that a deployment gets. The engine and `doctor` both ask here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dflash_kernels.limits import MAX_RECURRENT_ROWS
+from dflash_plugin.options.schema import FULL, PLAIN, Options
+
+# Their recurrent layers are all Gated DeltaNet. Slots are counted before any layer exists.
+_ONE_STATE_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+
+# The keys of `--speculative-config` that we honour, or hand over, or that vLLM applies or refuses
+# for us, or that belong to other methods. To ignore a newer one might change the answers.
+KNOWN_SETTINGS = frozenset({
+    "attention_backend", "code_revision", "draft_decode_context_parallel_size",
+    "draft_enable_eplb", "draft_lm_head_quantization", "draft_load_config", "draft_model_config",
+    "draft_parallel_config", "draft_sample_method", "draft_temperature_scale",
+    "draft_tensor_parallel_size", "dspark_draft_topk", "enable_adaptive_verification",
+    "enforce_eager", "fly_entropy_threshold", "fly_entropy_top_k", "fly_window_size",
+    "index_share_for_mtp_iteration", "kv_cache_dtype", "max_model_len", "method", "model",
+    "moe_backend", "num_speculative_tokens", "num_speculative_tokens_per_batch_size",
+    "parallel_drafting", "prefill_context_kv_only", "prefill_skip_draft_verification",
+    "prompt_lookup_max", "prompt_lookup_min", "quantization", "rejection_sample_method",
+    "revision", "speculator_options", "subfolder", "suffix_decoding_corpus_tokens",
+    "suffix_decoding_max_cached_requests", "suffix_decoding_max_spec_factor",
+    "suffix_decoding_max_tree_depth", "suffix_decoding_min_token_prob",
+    "synthetic_acceptance_length", "synthetic_acceptance_rates", "target_model_config",
+    "target_parallel_config", "tensor_parallel_size", "use_local_argmax_reduction", "xpress_topc",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Deployment:
+    on_gpu: bool
+    family: str  # The `model_type` of the target's language model.
+    has_experts: bool
+    is_latent: bool
+    is_recurrent: bool
+    is_sparse: bool = False
+    data_ranks: int = 1
+    stages: int = 1  # Of the pipeline.
+    has_our_worker: bool = True
+
+    @property
+    def runs_in_lockstep(self) -> bool:
+        """Such ranks share their experts, and vLLM gives them no schedule by batch size."""
+        return self.data_ranks > 1 and self.has_experts
+
+    @property
+    def has_gated_delta(self) -> bool:
+        return self.family in _ONE_STATE_FAMILIES
+
+
+def settle_with_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
+    overrides = {"depth": depth, **given}
+    name = overrides.pop("preset", "plain" if deployment.on_gpu else "full")
+    if name == "plain":
+        preset = PLAIN
+    elif not deployment.on_gpu:
+        preset = FULL
+    elif deployment.has_our_worker:
+        preset = _full_on_gpu(deployment, overrides["depth"], overrides.get("budget", FULL.budget))
+    else:
+        preset = replace(PLAIN, draft_head=FULL.draft_head)
+    return _apply(preset, overrides, deployment)
+
+
+def settle_without_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
+    overrides = {"depth": depth, **given}
+    if overrides.pop("preset", "full") == "plain":
+        return _apply(PLAIN, overrides, deployment)
+    return _apply(replace(FULL, tree_nodes=overrides["depth"]), overrides, deployment)
+
+
+def _full_on_gpu(deployment: Deployment, depth: int, budget: str) -> Options:
+    """Rows beyond a chain's are reserved only where they can be left out, or are nearly free.
+
+    On a mixture of experts, each further row reads more of them. Ranks in lockstep would reserve
+    them in a batch of any size.
+    """
+    if budget == "auto":
+        is_wide = not deployment.runs_in_lockstep
+    else:
+        is_wide = not (deployment.has_experts or deployment.is_latent)
+    return replace(FULL, tree_nodes=max(FULL.tree_nodes, depth) if is_wide else depth)
+
+
+def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment) -> Options:
+    if overrides.get("tree_nodes"):
+        preset = replace(preset, one_state=True)  # A recurrent layer's trees need it.
+    options = replace(preset, **overrides)
+    if not deployment.has_gated_delta or options.depth >= MAX_RECURRENT_ROWS:
+        options = replace(options, one_state=False)
+    if deployment.stages > 1:
+        # Earlier stages hear of a proposal's tokens alone, and of its acceptance some steps late.
+        return replace(options, tree_nodes=0, one_state=False, budget="fixed", p_min=0.0, n_min=0)
+    return options
+
+
+def count_wanted_slots(options: Options, deployment: Deployment) -> int:
+    """The draft tokens to reserve for a request, if the engine's limits leave room."""
+    # Each slot would hold a whole state, or an indexer's scores for the longest context.
+    if (deployment.is_recurrent and not options.one_state) or deployment.is_sparse:
+        return min(options.tree_nodes or options.depth, options.depth)
+    if not options.tree_nodes and options.lookup and options.budget == "auto":
+        return max(options.depth, FULL.tree_nodes)  # Unused rows cost nothing.
+    return options.tree_nodes or options.depth
+
+
+def needs_stock_sampler(draft_sample_method: str, rejection_sample_method: str) -> bool:
+    """Ours takes greedy proposals, and accepts by the target's own samples."""
+    return draft_sample_method != "greedy" or rejection_sample_method != "standard"
+
+
+def reason_for_built_in(settings: Mapping[str, Any]) -> str | None:
+    """Of the keys that are set in `--speculative-config`, one that we cannot honour."""
+    budget = (settings.get("speculator_options") or {}).get("budget")
+    if settings.get("prefill_context_kv_only"):
+        return "prefill_context_kv_only is on"
+    if settings.get("enable_adaptive_verification") and budget != "auto":
+        return "enable_adaptive_verification is on"
+    if unknown := sorted(settings.keys() - KNOWN_SETTINGS):
+        return f"{unknown[0]} is set, and the plugin does not know that option"
+    return None

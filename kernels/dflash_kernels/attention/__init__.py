@@ -1,0 +1,1 @@
+"""Verifies and commits trees on attention layers."""

@@ -1,0 +1,1 @@
+"""Learns from the text how often a candidate is accepted."""

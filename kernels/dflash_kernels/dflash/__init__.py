@@ -1,0 +1,1 @@
+"""The inputs, context and candidates of a DFlash draft."""

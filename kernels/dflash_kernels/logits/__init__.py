@@ -1,0 +1,1 @@
+"""Logits processors that read each node's own path."""

@@ -1,0 +1,123 @@
+"""Forces the end of reasoning on each row whose own text has spent the thinking budget."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.logits.row_texts import RowTexts, tokens_at
+from dflash_kernels.op import Op
+
+FORCED = 1e9  # The logit that vLLM gives a token that must come next.
+
+
+class Thinking(NamedTuple):
+    budgets: torch.Tensor  # [max_num_reqs]: -1 for none
+    opened_at: torch.Tensor  # [max_num_reqs]: the committed text's last `opening`, or -1
+    closed_at: torch.Tensor  # [max_num_reqs]: and its last `closing`
+    opening: torch.Tensor  # The tokens that start reasoning
+    closing: torch.Tensor  # Those with which the model ends it
+    ending: torch.Tensor  # Those that are forced on it
+
+
+def _find_last_in_path(text: list[int], depth: int, phrase: list[int]) -> int:
+    """Where it starts, if it ends in the last `depth` tokens; or -1."""
+    for end in range(len(text), len(text) - depth, -1):
+        if text[:end][-len(phrase) :] == phrase:
+            return end - len(phrase)
+    return -1
+
+
+def reference(
+    logits: torch.Tensor,  # [rows, vocabulary]
+    texts: RowTexts,
+    thinking: Thinking,
+) -> None:
+    opening, closing, ending = (phrase.tolist() for phrase in thinking[3:])
+    for row, req_idx in enumerate(texts.expanded_idx_mapping.tolist()):
+        text, depth = texts.text(row), int(texts.depths[row])
+        opened = max(int(thinking.opened_at[req_idx]), _find_last_in_path(text, depth, opening))
+        closed = max(int(thinking.closed_at[req_idx]), _find_last_in_path(text, depth, closing))
+        spent = len(text) - opened - len(opening)
+        if opened > closed and 0 <= thinking.budgets[req_idx] <= spent:
+            sizes = [size for size in range(1, len(ending)) if text[-size:] == ending[:size]]
+            logits[row, ending[max(sizes, default=0)]] = FORCED
+
+
+@triton.jit
+def _find_last(phrase, size, committed, known, path, length, BLOCK: tl.constexpr):
+    starts = known - size + 1 + tl.arange(0, BLOCK)
+    matches = starts >= 0
+    for i in range(size):
+        matches &= tokens_at(starts + i, committed, known, path, length) == tl.load(phrase + i)
+    return tl.max(tl.where(matches, starts, -1), 0)
+
+
+@triton.jit
+def _kernel(
+    logits,
+    logits_stride,
+    expanded_idx_mapping,
+    committed,
+    committed_stride,
+    num_committed,
+    paths,
+    nodes,
+    depths,
+    budgets,
+    opened_at,
+    closed_at,
+    opening,
+    closing,
+    ending,
+    OPENING: tl.constexpr,
+    CLOSING: tl.constexpr,
+    ENDING: tl.constexpr,
+    FORCED: tl.constexpr,
+    BLOCK_NODES: tl.constexpr,
+    BLOCK_ENDING: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    req_idx = tl.load(expanded_idx_mapping + row).to(tl.int64)
+    budget = tl.load(budgets + req_idx)
+    if budget < 0:
+        return
+    known = tl.load(num_committed + req_idx)
+    length = known + tl.load(depths + row)
+    committed += req_idx * committed_stride
+    path = paths + row * nodes
+
+    opened = _find_last(opening, OPENING, committed, known, path, length, BLOCK_NODES)
+    closed = _find_last(closing, CLOSING, committed, known, path, length, BLOCK_NODES)
+    opened = tl.maximum(opened, tl.load(opened_at + req_idx))
+    closed = tl.maximum(closed, tl.load(closed_at + req_idx))
+    if (opened <= closed) | (length - opened - OPENING < budget):
+        return
+
+    sizes = tl.arange(0, BLOCK_ENDING)  # How much of the ending the text may already end with.
+    matches = sizes < ENDING
+    for i in range(ENDING - 1):
+        found = tokens_at(length - sizes + i, committed, known, path, length)
+        matches &= (i >= sizes) | (found == tl.load(ending + i))
+    written = tl.max(tl.where(matches, sizes, 0), 0)
+    tl.store(logits + row * logits_stride + tl.load(ending + written), FORCED)
+
+
+def launch(logits: torch.Tensor, texts: RowTexts, thinking: Thinking) -> None:
+    _kernel[(len(logits),)](
+        logits=logits,
+        logits_stride=logits.stride(0),
+        **texts.arguments(),
+        **thinking._asdict(),
+        OPENING=len(thinking.opening),
+        CLOSING=len(thinking.closing),
+        ENDING=len(thinking.ending),
+        FORCED=FORCED,
+        BLOCK_NODES=triton.next_power_of_2(texts.paths.shape[1]),
+        BLOCK_ENDING=triton.next_power_of_2(len(thinking.ending)),
+        num_warps=1,
+    )
+
+
+end_thinking = Op(launch, reference)

@@ -1,0 +1,87 @@
+"""Forbids the last token of each bad word that a row's own answer has otherwise spelt."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.logits.row_texts import RowTexts, tokens_at
+from dflash_kernels.op import Op
+
+
+class BadWords(NamedTuple):
+    tokens: torch.Tensor  # [max_num_reqs, most tokens]: the words, one after another
+    offsets: torch.Tensor  # [max_num_reqs, most words + 1]
+    num_words: torch.Tensor  # [max_num_reqs]
+    prompt_lens: torch.Tensor  # [max_num_reqs]: no word starts inside the prompt
+
+
+def reference(
+    logits: torch.Tensor,  # [rows, vocabulary]
+    texts: RowTexts,
+    words: BadWords,
+) -> None:
+    for row, req_idx in enumerate(texts.expanded_idx_mapping.tolist()):
+        answer = texts.text(row)[words.prompt_lens[req_idx] :]
+        for word in range(words.num_words[req_idx]):
+            start, end = words.offsets[req_idx, word : word + 2].tolist()
+            *opening, last = words.tokens[req_idx, start:end].tolist()
+            if not opening or answer[-len(opening) :] == opening:
+                logits[row, last] = -torch.inf
+
+
+@triton.jit
+def _kernel(
+    logits,
+    logits_stride,
+    expanded_idx_mapping,
+    committed,
+    committed_stride,
+    num_committed,
+    paths,
+    nodes,
+    depths,
+    tokens,
+    tokens_stride,
+    offsets,
+    offsets_stride,
+    num_words,
+    prompt_lens,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    req_idx = tl.load(expanded_idx_mapping + row).to(tl.int64)
+    known = tl.load(num_committed + req_idx)
+    length = known + tl.load(depths + row)
+    answer_length = length - tl.load(prompt_lens + req_idx)
+    committed += req_idx * committed_stride
+    offsets += req_idx * offsets_stride
+    tokens += req_idx * tokens_stride
+
+    word = tl.arange(0, BLOCK)
+    exists = word < tl.load(num_words + req_idx)
+    last = tl.load(offsets + word + 1, exists, 1) - 1
+    opening = last - tl.load(offsets + word, exists, 0)  # The tokens before the last.
+    matches = exists & (opening <= answer_length)
+    for back in range(1, tl.max(tl.where(matches, opening, 0), 0) + 1):
+        found = tokens_at(length - back, committed, known, paths + row * nodes, length)
+        is_within = matches & (back <= opening)
+        matches &= tl.load(tokens + last - back, is_within, found) == found
+    forbidden = tl.load(tokens + last, matches, 0)
+    tl.store(logits + row * logits_stride + forbidden, -float("inf"), matches)
+
+
+def launch(logits: torch.Tensor, texts: RowTexts, words: BadWords) -> None:
+    _kernel[(len(logits),)](
+        logits=logits,
+        logits_stride=logits.stride(0),
+        **texts.arguments(),
+        **words._asdict(),
+        tokens_stride=words.tokens.stride(0),
+        offsets_stride=words.offsets.stride(0),
+        BLOCK=triton.next_power_of_2(words.offsets.shape[1] - 1),
+    )
+
+
+forbid_words = Op(launch, reference)

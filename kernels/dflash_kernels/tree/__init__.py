@@ -1,0 +1,1 @@
+"""Finds n-gram matches, and builds, lays out and walks trees."""

@@ -1,0 +1,170 @@
+"""The benchmarks run, at tiny sizes. Their times are not judged."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks import capacity, engine, gpu_check, text
+from benchmarks.gpu_check import Part
+from benchmarks.shapes import DEPLOYMENTS
+from dflash_kernels.checks import ALL_OPS
+from dflash_plugin.checkpoint.parse import read_draft
+from harness.engine import greedy
+from harness.pairs import SHARED
+from tests.support.marks import slow
+from tests.support.warm import run_warm
+
+MACHINE = {"GPU": "none"}
+
+
+@pytest.fixture(autouse=True)
+def at_the_root(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+
+
+def rows_of(report):
+    rows = [line.strip("| ").split(" | ") for line in report.splitlines() if line.startswith("| ")]
+    return {row[0]: row[1:] for row in rows}
+
+
+@pytest.mark.slow
+def test_the_report_joins_each_part_and_names_the_one_that_failed(tmp_path):
+    steps = ["benchmarks.engine", "tiny", "--json", "--systems"]
+    parts = [
+        Part("kernels", "Kernel times", ["benchmarks.kernels"]),
+        Part("broken", "Kernel times", ["benchmarks.engine", "no such size"]),
+        *(Part(system, "Steps", [*steps, system]) for system in engine.SYSTEMS),
+    ]
+    assert not gpu_check.check(parts, tmp_path, MACHINE)
+    report = (tmp_path / "report.md").read_text()
+    rows = rows_of(report)
+    assert report.count("**Failed:**") == 1 and "invalid choice: 'no such size'" in report
+    assert all(op.name in rows for op in ALL_OPS)
+    assert rows["Requests x context"] == list(engine.SYSTEMS)
+    for load in ("1 x 32", "4 x 32", "1 x 256"):
+        assert ["(" in cell for cell in rows[load]] == [False, True, True, True]
+    assert rows["4 x 256"][1:] == ["does not fit"] * 3
+    plain_decoding, *drafted = (int(x.replace(",", "")) for x in rows["KV cache, tokens"])
+    assert plain_decoding > max(drafted)
+    assert "dflash-plugin active" not in (tmp_path / "built-in.log").read_text()
+    assert "has proved trees" in (tmp_path / "full.log").read_text()
+
+    # A second run repeats only the part that failed.
+    mended = [
+        part._replace(arguments=["platform"]) if part.name == "broken" else part for part in parts
+    ]
+    assert gpu_check.check(mended, tmp_path, MACHINE)
+    assert rows_of((tmp_path / "report.md").read_text()) == rows
+
+
+def test_a_folder_that_is_not_this_checks_is_left_alone(tmp_path):
+    (tmp_path / "report.md").write_text("mine")
+    with pytest.raises(SystemExit, match="holds something else"):
+        gpu_check.check([], tmp_path, MACHINE)
+    assert (tmp_path / "report.md").read_text() == "mine"
+    gpu_check.check([], tmp_path / "new", MACHINE)
+    with pytest.raises(SystemExit, match="another GPU or version"):
+        gpu_check.check([], tmp_path / "new", {"GPU": "another"})
+
+
+def test_a_part_that_runs_too_long_is_ended_and_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "PART_SECONDS", 0.5)
+    sleeps = Part("sleep", "Sleep", ["timeit", "-n1", "import time; time.sleep(600)"])
+    assert not gpu_check.check([sleeps], tmp_path, MACHINE)
+    assert "did not end within 0.5 seconds" in (tmp_path / "report.md").read_text()
+
+
+def test_break_even_is_the_step_time_over_plain_decodings():
+    results = {
+        engine.BASELINE: {"kv_tokens": 9000, "1 x 1": [2.0, 2.0, 2.2]},
+        "full": {"kv_tokens": 8000, "1 x 1": [3.0, 2.9, 3.1]},
+    }
+    assert rows_of(engine.report(results))["1 x 1"] == ["2.00 ± 0.10", "3.00 ± 0.10 (1.50)"]
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+@pytest.mark.parametrize(
+    ("name", "target", "draft"),
+    [
+        ("qwen3.6-35b-a3b", "nvidia--Qwen3.6-35B-A3B-NVFP4", "z-lab--Qwen3.6-35B-A3B-DFlash"),
+        ("qwen3.8-27b", "Qwen--Qwen3.5-27B", "z-lab--Qwen3.8-27B-DFlash2"),
+    ],
+)
+def test_the_hybrids_sizes_are_the_published_ones(name, target, draft, tmp_path):
+    deployment, configs = DEPLOYMENTS[name], SHARED / "configs"
+    published = json.loads((configs / "targets" / f"{target}.json").read_text())["text_config"]
+    for key in deployment.target.keys() - {"rope_parameters"}:
+        assert deployment.target[key] == published[key], key
+    deployment.save(tmp_path)
+    ours, theirs = map(read_draft, (str(tmp_path / "draft"), f"{configs}/drafts/{draft}.json"))
+    for key in ("layers", "kv_heads", "head_size", "block_size", "dflash2"):
+        assert getattr(ours, key) == getattr(theirs, key), key
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix_caching", "least"),
+    [slow("qwen3.6-35b-a3b", True, 4), slow("qwen3.8-27b", False, 2.5)],
+)
+def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_caching, least):
+    ours, theirs = (
+        capacity.count_requests(DEPLOYMENTS[name], system, prefix_caching)
+        for system in ("full", "built-in")
+    )
+    assert ours >= least * theirs
+
+
+def test_one_state_holds_more_requests_than_replayssm():
+    if not capacity.has_replayssm():
+        pytest.skip("this vLLM has no ReplaySSM for Gated DeltaNet")
+    ours, replayed, built_in = (
+        capacity.count_requests(DEPLOYMENTS["qwen3.8-27b"], system, True)
+        for system in ("full", "ReplaySSM", "built-in")
+    )
+    assert ours > replayed > 1.5 * built_in
+
+
+@pytest.mark.parametrize("kv_heads", [2, 8], ids=["a smaller draft", "a larger draft"])
+def test_a_prompt_sent_twice_hits_at_real_page_sizes(kv_heads):
+    """Its last whole state page ends halfway through a page of the draft or the target."""
+    full = DEPLOYMENTS["qwen3.6-35b-a3b"]
+    layers = {"num_hidden_layers": 2, "layer_types": full.target["layer_types"][2:4]}
+    deployment = replace(
+        full,
+        target=full.target | layers | {"num_attention_heads": 2},
+        draft=full.draft | {"heads": 8, "kv_heads": kv_heads, "taps": (0,)},
+        draft_layers=1,
+    )
+    with capacity.started(deployment, "full", max_num_seqs=2) as e:
+        page = e.core.vllm_config.cache_config.mamba_block_size
+        assert page > 500 and e.core.scheduler.block_size == 2 * page
+        prompt, params = [7] * (3 * page + 9), greedy(1, detokenize=False)
+        hits = [e.generate([prompt], params)[0].num_cached_tokens for _ in range(2)]
+    assert hits == [0, 2 * page]
+
+
+def test_steps_are_timed_on_a_hybrid():
+    status, output = run_warm("benchmarks.engine", "tiny-hybrid", "--systems", "full")
+    assert status == 0 and "keeps one recurrent state" in output, output[-3000:]
+    assert "±" in rows_of(output)["4 x 32"][0]
+
+
+@pytest.mark.slow
+def test_the_text_comparison_passes_right_engines():
+    command = [sys.executable, "-m", "benchmarks.text", "--families", "moe", "--jobs", "1"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.stdout.count("| Right.") == 3 and "has proved trees" in run.stdout
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"error": 0.03}, {"is_greedy": False}, {"agreement": 0.5}, {"tokens_per_step": 1.0}],
+    ids=str,
+)
+def test_the_text_comparison_fails_wrong_ones(fault):
+    right = {"error": 0.01, "is_greedy": True, "warnings": []}
+    assert not text.faults_of(right, right) and len(text.faults_of(right | fault, right)) == 1

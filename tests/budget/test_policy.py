@@ -1,0 +1,120 @@
+"""The budget, on simulated machines whose costs it is not told."""
+
+import numpy as np
+import pytest
+
+from dflash_plugin.budget.acceptance import Proposals
+from dflash_plugin.budget.choices import Batch
+from dflash_plugin.budget.policy import Budget, Timing
+from tests.support import simulation
+from tests.support.simulation import GOOD, LADDER, NODES, USELESS, Machine, dense
+
+DRAFTS = {"good": [GOOD], "useless": [USELESS], "changing": [GOOD, USELESS, GOOD]}
+on_both_devices = pytest.mark.parametrize("lags", [False, True], ids=["cpu", "gpu"])
+
+
+def cpu_like(**more):
+    return Machine(simulation.few_free_rows, draft=simulation.draft_bound_by_compute, **more)
+
+
+def best_fixed_rate(machine, phases, contexts, lags):
+    widths = LADDER if lags else range(NODES + 1)
+    return max(machine.fixed_rate(phases, contexts, width) for width in widths)
+
+
+@on_both_devices
+@pytest.mark.parametrize("draft", DRAFTS)
+@pytest.mark.parametrize("requests", [1, 4, 16, 48, 128])
+@pytest.mark.parametrize("costs", ["dense", "experts", "stepped"])
+def test_it_nears_the_best_fixed_choice_and_plain_decoding(costs, requests, draft, lags):
+    machine = Machine(getattr(simulation, costs), lags)
+    phases, contexts = DRAFTS[draft], [0.5] * requests
+    result = machine.serve(phases, contexts, 1500)
+    assert result.rate >= 0.95 * best_fixed_rate(machine, phases, contexts, lags)
+    assert result.rate >= 0.98 * machine.fixed_rate(phases, contexts, 0)
+
+
+@pytest.mark.parametrize("slow_pace", [1, 1.7], ids=["steady", "drifting"])
+@pytest.mark.parametrize("draft", ["good", "useless"])
+@pytest.mark.parametrize("requests", [1, 4, 16, 64])
+def test_it_finds_the_few_rows_that_a_cpu_runs_for_free(requests, draft, slow_pace):
+    machine, contexts = cpu_like(slow_pace=slow_pace), [0.2] * requests
+    result = machine.serve(DRAFTS[draft], contexts, 1500)
+    assert result.rate > 0.98 * best_fixed_rate(machine, DRAFTS[draft], contexts, lags=False)
+
+
+@on_both_devices
+@pytest.mark.parametrize("draft", DRAFTS)
+@pytest.mark.parametrize("requests", [1, 48])
+def test_it_estimates_its_speed_up(requests, draft, lags):
+    machine, contexts = Machine(dense, lags), [0.5] * requests
+    result = machine.serve(DRAFTS[draft], contexts, 600)
+    speed_up = result.rate / machine.fixed_rate(DRAFTS[draft], contexts, 0)
+    assert result.estimate == pytest.approx(speed_up, rel=0.15)
+
+
+def test_its_own_upkeep_is_no_part_of_plain_decoding():
+    budget = Budget(1, NODES, has_draft=False, has_lookup=True)
+    batch = Batch(np.arange(1), np.ones(1), np.full(1, NODES), np.ones(1, bool))
+    nothing = np.zeros((1, NODES))
+    for _ in range(10):
+        plan = budget.plan(batch, Proposals(nothing, nothing))
+        plain = budget.observe(plan, Timing(0.010, draft_seconds=0, upkeep_seconds=0.002))
+    assert plain == pytest.approx((0.008, 0.008))
+
+
+@on_both_devices
+def test_drafting_stops_under_load_is_retried_and_comes_back(lags):
+    machine = cpu_like(lags=lags)
+    assert machine.serve([GOOD], [0.2], 400).drafted == 1
+    assert 0.002 < machine.serve([GOOD], [0.2] * 64, 1000).drafted.mean() < 0.03
+    assert machine.serve([GOOD], [0.2], 400).drafted == 1
+
+
+@on_both_devices
+def test_a_draft_that_becomes_useful_is_taken_up_again(lags):
+    machine = cpu_like(lags=lags)
+    assert machine.serve([USELESS], [0.2], 1000).drafted < 0.06
+    assert machine.serve([GOOD], [0.2], 1000).drafted > 0.9
+
+
+def test_a_load_that_returns_is_not_learnt_again():
+    machine = cpu_like()
+    shares = [machine.serve([GOOD], [0.2] * count, 20).drafted.mean() for count in (1, 64) * 10]
+    assert np.mean(shares[3::2]) < 0.07
+
+
+def test_a_prompt_in_the_step_does_not_make_nodes_look_cheap():
+    machine, contexts = Machine(simulation.few_free_rows), np.full(8, 0.2)
+    machine.serve([0.95], contexts, 400)
+    probs = np.tile(0.95 * 0.9 ** np.arange(NODES), (8, 1))
+
+    def count_nodes(prompt_rows):
+        batch = Batch(np.arange(8), contexts, np.full(8, NODES), np.ones(8, bool), prompt_rows)
+        return machine.budget.plan(batch, Proposals(probs, 0 * probs)).widths.sum()
+
+    assert 0 < count_nodes(prompt_rows=2000) <= count_nodes(prompt_rows=1)
+
+
+def test_a_long_request_gets_fewer_nodes_than_a_short_one():
+    machine = Machine(dense)
+    for contexts in ([0.1], [60.0], [0.1, 20.0], [0.1, 0.1]):
+        machine.serve([GOOD], contexts, 100)
+    short, long = machine.serve([GOOD], [0.1, 200.0], 100).widths
+    assert short > long + 3
+
+
+@on_both_devices
+def test_requests_that_the_draft_fails_on_leave_its_pass(lags):
+    chances = np.array([GOOD] * 24 + [USELESS] * 8)
+    drafted = Machine(dense, lags).serve([chances], [0.5] * 32, 1000).drafted
+    assert drafted[:24].min() > 0.9 and drafted[24:].max() < 0.25
+
+
+@on_both_devices
+def test_a_request_whose_context_makes_drafting_dear_leaves_the_pass(lags):
+    machine = Machine(dense, lags, draft=simulation.draft_with_dear_attention)
+    for contexts in ([0.5] * 4, [20.0] * 4, [0.5] * 3):
+        machine.serve([GOOD], contexts, 100)
+    drafted = machine.serve([GOOD], [0.5, 0.5, 0.5, 120.0], 1000).drafted
+    assert drafted[:3].min() > 0.9 and drafted[3] < 0.25

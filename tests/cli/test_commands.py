@@ -1,0 +1,123 @@
+"""`demo`, `bench` and `check`, through real servers."""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from dflash_plugin.cli import main
+from dflash_plugin.cli.server import Server
+from harness.pairs import tiny_pair
+from tests.support.serving import TINY_FLAGS, WarmServer
+from tests.support.warm import ENV
+
+pytestmark = pytest.mark.newer_only
+COMMAND = [sys.executable, "-m", "dflash_plugin.cli"]
+
+
+def interrupt_at(marker, *arguments, env=ENV):
+    """Press Ctrl-C once `marker` is printed. Returns the output, having seen every child end."""
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        env=env,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # A shell's `&` ignores it.
+    )
+    output = ""
+    while marker not in output:
+        line = process.stdout.readline()
+        assert line, output
+        output += line
+    children = psutil.Process(process.pid).children(True)
+    process.send_signal(signal.SIGINT)
+    output += process.communicate(timeout=60)[0]
+    alive = psutil.wait_procs(children, 5)[1]
+    assert process.returncode == 130 and children
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    return output
+
+
+@pytest.mark.usefixtures("smol_files")
+def test_demo_streams_an_answer_and_leaves_nothing_after_ctrl_c():
+    users = {k: v for k, v in ENV.items() if not k.startswith(("OMP_", "VLLM_", "TRITON_"))}
+    output = interrupt_at("Timing", "demo", env=users)
+    assert "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct" in output
+    assert len(output.partition("\n> ")[2].partition("\n")[2].split()) > 30
+
+
+@pytest.fixture
+def deployment(tmp_path, monkeypatch):
+    monkeypatch.setattr(Server, "_start_process", WarmServer._start_process)
+    pair = tiny_pair("dense")
+    (tmp_path / "words.txt").write_text("abcde\nfghABC\nMNk\n")
+    flags = shlex.join([*TINY_FLAGS, "--max-model-len", "256"])
+    return [
+        str(pair.target),
+        str(pair.draft),
+        f"--serve-args={flags}",
+        "--dataset-path",
+        str(tmp_path / "words.txt"),
+        "--output-len",
+        "20",
+    ]
+
+
+def requests_file(folder):
+    tool = {"type": "function", "function": {"name": "pick", "parameters": {"type": "object"}}}
+    requests = [
+        {"prompt": "abcde", "tools": [tool]},
+        {"prompt": "fghABC", "temperature": 0.6, "presence_penalty": 0.5},
+        {"prompt": "MNk", "structured_outputs": {"regex": "[a-zA-N]{150}"}},
+    ]
+    (folder / "requests.json").write_text(json.dumps(requests))
+    return folder / "requests.json"
+
+
+@pytest.mark.slow
+def test_an_interrupted_bench_keeps_its_finished_rows(deployment, tmp_path):
+    arguments = ["--skip", "plain", "ngram", "built-in", "--result-dir", tmp_path, "--repeats", "2"]
+    loads = [
+        "--max-concurrency",
+        "1",
+        "4",
+        "--temperature",
+        "0",
+        *(str(i / 100) for i in range(1, 99)),
+    ]
+    output = interrupt_at("temperature 0.01, run 2", "bench", *deployment, *arguments, *loads)
+    report = json.loads((tmp_path / "bench.json").read_text())
+    assert report["version"] == 1 and report["hardware"]["cores"] and len(report["runs"]) >= 4
+    assert report["runs"][0]["tokens_per_step"] > 1.5
+    assert "| 1 | 0 | plugin |" in output and (tmp_path / "bench.png").exists()
+
+
+def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
+    target, _, *flags = deployment
+    flags += ["--skip", "plain", "ngram", "--result-dir", str(tmp_path), "--repeats", "1"]
+    flags += ["--dataset-path", str(requests_file(tmp_path))]
+    assert main(["bench", target, *flags, "--output-len", "150", "--top-p", "0.9"]) == 0
+    (run,) = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert run["system"] == "plugin" and "model" not in run["speculative_config"]
+    assert run["tokens_per_step"] > 1.2 and run["top_p"] == 0.9
+    assert f"| {run['estimated_speed_up']:.2f}x |" in (tmp_path / "bench.md").read_text()
+
+
+def test_check_replays_whole_requests_with_no_draft(deployment, capsys, tmp_path):
+    target, _, *flags = deployment
+    flags += ["--dataset-path", str(requests_file(tmp_path)), "--margin", "0.0002"]
+    assert main(["check", target, *flags]) == 0
+    output = capsys.readouterr().out
+    assert "4 identical, 0 near-ties, 0 faults." in output and "a margin up to 0.0002" in output
+
+
+def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):
+    fault = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 5}
+    assert main(["check", *deployment, "--speculative-config", json.dumps(fault)]) == 1
+    assert "FAULT" in (output := capsys.readouterr().out) and "In float32" in output

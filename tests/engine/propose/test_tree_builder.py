@@ -1,0 +1,176 @@
+"""The tree builder, lookup and calibration, against brute force."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dflash_kernels.calibration.place_bets import place_bets
+from dflash_kernels.calibration.settle_bets import settle_bets
+from dflash_kernels.calibration.state import WAYS, Ledger
+from dflash_kernels.tree.build_tree import build_tree
+from dflash_kernels.tree.lookup import MAX_MATCH, lookup
+from dflash_plugin.engine.propose.shortlist import Shortlist
+from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
+from dflash_plugin.options.schema import Options
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def on_the_device():
+    with torch.device(DEVICE):
+        yield
+
+
+def build(edges, nodes, branching=True, copies=(), chance=0.0, p_min=0.0, n_min=0):
+    """Each node's path of tokens, and its probability. Candidate c is token c."""
+    depth, count, _ = edges.shape
+    tokens, parents = (
+        torch.zeros(1, nodes, dtype=torch.int64),
+        torch.zeros(1, nodes, dtype=torch.int32),
+    )
+    probs, copied = torch.zeros(1, nodes), torch.tensor([[*copies, *[0] * nodes][:nodes]])
+    build_tree.triton(
+        tokens, parents, probs, probs.bool(), torch.tensor([0]), torch.tensor([branching]),
+        torch.arange(count).repeat(1, depth, 1), edges[None], copied,
+        chance * (torch.arange(nodes) < len(copies))[None], p_min, n_min, False,
+    )  # fmt: skip
+    paths = [()]
+    for token, parent in zip(tokens[0].tolist(), parents[0].tolist(), strict=True):
+        if token >= 0:
+            paths.append(
+                (*paths[parent], token)
+            )  # An IndexError here means that a prefix is no tree.
+    return dict(zip(paths[1:], probs[0].tolist(), strict=False))
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 4), st.integers(1, 40), st.booleans())
+def test_the_tree_is_the_best_n_paths_in_order(seed, depth, count, nodes, is_lattice):
+    torch.manual_seed(seed)
+    edges = (
+        torch.randn(depth, count if is_lattice else 1, count + 1)
+        .softmax(-1)[..., :-1]
+        .expand(-1, count, -1)
+    )
+    table = edges.tolist()
+    every = {
+        path: math.prod(table[d][path[d - 1] if d else 0][c] for d, c in enumerate(path))
+        for size in range(1, depth + 1)
+        for path in itertools.product(range(count), repeat=size)
+    }
+    best = sorted(every.values(), reverse=True)[:nodes]
+    tree = build(edges, nodes)
+    assert list(tree.values()) == pytest.approx(best, rel=1e-5)
+    assert [every[path] for path in tree] == pytest.approx(best, rel=1e-5)
+
+
+EDGES = torch.tensor([[0.6, 0.3], [0.2, 0.7], [0.1, 0.05]], device=DEVICE)[:, None].expand(
+    -1, 2, -1
+)
+
+
+def test_ties_go_to_the_earlier_parent_then_the_earlier_candidate():
+    assert list(build(torch.full((2, 2, 2), 0.5), 6)) == [
+        (0,),
+        (1,),
+        (0, 0),
+        (0, 1),
+        (1, 0),
+        (1, 1),
+    ]
+
+
+def test_chains_and_cuts():
+    assert list(build(EDGES, 5, branching=False)) == [(0,), (0, 1), (0, 1, 0)]
+    assert list(build(EDGES, 5, branching=False, p_min=0.15)) == [(0,), (0, 1)]
+    assert list(build(EDGES, 9, p_min=0.25)) == [(0,), (0, 1), (1,), (1, 1)]
+    assert not build(EDGES, 9, p_min=0.25, n_min=3)
+
+
+def test_a_confident_copy_runs_deeper_than_the_block_and_merges_with_the_draft():
+    tree = build(EDGES, 255, copies=[1, 9, 0, 9, 9], chance=0.9)
+    assert list(tree)[:5] == [(1, 9, 0, 9, 9)[:size] for size in range(1, 6)]
+    assert tree[(0,)] == pytest.approx(0.1 * 0.6 / 0.7)
+
+
+@settings(max_examples=30)
+@given(st.one_of(st.lists(st.integers(0, most), min_size=1, max_size=90) for most in (2, 5)))
+def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_token(text):
+    history = torch.tensor([[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32)
+    copies = torch.zeros(WAYS, 1, 6, dtype=torch.int64)
+    matches = torch.zeros(WAYS, 1, dtype=torch.int64)
+    lookup.triton(copies, matches, torch.tensor([1]), history, torch.tensor([len(text)] * 3), 1000)
+    found = [
+        (n, end)
+        for end in range(len(text))
+        for n in range(1, min(end, MAX_MATCH) + 1)
+        if text[end - n : end] == text[-n:]
+    ]
+    for match, copy in zip(matches.flatten().tolist(), copies[:, 0].tolist(), strict=True):
+        size, end = max(found, default=(0, 0))
+        assert (match, copy) == (size, (text[end:] * 6)[:6] if size else [-1] * 6)
+        found = [(n, other) for n, other in found if text[other] != text[end]]
+
+
+def test_lookup_alone_branches_where_the_text_has_several_continuations():
+    text = [7, 1, 2, 30, 31, 8, 1, 2, 40, 41, 9, 1, 2, 40, 42, 2, 50, 5, 1, 2]
+    texts = Texts(torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1), 1000)
+    trees = Trees(1, 15, torch.device(DEVICE))
+    trees.branching.fill_(True)
+    builder = TreeBuilder(trees, texts, Options(lookup=True, depth=15), 1, is_lattice=True)
+    paths = [()]
+    tokens = builder.look_up(torch.tensor([0]))[0].tolist()
+    for token, parent in zip(tokens, trees.parents[0].tolist(), strict=True):
+        paths.append((*paths[parent], token))
+    assert paths[1] == (40,) and {(40, 42, 2), (30, 31, 8), (50, 5)} < set(paths)
+    assert trees.copied.all() and trees.probs[0].diff().max() <= 0
+
+
+def test_calibration_learns_the_true_rates_and_distrusts_one_request():
+    """The draft claims 0.8. It is right half the time on seven requests, never on the eighth."""
+    torch.manual_seed(0)
+    texts = Texts(
+        torch.zeros(8, 600, dtype=torch.int32),
+        torch.ones(8, dtype=torch.int32),
+        torch.zeros(8),
+        1000,
+    )
+    ledger, everyone = Ledger(8, 1, 1, 1, False, DEVICE), torch.arange(8)
+    edges, chances = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
+    guesses = torch.ones(8, 1, 1, dtype=torch.int64)
+    for step in range(1, 500):
+        settle_bets.reference(ledger, everyone, texts.tokens, texts.lengths)
+        place_bets.reference(
+            edge_chances=edges,
+            copy_chances=chances,
+            ledger=ledger,
+            drafting=everyone,
+            ids=guesses,
+            edges=torch.full((8, 1, 1, 1), 0.8),
+            copies=2 * guesses[:, 0],
+            matches=torch.full((8,), 9),
+            lengths=texts.lengths,
+            temperatures=texts.temperatures,
+        )
+        draw = torch.rand(8)
+        texts.tokens[:, step] = torch.where(draw < 0.2, 2, (draw > 0.5) & (everyone < 7))
+        texts.lengths.add_(1)
+    assert edges[:7].mean() == pytest.approx(0.44, abs=0.04) and edges[7] < 0.1
+    assert chances.mean() == pytest.approx(0.2, abs=0.03)
+
+
+def test_the_shortlist_admits_any_token_of_its_shard():
+    head, hidden = torch.randn(3000, 32), torch.randn(2, 32)
+    shortlist = Shortlist(head, 3000, 3000, 9000)
+    assert len(shortlist.rows) == 500 and 2999 not in shortlist.rows
+    shortlist.admit(torch.tensor([5, 3001, 5999, 4321, 8000, 10**6]))
+    assert {1, 2999, 1321} <= set(shortlist.rows.tolist()) and len(shortlist.rows.unique()) == 500
+    torch.testing.assert_close(
+        shortlist.logits(hidden), hidden @ head[shortlist.rows].T, atol=1e-4, rtol=1e-4
+    )

@@ -1,0 +1,67 @@
+"""The `dflash:` metrics, against the test's own record of each step."""
+
+import re
+
+import pytest
+
+from harness.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
+from harness.pairs import tiny_pair
+from harness.tiny_models import prompts
+from tests.support.clocks import price_steps
+from tests.support.gpu_emulation import rehearse_gpu
+
+PROMPTS = prompts(9, 120)
+
+
+def count_accepted(e, outputs):
+    return sum(length - 1 for output in outputs for length in e.step_lengths(output))
+
+
+@pytest.mark.parametrize("source", ["draft", "lookup", "both"])
+def test_accepted_tokens_are_credited_to_their_source(source):
+    pair = tiny_pair("dense")
+    speculative = {
+        "draft": dflash(pair.draft, PLAIN),
+        "lookup": no_draft(budget="fixed"),
+        "both": dflash(pair.draft, TREES),
+    }[source]
+    with engine(pair.target, speculative) as e:
+        outputs = e.generate(PROMPTS, greedy(60))
+        drafted = e.own_metric("accepted_draft_tokens")
+        copied = e.own_metric("accepted_lookup_tokens")
+        assert drafted + copied == count_accepted(e, outputs)
+        assert (drafted > 0, copied > 0) == (source != "lookup", source != "draft")
+        # The step that asynchronous scheduling runs after the last may not have been read.
+        unread = sum(sum(e.widths(output)) for output in outputs) - e.own_metric("verified_rows")
+        assert unread in (0, e.runner.speculator.trees.nodes)
+        on_chains = len(PROMPTS) if source == "draft" else 0
+        assert e.own_metric("chain_requests", reason="options") == on_chains
+        assert e.own_metric("chain_requests") == on_chains
+
+        e.llm.llm_engine.do_log_stats()
+        (line,) = e.said("dflash: ")
+        assert f"draft: {drafted:.0f} tokens, From lookup: {copied:.0f} tokens" in line
+
+
+def test_opted_out_steps_do_not_dilute_tokens_per_step():
+    pair = tiny_pair("dense")
+    with engine(pair.target, dflash(pair.draft, TREES)) as e:
+        outputs = e.generate(PROMPTS, [greedy(30), greedy(90, extra_args={"dflash": 0})])
+        steps = e.metric("spec_decode_num_drafts")
+        reported = 1 + e.metric("spec_decode_num_accepted_tokens") / steps
+        assert reported == pytest.approx(e.tokens_per_step(outputs[:1])) and reported > 2
+
+
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "gpu"])
+def test_the_estimated_speed_up_is_that_of_the_machine(on_gpu, monkeypatch):
+    """All rows are free on it, so a step costs a plain one and a draft pass."""
+    if on_gpu:
+        rehearse_gpu(monkeypatch)
+    pair, prices = tiny_pair("dense"), price_steps(monkeypatch, free_rows=99, row=0, draft=0.4)
+    with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"})) as e:
+        outputs = e.generate(prompts(9), greedy(240))
+        wanted = pytest.approx(e.tokens_per_step(outputs) / (1 + prices.draft), rel=0.1)
+        assert e.own_metric("plain_seconds") / e.own_metric("step_seconds") == wanted
+        e.llm.llm_engine.do_log_stats()
+        (line,) = e.said("dflash: ")
+        assert float(re.search(r"Estimated speed-up: ([\d.]+)x", line)[1]) == wanted

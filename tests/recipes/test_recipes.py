@@ -1,0 +1,223 @@
+"""Each serving recipe, as written, with a tiny model in place of its own."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from dflash_plugin.cli import main
+from harness.oracles import assert_greedy
+from harness.pairs import latent_draft, tiny_pair
+from harness.tiny_models import DEPTH, VOCAB, prompts
+from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
+from tests.support.serving import TINY_FLAGS
+from tests.support.warm import ENV, WarmProcess
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_arguments_pass_vllms_parser(name):
+    awkward = "my 'own' \"$draft\""
+    check, serve = dry_run(name, "--served-model-name", "a b", *flags_for_full(name), DRAFT=awkward)
+    parsed = vllms_parser().parse_args(serve[1:])
+    assert parsed.speculative_config["model"] == check[-1] == awkward
+    assert parsed.speculative_config["speculator_options"] == {"preset": "full"}
+    assert parsed.served_model_name == ["a b"]
+    assert ("--require-gpu" in check) == parsed.enable_auto_tool_choice == (name != "cpu")
+    for kind in ("tensor", "data", "pipeline"):
+        flag = f"--{kind}-parallel-size"
+        told = int(check[check.index(flag) + 1]) if flag in check else 1
+        assert told == getattr(parsed, f"{kind}_parallel_size")
+    assert all(header_lines(name, topic) for topic in ("Hardware", "Thinking", "Flags", "Run"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-sc", '{"num-speculative-tokens": 3, "speculator_options": {"tree_nodes": 9}}'],
+        [
+            '--speculative_config={"num_speculative_tokens": 3}',
+            "-sc.speculator_options.tree_nodes=9",
+        ],
+        [
+            *("--speculative-config.speculator_options.tree_nodes", "9"),
+            *("--speculative-config.num_speculative_tokens", "3"),
+        ],
+    ],
+)
+def test_a_users_settings_are_merged_however_they_are_written(flags):
+    check, serve = dry_run("deepseek-v3", *flags, "-tp", "4")
+    parsed, options = vllms_parser().parse_args(serve[1:]), {"lookup": True, "tree_nodes": 9}
+    expected = {"method": "dflash", "num_speculative_tokens": 3, "speculator_options": options}
+    assert parsed.speculative_config == expected and parsed.tensor_parallel_size == 4
+    assert json.dumps({"speculator_options": options}) in check and "8" not in check
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="there is a GPU")
+@pytest.mark.parametrize(
+    ("name", "flags", "status", "cause"),
+    [
+        ("qwen3-8b", [], 1, "There is no GPU"),
+        ("qwen3-8b", ["-sc", "{preset: full}"], 2, "it must be a JSON object"),
+        ("qwen3-8b", ["-sc.speculator_options.presett", "full"], 2, "Did you mean 'preset'"),
+        ("kimi-k2.5-two-nodes", [], 1, "MASTER_ADDR: set it"),
+    ],
+)
+@pytest.mark.newer_only
+def test_a_recipe_stops_before_vllm_starts(name, flags, status, cause):
+    pair = tiny_pair("dense")
+    env = ENV | {"TARGET": str(pair.target), "DRAFT": str(pair.draft), "MASTER_ADDR": ""}
+    run = subprocess.run([RECIPES[name], *flags], env=env, capture_output=True, text=True)
+    assert run.returncode == status and cause in run.stdout + run.stderr
+
+
+TEXT_ONLY = "--language-model-only"
+# The CPU platform lacks Kimi-K3's KDA and DeepSeek-V4's sparse attention, so MLA stands in.
+TINY_MODELS = {
+    "cpu": ("dense",),
+    "deepseek-v3": ("mla",),
+    "deepseek-v4-flash": ("mla", "--kv-cache-dtype", "auto"),
+    "kimi-k2.5-dp-ep": ("kimi", TEXT_ONLY, "-dp", "2", "--api-server-count", "1"),
+    "kimi-k2.5-tp": ("kimi", TEXT_ONLY),
+    "kimi-k2.5-two-nodes": ("kimi", TEXT_ONLY),
+    "kimi-k3": ("mla",),
+    "qwen3-8b": ("dense",),
+    "qwen3-coder-30b-a3b": ("moe",),
+    "qwen3.5-397b-a17b": ("hybrid_moe",),
+    "qwen3.6-35b-a3b": ("hybrid_moe",),
+    "qwen3.8-27b-dflash2": ("hybrid",),
+}
+MARKERS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>"),
+    *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    *(f"<\uff5ctool\u2581{x}\u2581{y}\uff5c>" for x in ("calls", "call") for y in ("begin", "end")),
+]
+ARGUMENTS = {
+    "type": "object",
+    "properties": {"a": {"enum": ["abcd", "efg"]}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "pick", "parameters": ARGUMENTS, "strict": True}}
+
+
+def with_markers(target, folder):
+    """A copy whose spare tokens are those that the parsers look for."""
+    shutil.copytree(target, folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    for index, marker in enumerate(MARKERS, VOCAB - len(MARKERS)):
+        vocabulary[marker] = vocabulary.pop(f"<{index}>")
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def start_recipe(name, flags, env, log):
+    """One recipe runs as a user runs it. For the others, the commands that it prints are run."""
+    if name == "cpu" and "plain" in flags:
+        with log.open("a") as file:
+            command = [RECIPES[name], *flags]
+            return subprocess.Popen(
+                command, env=ENV | env, stdout=file, stderr=file, start_new_session=True
+            )
+    check, serve = dry_run(name, *flags, **env)
+    with log.open("a") as file, redirect_stdout(file):
+        assert main(check[1:]) == 0
+    return WarmProcess("vllm.entrypoints.cli.main", serve[1:], {}, log)
+
+
+def stop(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def client_of(name, flags, env, log):
+    port = free_port()
+    flags = [*flags, *TINY_FLAGS, "-tp", "1", "--master-port", free_port()]
+    flags += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny"]
+    flags += ["--max-num-batched-tokens", "512", "-sc.num_speculative_tokens", str(DEPTH)]
+    env = env | {"DFLASH_RECIPE_TEST": "1", "MASTER_ADDR": "127.0.0.1"}
+    log.touch()
+    with ExitStack() as stack:
+        nodes = []
+        for rank in ["0", "1"] if "two-nodes" in name else ["0"]:
+            nodes.append(start_recipe(name, flags, env | {"NODE_RANK": rank}, log))
+            stack.callback(stop, nodes[-1])
+        while "Application startup complete" not in (text := log.read_text()):
+            assert all(node.poll() is None for node in nodes), text[-5000:]
+            time.sleep(0.1)
+        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+
+
+def assert_answered_greedily(pair, prompt, choice):
+    answer = SimpleNamespace(token_ids=choice.token_ids, logprobs=None)
+    assert_greedy(pair.text_model, SimpleNamespace(prompt_token_ids=prompt, outputs=[answer]))
+
+
+def assert_completes_and_streams(client, pair):
+    (prompt,) = prompts(12)
+    ask = {"model": "tiny", "prompt": prompt, "temperature": 0, "max_tokens": 30}
+    whole = client.completions.create(**ask, extra_body={"return_token_ids": True}).choices[0]
+    assert_answered_greedily(pair, prompt, whole)
+    stop = whole.text[11:13]
+    *chunks, last = client.completions.create(
+        **ask, stop=stop, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.text.partition(stop)[0]
+    assert last.usage.completion_tokens == whole.text.index(stop) + 2
+
+
+def ask_with_a_tool(client, tool_choice, tokens):
+    return client.chat.completions.create(
+        model="tiny",
+        messages=[{"role": "user", "content": "abc"}],
+        temperature=0,
+        max_tokens=tokens,
+        tools=[TOOL],
+        tool_choice=tool_choice,
+        extra_body={"return_token_ids": True},
+    )
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("is_full", [False, True], ids=["as_written", "full"])
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.newer_only
+def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):
+    family, *flags = TINY_MODELS[name]
+    pair, log = tiny_pair(family), tmp_path / "log"
+    env = {"TARGET": str(with_markers(pair.target, tmp_path / "target"))}
+    if name != "deepseek-v3":
+        env["DRAFT"] = str(latent_draft() if name == "kimi-k3" else pair.draft)
+    if name == "deepseek-v4-flash":  # Its own template is longer than the tiny model's texts.
+        flags += ["--tokenizer-mode", "auto"]
+    # The CPU's default is the full preset, and a GPU's the plain one.
+    flags += flags_for_full(name) if is_full else ["-sc.speculator_options.preset", "plain"]
+    with client_of(name, flags, env, log) as client:
+        said = log.read_text()
+        has_trees = is_full and "two-nodes" not in name
+        assert "dflash-plugin active" in said
+        assert ("has proved trees" in said) == ("it verifies trees" in said) == has_trees
+        assert_completes_and_streams(client, pair)
+        if name != "cpu":
+            reply = ask_with_a_tool(client, "auto", 12)
+            assert_answered_greedily(pair, reply.prompt_token_ids, reply.choices[0])
+        if name == "qwen3-8b":
+            reply = ask_with_a_tool(client, {"type": "function", "function": {"name": "pick"}}, 150)
+            (call,) = reply.choices[0].message.tool_calls
+            assert json.loads(call.function.arguments)["a"] in ("abcd", "efg")
