@@ -68,7 +68,7 @@ def flash_attention(arguments: Arguments) -> Callable[[], object]:
         values,
         out=arguments["out"],
         seqused_k=seq_lens,
-        block_table=arguments["page_table"],
+        block_table=arguments["block_table"],
         scheduler_metadata=schedule,
         fa_version=version,
         **batch,

@@ -19,7 +19,7 @@ from dflash_kernels.gdn.examples import QWEN3_6_35B
 from dflash_kernels.op import Op
 
 SHAPE = Shape() if HAS_GPU else replace(Shape.small(1), nodes=7, odd=False)
-RECURRENT_SHAPE = QWEN3_6_35B if HAS_GPU else SHAPE
+GDN_SHAPE = QWEN3_6_35B if HAS_GPU else SHAPE
 BATCHES = (1, 32) if HAS_GPU else (1, 2)
 
 
@@ -35,7 +35,7 @@ def main() -> None:
     print(f"| Kernel | {BATCHES[0]} request | {BATCHES[1]} requests |")
     print("|---|--:|--:|")
     for op in checks.ALL_OPS:
-        shape = RECURRENT_SHAPE if op in checks.RECURRENT_OPS else SHAPE
+        shape = GDN_SHAPE if op in checks.GDN_OPS else SHAPE
         few, many = (microseconds(op, replace(shape, requests=size)) for size in BATCHES)
         print(f"| {op} | {few:.1f} | {many:.1f} |", flush=True)
 

@@ -26,7 +26,7 @@ def time_ours(shape: Shape) -> float:
     conv, delta, commit = (
         example(op, shape, 0, "cuda") for op in (tree_conv, tree_delta, commit_states)
     )
-    delta["trees"].visible.fill_(1)  # A chain takes the most rounds to invert.
+    delta["trees"].tree_mask.fill_(1)  # A chain takes the most rounds to invert.
     caches, records = commit["caches"], commit["records"]
 
     def step() -> None:
@@ -39,18 +39,18 @@ def time_ours(shape: Shape) -> float:
     return replayed(step, per_graph=1) / shape.layers
 
 
-def stock_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
+def vllm_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
     """With caches of its own: a state for each row, and a window as wide as the chain."""
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 
     conv, delta = (example(op, shape, 0, "cuda") for op in (tree_conv, tree_delta))
     rows, gating, out = shape.nodes + 1, delta["gating"], delta["out"]
     x, size = conv["x"], shape.head_size
-    slots = torch.arange(1, shape.requests * rows + 1, dtype=torch.int32, device="cuda")
-    slots = slots.view(-1, rows)
-    states = torch.zeros(slots.numel() + 1, *delta["states"].shape[1:], device="cuda")
+    state_indices = torch.arange(1, shape.requests * rows + 1, dtype=torch.int32, device="cuda")
+    state_indices = state_indices.view(-1, rows)
+    states = torch.zeros(state_indices.numel() + 1, *delta["states"].shape[1:], device="cuda")
     windows = x.new_zeros(len(states), 3 + shape.nodes, x.shape[1]).mT
-    accepted, gain = torch.full_like(slots[:, 0], 6), x.new_ones(size)
+    accepted, gain = torch.full_like(state_indices[:, 0], 6), x.new_ones(size)
     shared = {"A_log": gating.a_log, "a": gating.a, "b": gating.b, "dt_bias": gating.dt_bias}
     shared |= {"cu_seqlens": delta["trees"].start_loc, "num_accepted_tokens": accepted}
 
@@ -60,7 +60,7 @@ def stock_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
             windows,
             conv["weight"],
             activation="silu",
-            conv_state_indices=slots[:, 0],
+            conv_state_indices=state_indices[:, 0],
             num_accepted_tokens=accepted,
             query_start_loc=shared["cu_seqlens"],
             max_query_len=rows,
@@ -68,7 +68,7 @@ def stock_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
         if is_fused:
             return gdn.fused_mtp_decode_impl()(
                 mixed_qkv=mixed,
-                state_indices=slots,
+                state_indices=state_indices,
                 state=states,
                 output_gate=out,
                 norm_weight=gain,
@@ -87,7 +87,7 @@ def stock_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
             v=v,
             initial_state=states,
             inplace_final_state=True,
-            ssm_state_indices=slots,
+            ssm_state_indices=state_indices,
             use_qk_l2norm_in_kernel=True,
             **shared,
         )
@@ -95,12 +95,12 @@ def stock_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
     return run
 
 
-def time_stock(shape: Shape) -> float:
+def time_vllm(shape: Shape) -> float:
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 
     is_fused = shape.nodes < gdn.MAX_FUSED_GDN_MTP_TOKENS and gdn.supports_fused_mtp_decode()
     count = max(shape.layers // shape.requests, 2)  # A large batch fills L2 by itself.
-    turns = itertools.cycle([stock_layer(shape, is_fused) for _ in range(count)])
+    turns = itertools.cycle([vllm_layer(shape, is_fused) for _ in range(count)])
     return replayed(lambda: next(turns)(), per_graph=count)
 
 
@@ -112,9 +112,10 @@ def main() -> None:
     print("|--:|--:|--:|--:|--:|")
     for requests, rows in itertools.product(REQUESTS, ROWS):
         shape = replace(QWEN3_6_35B, requests=requests, nodes=rows - 1)
-        ours, stock = time_ours(shape), time_stock(shape)
+        ours, original = time_ours(shape), time_vllm(shape)
         print(
-            f"| {requests} | {rows} | {ours:.1f} | {stock:.1f} | {stock / ours:.2f}x |", flush=True
+            f"| {requests} | {rows} | {ours:.1f} | {original:.1f} | {original / ours:.2f}x |",
+            flush=True,
         )
 
 

@@ -35,7 +35,7 @@ class Deployment:
         target.save_pretrained(folder / "target")
         draft = DraftSpec(
             hidden_size=target.hidden_size,
-            tap_width=target.hidden_size,
+            aux_hidden_size=target.hidden_size,
             target_layers=target.num_hidden_layers,
             vocab_size=target.vocab_size,
             draft_vocab_size=target.vocab_size,
@@ -83,7 +83,11 @@ DEPLOYMENTS = {
             max_position_embeddings=40960,
         ),
         draft=dict(
-            intermediate_size=12288, heads=32, kv_heads=8, head_size=128, taps=(1, 9, 17, 25, 33)
+            intermediate_size=12288,
+            heads=32,
+            kv_heads=8,
+            head_size=128,
+            aux_layer_ids=(1, 9, 17, 25, 33),
         ),
         draft_layers=5,
         # What `vllm serve` chooses on an 80 GB card.
@@ -106,7 +110,11 @@ DEPLOYMENTS = {
             shared_expert_intermediate_size=512,
         ),
         draft=dict(
-            intermediate_size=6144, heads=32, kv_heads=4, head_size=128, taps=(1, 10, 19, 28, 37)
+            intermediate_size=6144,
+            heads=32,
+            kv_heads=4,
+            head_size=128,
+            aux_layer_ids=(1, 10, 19, 28, 37),
         ),
         draft_layers=8,
         engine=dict(max_num_seqs=32, max_num_batched_tokens=8192, max_model_len=32768),
@@ -130,7 +138,7 @@ DEPLOYMENTS = {
             heads=32,
             kv_heads=8,
             head_size=128,
-            taps=(5, 19, 33, 47, 61),
+            aux_layer_ids=(5, 19, 33, 47, 61),
             dflash2=DFlash2(
                 conv_kernel_size=2, conv_group_size=16, selector_rank=256, selector_top_k=16
             ),
@@ -153,7 +161,7 @@ DEPLOYMENTS = {
             head_dim=64,
             max_position_embeddings=512,
         ),
-        draft=dict(intermediate_size=256, heads=4, kv_heads=2, head_size=64, taps=(0, 2)),
+        draft=dict(intermediate_size=256, heads=4, kv_heads=2, head_size=64, aux_layer_ids=(0, 2)),
         draft_layers=1,
         engine=dict(
             max_num_seqs=4, max_num_batched_tokens=512, block_size=16, kv_cache_memory_bytes=2 << 20

@@ -15,7 +15,7 @@ import torch
 
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
-from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
+from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, read_prompts
 from dflash_plugin.cpu.native import launch
 from dflash_plugin.cpu.native.matmul import PackedLinear
 from dflash_plugin.cpu.replay.tape import Tape
@@ -26,9 +26,9 @@ from harness.pairs import BUNDLED, SMOL
 BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False}
 TREE_KERNELS = (
     "lookup",
-    "settle_bets",
-    "place_bets",
-    "weigh_rivals",
+    "update_calibration",
+    "calibrate_probs",
+    "score_ngram_branches",
     "build_tree",
     "lay_out_tree",
     "walk_tree",
@@ -37,7 +37,7 @@ TREE_KERNELS = (
 
 
 def answer(e, count, tokens=96):
-    for messages in read_prompts(BUILT_IN)[:count]:
+    for messages in read_prompts(DEFAULT_PROMPTS)[:count]:
         e.llm.chat(messages, greedy(tokens, logprobs=None), use_tqdm=False)
 
 
@@ -86,19 +86,21 @@ def shares_of_a_default_step():
 
 def draft_pass(e, length):
     """Its lower-quartile milliseconds, and the pages that it holds at the end."""
-    proposer, seen = e.runner.speculator, []
-    (group,) = proposer.layout.pagings
+    speculator, seen = e.runner.speculator, []
+    (group,) = speculator.layout.group_blocks
     manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
 
     def timed(num_reqs):
         seconds = seconds_of(lambda: draft(num_reqs))
-        pages = [page for pages in manager.req_to_blocks.values() for page in pages]
-        seen.append((seconds, sum(not page.is_null for page in pages)))
+        kv_blocks = [
+            kv_block for kv_blocks in manager.req_to_blocks.values() for kv_block in kv_blocks
+        ]
+        seen.append((seconds, sum(not kv_block.is_null for kv_block in kv_blocks)))
 
-    draft, proposer.draft = proposer.draft, timed
+    draft, speculator.draft = speculator.draft, timed
     prompt = torch.randint(100, 40000, (length,), generator=torch.manual_seed(0)).tolist()
     e.generate([prompt], greedy(64, logprobs=None, temperature=1.5, seed=0))
-    proposer.draft = draft
+    speculator.draft = draft
     times, held = zip(*seen[-32:], strict=True)
     return 1000 * sorted(times)[8], max(held)
 
@@ -115,8 +117,8 @@ def dflash2_over_dflash():
 def window_at_two_lengths():
     with engine(SMOL, dflash(BUNDLED, PLAIN | {"draft_window": 256}, 7), base=BASE) as e:
         for length in (600, 6000):
-            milliseconds, pages = draft_pass(e, length)
-            print(f"draft_window 256 at {length} tokens: {milliseconds:.2f} ms, {pages} pages")
+            milliseconds, kv_blocks = draft_pass(e, length)
+            print(f"draft_window 256 at {length} tokens: {milliseconds:.2f} ms, {kv_blocks} pages")
 
 
 if __name__ == "__main__":

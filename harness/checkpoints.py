@@ -48,7 +48,7 @@ def as_speculators(config, **more):
         "architectures": ["DFlashDraftModel"],
         "speculators_model_type": "dflash",
         "speculators_config": {"algorithm": "dflash", "verifier": {"name_or_path": "some/target"}},
-        "aux_hidden_state_layer_ids": [tap + 1 for tap in nested["target_layer_ids"]],
+        "aux_hidden_state_layer_ids": [layer_id + 1 for layer_id in nested["target_layer_ids"]],
         "block_size": config.get("block_size") or nested["block_size"],
         "mask_token_id": nested["mask_token_id"],
         "draft_vocab_size": config["vocab_size"],
@@ -57,11 +57,11 @@ def as_speculators(config, **more):
     }
 
 
-def with_taps_in_order(config, tensors, order):
-    taps = config["dflash_config"]["target_layer_ids"]
-    parts = tensors["fc.weight"].chunk(len(taps), 1)
+def with_aux_layers_in_order(config, tensors, order):
+    aux_layer_ids = config["dflash_config"]["target_layer_ids"]
+    parts = tensors["fc.weight"].chunk(len(aux_layer_ids), 1)
     nested = config["dflash_config"] | {"target_layer_ids": order}
-    fc = torch.cat([parts[taps.index(tap)] for tap in order], 1)
+    fc = torch.cat([parts[aux_layer_ids.index(layer_id)] for layer_id in order], 1)
     return config | {"dflash_config": nested}, tensors | {"fc.weight": fc}
 
 
@@ -89,7 +89,9 @@ def save_gguf(path, config, tensors, kind="F16", architecture="dflash", raw=None
     writer.add_key_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_array("dflash.target_layers", [tap + 1 for tap in nested["target_layer_ids"]])
+    writer.add_array(
+        "dflash.target_layers", [layer_id + 1 for layer_id in nested["target_layer_ids"]]
+    )
     writer.add_uint32("dflash.block_size", config.get("block_size") or nested["block_size"])
     for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
         if key in nested:

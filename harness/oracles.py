@@ -89,7 +89,7 @@ class TorchOracle:
     def propose(self, text, anchor, depth):
         states = _run_target(self.target_folder, text).hidden_states
         context = self.draft.context(
-            torch.stack([states[tap + 1] for tap in self.draft.spec.taps], 2)
+            torch.stack([states[layer_id + 1] for layer_id in self.draft.spec.aux_layer_ids], 2)
         )
         path = [torch.tensor(text[anchor])]
         for row in self.draft.blocks(

@@ -78,7 +78,7 @@ def weak_draft(family):
     return _built(f"{family}-weak-draft", build)
 
 
-def latent_draft():
+def mla_draft():
     """For the MLA target, with the layers of Kimi-K3's draft: two-sided, and one with a window."""
     config = dict(
         attention_mode="mla",
@@ -98,16 +98,16 @@ def latent_draft():
     return _built("latent-draft", build)
 
 
-def for_the_built_in(draft):
+def for_builtin(draft):
     """A copy that names vLLM's own class, with its taps ascending as that class needs."""
 
     def build(folder):
-        from dflash_plugin.engine.plugin import built_in_name
+        from dflash_plugin.engine.plugin import builtin_name
 
         config, tensors = checkpoints.load(draft)
-        architecture = built_in_name(config["architectures"][0])
+        architecture = builtin_name(config["architectures"][0])
         order = sorted(config["dflash_config"]["target_layer_ids"])
-        config, tensors = checkpoints.with_taps_in_order(config, tensors, order)
+        config, tensors = checkpoints.with_aux_layers_in_order(config, tensors, order)
         checkpoints.save(folder, config | {"architectures": [architecture]}, tensors)
 
     return _built(f"{draft.name}-built-in", build)

@@ -85,7 +85,7 @@ FAMILIES |= {
 DRAFT = DraftSpec(
     hidden_size=64, intermediate_size=128, heads=4, kv_heads=1, head_size=16,
     layers=(Layer(None, False),) * 2, vocab_size=VOCAB, draft_vocab_size=VOCAB,
-    block_size=DEPTH + 1, mask_id=MASK, taps=(2, 0), tap_width=64, target_layers=4,
+    block_size=DEPTH + 1, mask_id=MASK, aux_layer_ids=(2, 0), aux_hidden_size=64, target_layers=4,
     rope={"rope_type": "default", "rope_theta": 1e4}, max_positions=MAX_LENGTH,
 )  # fmt: skip
 DRAFT_CONFIG = dict(  # The same shape, as `distill` takes it.

@@ -66,7 +66,7 @@ def main():
     with serve(pair.target, None) as server, ThreadPoolExecutor(8) as pool:
         expected = list(pool.map(lambda index: answer(server, index), range(len(requests))))
     speculative = dflash(pair.draft, OPTIONS[arguments.options])
-    flags = ("--num-gpu-blocks-override", arguments.pages, "--max-num-batched-tokens", "128")
+    flags = ("--num-gpu-blocks-override", arguments.kv_blocks, "--max-num-batched-tokens", "128")
     with serve(pair.target, speculative, *flags) as server, ThreadPoolExecutor(12) as pool:
         counter, wrong, sizes = StepCounter(server), 0, []
         for part in range(4):

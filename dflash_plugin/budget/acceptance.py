@@ -13,14 +13,14 @@ class Proposals(NamedTuple):
     """The device's buffers, or a copy of them. Both are [max_num_reqs, nodes]."""
 
     probs: np.ndarray  # Of each node's path, descending.
-    copy_chances: np.ndarray  # Of each token that lookup found, given those before it.
+    ngram_probs: np.ndarray  # Of each token that lookup found, given those before it.
 
     def looked_up(self, req_idx: np.ndarray) -> np.ndarray:
         """`probs`, had lookup proposed alone."""
-        return self.copy_chances[req_idx].cumprod(1)
+        return self.ngram_probs[req_idx].cumprod(1)
 
 
-class Outlook:
+class AcceptanceEMA:
     """Each request's running mean of path probabilities, for one way of proposing."""
 
     def __init__(self, max_num_reqs: int, nodes: int) -> None:

@@ -2,7 +2,7 @@
 
 A shared machine changes pace from one second to the next. So the fit trusts how each pass differs
 from the one before it far more than how long it took. Costs are right in proportion only, and
-`pace` turns them into seconds.
+`seconds_per_unit` turns them into seconds.
 """
 
 from bisect import bisect_right
@@ -29,7 +29,7 @@ _FIRST_PASSES = 32  # All are fitted afresh after each, as a stall shows only in
 _REFIT_PASSES = 16
 
 
-class Load(NamedTuple):
+class StepFeatures(NamedTuple):
     requests: int
     context: float  # Thousands of cached tokens, summed over the requests.
     attended: float = 0.0  # The same, summed over the nodes.
@@ -37,7 +37,7 @@ class Load(NamedTuple):
     rows: int = 1  # With a graph's padding.
 
 
-class _Prices(NamedTuple):
+class _Coefficients(NamedTuple):
     """Of the pass itself, and of each of a load's fields but the last."""
 
     start: float = 0.0
@@ -47,12 +47,12 @@ class _Prices(NamedTuple):
     has_nodes: float = 0.0
 
 
-_NUM_PRICES = len(_Prices._fields)
+_NUM_COEFFICIENTS = len(_Coefficients._fields)
 
 
-def _features(loads: np.ndarray) -> np.ndarray:
-    rows_in_spans = np.clip(loads[:, -1:] - _KNOTS[:-1], 0, _SPANS)
-    return np.hstack([np.ones((len(loads), 1)), loads[:, :-1], rows_in_spans])
+def _features(steps: np.ndarray) -> np.ndarray:
+    rows_in_spans = np.clip(steps[:, -1:] - _KNOTS[:-1], 0, _SPANS)
+    return np.hstack([np.ones((len(steps), 1)), steps[:, :-1], rows_in_spans])
 
 
 def _solve_nonnegative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
@@ -63,19 +63,19 @@ def _solve_nonnegative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return weights / scales
 
 
-class Costs:
+class CostModel:
     """Linear in the context. Rows may add to it in any rising shape: convex, concave or stepped."""
 
     def __init__(self) -> None:
-        size = _NUM_PRICES + len(_SPANS)
+        size = _NUM_COEFFICIENTS + len(_SPANS)
         self._gram = np.zeros((size, size))
         self._moments = np.zeros(size)
         self._weights = np.zeros(size)
         self._at_knots = np.zeros(len(_KNOTS))
         self._lines = [(0.0, 0.0)] * len(_SPANS)  # Each span's cost at its start, and its slope.
-        self._latest: deque[tuple[Load, float]] = deque(maxlen=3)
+        self._latest: deque[tuple[StepFeatures, float]] = deque(maxlen=3)
         self._unfitted: list[tuple[float, ...]] = []  # After the last pass that was fitted.
-        self.prices = _Prices()
+        self.coefficients = _Coefficients()
         self.observations = 0
         self.most_rows = 0  # In any pass so far.
 
@@ -90,23 +90,27 @@ class Costs:
         at_start, slope = self._lines[span]
         return at_start + slope * (rows - _STARTS[span])
 
-    def of(self, load: Load) -> float:
-        prices = self.prices
-        cost = prices.start + prices.request * load.requests + prices.context * load.context
-        if load.has_nodes:
-            cost += prices.has_nodes + prices.attended * load.attended
-        return max(cost + self.of_rows(load.rows), 1e-9)
+    def of(self, features: StepFeatures) -> float:
+        coefficients = self.coefficients
+        cost = (
+            coefficients.start
+            + coefficients.request * features.requests
+            + coefficients.context * features.context
+        )
+        if features.has_nodes:
+            cost += coefficients.has_nodes + coefficients.attended * features.attended
+        return max(cost + self.of_rows(features.rows), 1e-9)
 
-    def pace(self) -> float:
+    def seconds_per_unit(self) -> float:
         """Seconds for each unit of cost, at present. A pass must have been observed."""
-        return median(seconds / self.of(load) for load, seconds in self._latest)
+        return median(seconds / self.of(features) for features, seconds in self._latest)
 
-    def observe(self, load: Load, seconds: float) -> None:
-        self._latest.append((load, seconds))
-        self._unfitted.append((seconds, *load))
+    def observe(self, features: StepFeatures, seconds: float) -> None:
+        self._latest.append((features, seconds))
+        self._unfitted.append((seconds, *features))
         self.observations += 1
-        is_new = self.observations <= _FIRST_PASSES or load.rows > self.most_rows
-        self.most_rows = max(self.most_rows, load.rows)
+        is_new = self.observations <= _FIRST_PASSES or features.rows > self.most_rows
+        self.most_rows = max(self.most_rows, features.rows)
         if is_new or len(self._unfitted) > _REFIT_PASSES:
             self._fit()
 
@@ -127,13 +131,13 @@ class Costs:
 
         bends = self._bends(shortest=passes[:, 0].min())
         self._weights = _solve_nonnegative(self._gram + _SMOOTHING * bends.T @ bends, self._moments)
-        self.prices = _Prices(*self._weights[:_NUM_PRICES].tolist())
-        slopes = self._weights[_NUM_PRICES:]
+        self.coefficients = _Coefficients(*self._weights[:_NUM_COEFFICIENTS].tolist())
+        slopes = self._weights[_NUM_COEFFICIENTS:]
         self._at_knots[1:] = np.cumsum(slopes * _SPANS)
         self._lines = list(zip(self._at_knots[:-1].tolist(), slopes.tolist(), strict=True))
 
     def _bends(self, shortest: float) -> np.ndarray:
         """For each inner knot, the share of a pass that its change of slope amounts to."""
-        costs = np.maximum(self.prices.start + self._at_knots[1:-1], shortest)
-        slopes = np.eye(len(self._weights))[_NUM_PRICES:]
+        costs = np.maximum(self.coefficients.start + self._at_knots[1:-1], shortest)
+        slopes = np.eye(len(self._weights))[_NUM_COEFFICIENTS:]
         return np.diff(slopes, axis=0) * (_SPANS[:-1] / costs)[:, None]

@@ -9,7 +9,7 @@ _LONGEST_WAIT = 256
 _PLAIN_EVERY = 5  # Such a probe verifies nothing, to show what plain decoding would cost.
 
 
-class Probes:
+class Explorer:
     """For batches of about one size."""
 
     def __init__(self) -> None:
@@ -18,20 +18,20 @@ class Probes:
 
     def choose(self, rates: np.ndarray, stride: int) -> int:
         """The best of a menu's choices, or now and then another. Call for timed steps only."""
-        best, widest = int(rates.argmax()), len(rates) - 1
+        best, longest = int(rates.argmax()), len(rates) - 1
         self._wait -= 1
-        if self._wait > 0 or widest == 0:
+        if self._wait > 0 or longest == 0:
             return best
         self._made += 1
         if self._made <= len(_FIRST_STRIDES):
-            return min(_FIRST_STRIDES[self._made - 1] * stride, widest)
+            return min(_FIRST_STRIDES[self._made - 1] * stride, longest)
 
-        if best == 0 or (best < widest and self._made % 2 == 0):
-            probe = min(best + stride, widest)
+        if best == 0 or (best < longest and self._made % 2 == 0):
+            explored = min(best + stride, longest)
         elif self._made % _PLAIN_EVERY == 0:
-            probe = 0
+            explored = 0
         else:
-            probe = max(best - stride, 0)
-        loss = rates[best] / rates[probe] - 1
+            explored = max(best - stride, 0)
+        loss = rates[best] / rates[explored] - 1
         self._wait = int(np.clip(loss / _SHARE, _SHORTEST_WAIT, _LONGEST_WAIT))
-        return probe
+        return explored

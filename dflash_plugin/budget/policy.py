@@ -13,32 +13,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dflash_plugin.budget.acceptance import Outlook, Proposals
-from dflash_plugin.budget.choices import LEAST_CHANCE, Batch, Menu, make_menu, within_limits
-from dflash_plugin.budget.cost_model import Costs, Load
-from dflash_plugin.budget.draft_skipping import BatchRests, RequestRests
-from dflash_plugin.budget.exploration import Probes
+from dflash_plugin.budget.acceptance import AcceptanceEMA, Proposals
+from dflash_plugin.budget.choices import (
+    MIN_PROB,
+    DecodeBatchInfo,
+    DraftLenChoices,
+    list_choices,
+    within_limits,
+)
+from dflash_plugin.budget.cost_model import CostModel, StepFeatures
+from dflash_plugin.budget.draft_skipping import BatchSkipPolicy, RequestSkipPolicy
+from dflash_plugin.budget.exploration import Explorer
 
 _LEAST_PASSES = 8  # Before the draft is judged. Until then, the cost of rows is a guess.
 _FEW_ROWS = 8
 
 
 @dataclass(slots=True)
-class Plan:
+class BudgetPlan:
     step: int
-    batch: Batch
-    widths: np.ndarray  # The nodes that this step verifies for each request.
+    batch: DecodeBatchInfo
+    draft_lens: np.ndarray  # The nodes that this step verifies for each request.
     runs_draft: bool  # At the step's end. A prompt that ends in the step takes part.
-    is_resting: np.ndarray  # The requests that stay out of that pass.
+    skips_draft: np.ndarray  # The requests that stay out of that pass.
 
     def is_drafted(self) -> np.ndarray:
-        return self.batch.speculates & ~self.is_resting & self.runs_draft
+        return self.batch.speculates & ~self.skips_draft & self.runs_draft
 
 
 class Timing(NamedTuple):
     seconds: float  # Of a whole step.
     draft_seconds: float  # Of its draft pass, or 0.
-    upkeep_seconds: float = 0.0  # Of planning, lookup and the draft's context, which never rest.
+    overhead_seconds: float = 0.0  # Of planning, lookup and the draft's context, which never rest.
 
 
 class PlainTime(NamedTuple):
@@ -48,8 +54,8 @@ class PlainTime(NamedTuple):
     token_seconds: float  # For each further token.
 
 
-def _draft_load(contexts: np.ndarray) -> Load:
-    return Load(len(contexts), sum(contexts.tolist()), rows=len(contexts))
+def _draft_features(contexts: np.ndarray) -> StepFeatures:
+    return StepFeatures(len(contexts), sum(contexts.tolist()), rows=len(contexts))
 
 
 class FixedBudget:
@@ -58,8 +64,8 @@ class FixedBudget:
     def __init__(self, max_num_reqs: int, nodes: int, has_draft: bool, has_lookup: bool) -> None:
         self._has_draft = has_draft
         self._has_lookup = has_lookup
-        self._with_draft = Outlook(max_num_reqs, nodes)
-        self._with_lookup = Outlook(max_num_reqs, nodes)
+        self._with_draft = AcceptanceEMA(max_num_reqs, nodes)
+        self._with_lookup = AcceptanceEMA(max_num_reqs, nodes)
         self._holds_draft = np.zeros(max_num_reqs, dtype=bool)  # As its latest proposal.
         self._runs_draft = has_draft
         self._step = 0
@@ -70,28 +76,33 @@ class FixedBudget:
         self._with_lookup.add_request(req_idx, self._step)
         self._holds_draft[req_idx] = self._runs_draft
 
-    def plan(self, batch: Batch, proposals: Proposals | None) -> Plan:
-        widths = np.zeros(len(batch.req_idx), dtype=np.int64)
-        if len(widths):
+    def plan(self, batch: DecodeBatchInfo, proposals: Proposals | None) -> BudgetPlan:
+        draft_lens = np.zeros(len(batch.req_idx), dtype=np.int64)
+        if len(draft_lens):
             probs = within_limits(self._expect(batch, proposals), batch)
-            least = LEAST_CHANCE if proposals is None else 0.0  # A mean never quite reaches 0.
-            widths = np.count_nonzero(probs > least, axis=1)
-            if batch.ladder is not None:
-                rung = min(np.searchsorted(batch.ladder, widths.max()), len(batch.ladder) - 1)
-                widths[:] = batch.ladder[rung]
-        return Plan(self._step + 1, batch, widths, self._has_draft, np.zeros(len(widths), bool))
+            least = MIN_PROB if proposals is None else 0.0  # A mean never quite reaches 0.
+            draft_lens = np.count_nonzero(probs > least, axis=1)
+            if batch.graph_draft_lens is not None:
+                choice = min(
+                    np.searchsorted(batch.graph_draft_lens, draft_lens.max()),
+                    len(batch.graph_draft_lens) - 1,
+                )
+                draft_lens[:] = batch.graph_draft_lens[choice]
+        return BudgetPlan(
+            self._step + 1, batch, draft_lens, self._has_draft, np.zeros(len(draft_lens), bool)
+        )
 
-    def commit(self, plan: Plan) -> None:
+    def commit(self, plan: BudgetPlan) -> None:
         """The plan that the step follows. Another rank may have changed it."""
         self._step = plan.step
         self._runs_draft = plan.runs_draft
         self._holds_draft[plan.batch.req_idx] = plan.is_drafted()
 
-    def has_proposals(self, plan: Plan) -> bool:
+    def has_proposals(self, plan: BudgetPlan) -> bool:
         """Whether its step ends with any to learn from."""
         return bool(plan.batch.speculates.any() if self._has_lookup else plan.is_drafted().any())
 
-    def learn(self, plan: Plan, proposals: Proposals) -> None:
+    def learn(self, plan: BudgetPlan, proposals: Proposals) -> None:
         """From the proposals with which the step of `plan` ended."""
         is_drafted = plan.is_drafted()
         drafted = plan.batch.req_idx[is_drafted]
@@ -102,7 +113,7 @@ class FixedBudget:
             alone[~is_drafted] = proposals.probs[req_idx[~is_drafted]]
             self._with_lookup.learn(plan.step, req_idx[speculates], alone[speculates])
 
-    def _expect(self, batch: Batch, proposals: Proposals | None) -> np.ndarray:
+    def _expect(self, batch: DecodeBatchInfo, proposals: Proposals | None) -> np.ndarray:
         """The path probabilities of the nodes that this step can verify."""
         req_idx = batch.req_idx
         if proposals is not None and self._has_lookup:
@@ -129,106 +140,119 @@ class Budget(FixedBudget):
 
     def __init__(self, max_num_reqs: int, nodes: int, has_draft: bool, has_lookup: bool) -> None:
         super().__init__(max_num_reqs, nodes, has_draft, has_lookup)
-        self._costs = Costs()
-        self._draft_costs = Costs()  # In the units of `_costs`.
-        self._probes: dict[int, Probes] = defaultdict(Probes)
-        self._batch_rests: dict[int, BatchRests] = defaultdict(BatchRests)
-        self._request_rests = RequestRests(max_num_reqs)
+        self._cost_model = CostModel()
+        self._draft_cost_model = CostModel()  # In the units of `_cost_model`.
+        self._explorers: dict[int, Explorer] = defaultdict(Explorer)
+        self._batch_skips: dict[int, BatchSkipPolicy] = defaultdict(BatchSkipPolicy)
+        self._request_skips = RequestSkipPolicy(max_num_reqs)
 
     def add_request(self, req_idx: int) -> None:
         super().add_request(req_idx)
-        self._request_rests.add_request(req_idx)
+        self._request_skips.add_request(req_idx)
 
-    def plan(self, batch: Batch, proposals: Proposals | None) -> Plan:
+    def plan(self, batch: DecodeBatchInfo, proposals: Proposals | None) -> BudgetPlan:
         step, size = self._step + 1, max(len(batch.req_idx), 1).bit_length()
-        widths = np.zeros(len(batch.req_idx), dtype=np.int64)
+        draft_lens = np.zeros(len(batch.req_idx), dtype=np.int64)
         is_drafted = self._holds_draft[batch.req_idx]
-        if len(widths) and (self._has_lookup or any(is_drafted.tolist())):
-            menu = make_menu(self._expect(batch, proposals), batch, self._costs)
-            rates = menu.rates(self._draft_cost(batch.contexts[is_drafted]))
-            rates = rates[: self._count_in_reach(menu)]
-            if batch.prompt_rows:
-                widths = menu.widths(int(rates.argmax()))
+        if len(draft_lens) and (self._has_lookup or any(is_drafted.tolist())):
+            choices = list_choices(self._expect(batch, proposals), batch, self._cost_model)
+            rates = choices.rates(self._draft_cost(batch.contexts[is_drafted]))
+            rates = rates[: self._count_allowed(choices)]
+            if batch.num_prefill_tokens:
+                draft_lens = choices.draft_lens(int(rates.argmax()))
             else:
-                widths = menu.widths(self._probes[size].choose(rates, menu.stride))
+                draft_lens = choices.draft_lens(self._explorers[size].choose(rates, choices.stride))
             if proposals is not None:
-                self._judge_draft(batch, is_drafted, proposals, menu)
-        runs_draft = self._has_draft and self._batch_rests[size].wants_draft()
-        is_resting = self._request_rests.are_resting(step, batch.req_idx)
-        return Plan(step, batch, widths, runs_draft, is_resting)
+                self._evaluate_draft(batch, is_drafted, proposals, choices)
+        runs_draft = self._has_draft and self._batch_skips[size].wants_draft()
+        skips_draft = self._request_skips.skips_draft(step, batch.req_idx)
+        return BudgetPlan(step, batch, draft_lens, runs_draft, skips_draft)
 
-    def learn(self, plan: Plan, proposals: Proposals) -> None:
+    def learn(self, plan: BudgetPlan, proposals: Proposals) -> None:
         super().learn(plan, proposals)
         batch, is_drafted = plan.batch, plan.is_drafted()
         if is_drafted.any():
-            menu = make_menu(self._mix(batch.req_idx, is_drafted, None), batch, self._costs)
-            self._judge_draft(batch, is_drafted, None, menu)
+            choices = list_choices(
+                self._mix(batch.req_idx, is_drafted, None), batch, self._cost_model
+            )
+            self._evaluate_draft(batch, is_drafted, None, choices)
 
-    def observe(self, plan: Plan, timing: Timing) -> PlainTime:
+    def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime:
         """From how long the step of `plan` took."""
         batch, seconds = plan.batch, timing.seconds - timing.draft_seconds
-        without_upkeep = PlainTime(max(seconds - timing.upkeep_seconds, 0.0), 0.0)
+        without_overhead = PlainTime(max(seconds - timing.overhead_seconds, 0.0), 0.0)
         if not len(batch.req_idx):
-            return without_upkeep
-        load = batch.load(plan.widths)
-        if not batch.prompt_rows:
-            self._costs.observe(load, seconds)
-        if not self._costs.observations:
-            return without_upkeep
+            return without_overhead
+        features = batch.features(plan.draft_lens)
+        if not batch.num_prefill_tokens:
+            self._cost_model.observe(features, seconds)
+        if not self._cost_model.observations:
+            return without_overhead
 
-        pace = self._costs.pace()
-        if timing.draft_seconds and not batch.prompt_rows:
-            drafted = _draft_load(batch.contexts[plan.is_drafted()])
+        seconds_per_unit = self._cost_model.seconds_per_unit()
+        if timing.draft_seconds and not batch.num_prefill_tokens:
+            drafted = _draft_features(batch.contexts[plan.is_drafted()])
             if drafted.requests:  # Or it ran only for a text that had ended.
-                self._draft_costs.observe(drafted, timing.draft_seconds / pace)
-        plain = self._costs.of(batch.plain_load())
-        for_nodes = pace * (self._costs.of(load) - plain)
-        upkeep = 0.0 if batch.prompt_rows else timing.upkeep_seconds  # A prompt's is unusual.
+                self._draft_cost_model.observe(drafted, timing.draft_seconds / seconds_per_unit)
+        plain = self._cost_model.of(batch.plain_features())
+        for_nodes = seconds_per_unit * (self._cost_model.of(features) - plain)
+        overhead = (
+            0.0 if batch.num_prefill_tokens else timing.overhead_seconds
+        )  # A prompt's is unusual.
         return PlainTime(
-            step_seconds=max(without_upkeep.step_seconds - for_nodes, 0.0),
-            token_seconds=max(pace * plain - upkeep, 0.0) / load.requests,
+            step_seconds=max(without_overhead.step_seconds - for_nodes, 0.0),
+            token_seconds=max(seconds_per_unit * plain - overhead, 0.0) / features.requests,
         )
 
-    def _count_in_reach(self, menu: Menu) -> int:
+    def _count_allowed(self, choices: DraftLenChoices) -> int:
         """The cost of far more rows than were ever timed is a guess, and may be a dear one."""
-        most_rows = 2 * max(self._costs.most_rows, menu.rows[0], _FEW_ROWS)
-        return int(menu.rows.searchsorted(most_rows, "right"))
+        most_rows = 2 * max(self._cost_model.most_rows, choices.rows[0], _FEW_ROWS)
+        return int(choices.rows.searchsorted(most_rows, "right"))
 
     def _draft_cost(self, contexts: np.ndarray) -> float:
-        if not len(contexts) or not self._draft_costs.observations:
+        if not len(contexts) or not self._draft_cost_model.observations:
             return 0.0
-        return self._draft_costs.of(_draft_load(contexts)) * self._draft_costs.pace()
+        return (
+            self._draft_cost_model.of(_draft_features(contexts))
+            * self._draft_cost_model.seconds_per_unit()
+        )
 
-    def _judge_draft(
-        self, batch: Batch, is_drafted: np.ndarray, proposals: Proposals | None, menu: Menu
+    def _evaluate_draft(
+        self,
+        batch: DecodeBatchInfo,
+        is_drafted: np.ndarray,
+        proposals: Proposals | None,
+        choices: DraftLenChoices,
     ) -> None:
-        """Compares `menu`, which the draft pass made possible, with what lookup alone offers."""
+        """Compares `choices`, which the draft pass made possible, with what lookup alone offers."""
         requests, contexts = len(batch.req_idx), batch.contexts[is_drafted]
-        if not len(contexts) or self._draft_costs.observations < _LEAST_PASSES:
+        if not len(contexts) or self._draft_cost_model.observations < _LEAST_PASSES:
             return
-        rests = self._batch_rests[requests.bit_length()]
-        if batch.prompt_rows or not batch.limits.any() or not rests.is_due():
+        skip_policy = self._batch_skips[requests.bit_length()]
+        if batch.num_prefill_tokens or not batch.limits.any() or not skip_policy.is_due():
             return
         cost = self._draft_cost(contexts)
-        rates = menu.rates(cost)
+        rates = choices.rates(cost)
         looked_up = self._mix(batch.req_idx, np.zeros_like(is_drafted), proposals)
-        without = make_menu(looked_up, batch, self._costs)
+        without = list_choices(looked_up, batch, self._cost_model)
         best, best_without = int(rates.argmax()), int(without.rates(0).argmax())
         rate_without = without.tokens[best_without] / without.costs[best_without]
-        time_saved = menu.tokens[best] / rate_without - menu.costs[best]
+        time_saved = choices.tokens[best] / rate_without - choices.costs[best]
         retry_cost = self._draft_cost(batch.contexts) / without.costs[best_without]
-        rests.judge(max(time_saved / cost - 1, -1), len(contexts), retry_cost)
+        skip_policy.update(max(time_saved / cost - 1, -1), len(contexts), retry_cost)
 
         if requests > 1:
             added = self._mix(batch.req_idx, is_drafted, proposals) - looked_up
-            gains = within_limits(added, replace(batch, limits=menu.widths(best))).sum(1)
+            gains = within_limits(added, replace(batch, limits=choices.draft_lens(best))).sum(1)
             costs = self._own_draft_costs(contexts) * rates[best]
-            self._request_rests.judge(
+            self._request_skips.update(
                 self._step, batch.req_idx[is_drafted], gains[is_drafted], costs
             )
 
     def _own_draft_costs(self, contexts: np.ndarray) -> np.ndarray:
         """What the pass would save without each of its requests."""
-        costs, count = self._draft_costs, len(contexts)
+        costs, count = self._draft_cost_model, len(contexts)
         for_row = costs.of_rows(count) - costs.of_rows(count - 1)
-        return (costs.prices.request + for_row + costs.prices.context * contexts) * costs.pace()
+        return (
+            costs.coefficients.request + for_row + costs.coefficients.context * contexts
+        ) * costs.seconds_per_unit()

@@ -6,7 +6,7 @@ from dflash_plugin.checkpoint.schema import Identity
 DFLASH, DFLASH2 = "DFlashDraftModel", "DFlash2DraftModel"
 MUSE_GLIMMER = "MuseGlimmerAssistantModel"
 # vLLM's own DFlash under another name, so with the same keys and tensors.
-BUILT_IN_ALIASES = {
+BUILTIN_ALIASES = {
     MUSE_GLIMMER: DFLASH,
     f"DFlash{MUSE_GLIMMER}": DFLASH,
     f"{DFLASH}BuiltIn": DFLASH,
@@ -37,7 +37,7 @@ def architecture_of(raw: object, origin: str) -> str:
     for name in names:
         if name == DFLASH2 and identity.other_keys.get("no_rope_layers"):
             return "DFlash2RicursiveDraftModel"
-        if name in (DFLASH, DFLASH2, *BUILT_IN_ALIASES, *RELATIVES):
+        if name in (DFLASH, DFLASH2, *BUILTIN_ALIASES, *RELATIVES):
             return name
         if has_section and f"DFlash{name}" in RELATIVES:  # vLLM adds the prefix.
             return f"DFlash{name}"
@@ -48,6 +48,6 @@ def other_method(name: str, origin: str) -> OtherMethod:
     fix = "Give a DFlash draft."
     if "dspark" in name.lower():
         fix = 'Give a DFlash draft, or serve this one with "method": "dspark".'
-    elif "DFlash" in name and name not in (*BUILT_IN_ALIASES, *RELATIVES):
+    elif "DFlash" in name and name not in (*BUILTIN_ALIASES, *RELATIVES):
         fix = f"If it has the authors' layers and tensor names, set architectures to {DFLASH}."
     return OtherMethod(f"{origin} describes {name}, not {DFLASH} or {DFLASH2}. {fix}")

@@ -9,7 +9,7 @@ class OtherMethod(DraftError):
     """It belongs to another method, or to one of DFlash's relatives."""
 
 
-class BuiltInOnly(DraftError):
+class BuiltinOnly(DraftError):
     """vLLM's own DFlash serves it and we do not."""
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dflash_plugin.checkpoint.errors import DraftError
 
-Width = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
+Dimension = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
 LayerCount = Annotated[int, Field(strict=True, ge=1, le=1024)]
 TokenCount = Annotated[int, Field(strict=True, ge=1, le=1 << 23)]
 PositionCount = Annotated[int, Field(ge=1, le=1 << 40)]

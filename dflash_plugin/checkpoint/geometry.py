@@ -37,12 +37,12 @@ class Geometry:
     attention_layers: int
     kv_heads: int
     head_size: int
-    latent_width: int | None
+    mla_head_size: int | None
     recurrence: Recurrence | None  # Also None for recurrent layers of another kind.
 
     def count_cached_values(self, ranks: int) -> int:
         """For one token in one attention layer, on each tensor-parallel rank."""
-        return self.latent_width or 2 * max(self.kv_heads // ranks, 1) * self.head_size
+        return self.mla_head_size or 2 * max(self.kv_heads // ranks, 1) * self.head_size
 
 
 class _Kda(Section):
@@ -114,6 +114,6 @@ def read_geometry(raw: dict[str, Any]) -> Geometry | None:
         attention_layers=keys.num_hidden_layers - (recurrence.layers if recurrence else 0),
         kv_heads=keys.num_key_value_heads or keys.num_attention_heads,
         head_size=keys.head_dim or keys.hidden_size // keys.num_attention_heads,
-        latent_width=keys.kv_lora_rank + keys.qk_rope_head_dim if keys.kv_lora_rank else None,
+        mla_head_size=keys.kv_lora_rank + keys.qk_rope_head_dim if keys.kv_lora_rank else None,
         recurrence=recurrence,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.architectures import (
-    BUILT_IN_ALIASES,
+    BUILTIN_ALIASES,
     DFLASH,
     DFLASH2,
     architecture_of,
@@ -35,7 +35,7 @@ _TABLES = ("embed_tokens", "lm_head", "d2t")
 @dataclass(frozen=True)
 class Inspection:
     spec: DraftSpec | None  # None for a relative whose config we cannot follow.
-    built_in_reason: str | None = None  # Why vLLM's own classes serve it.
+    builtin_reason: str | None = None  # Why vLLM's own classes serve it.
     is_relative: bool = False  # It never reaches our classes.
     warnings: list[Finding] = field(default_factory=list)
     # Which of `_TABLES` and the mask's file it holds. None if its weights are not at hand.
@@ -52,16 +52,16 @@ def inspect_draft(model: str, revision: str | None = None, is_whole: bool = True
     shapes = stored_shapes(files)
     is_relative = architecture not in (DFLASH, DFLASH2)
     by_name = f"its architecture is {architecture}"
-    if is_relative and architecture not in BUILT_IN_ALIASES:
+    if is_relative and architecture not in BUILTIN_ALIASES:
         return Inspection(_spec_if_any(raw, path, architecture), by_name, is_relative)
 
     parsed = parse_config(raw, str(path), architecture)
-    reason = by_name if is_relative else _reason_to_hand_over(parsed)
+    reason = by_name if is_relative else _reason_to_fall_back(parsed)
     if reason:
-        _check_for_built_in(parsed, path, reason)
+        _check_for_builtin(parsed, path, reason)
     _refuse_mlx_weights(parsed.spec, shapes, path)
     warnings = list(_ignored_keys(parsed, shapes, path))
-    if files and parsed.uses_taps and not is_quantized(parsed.spec, path.parent):
+    if files and parsed.uses_aux_layers and not is_quantized(parsed.spec, path.parent):
         origin = files[0] if len(files) == 1 else path.parent
         warnings += _check_tensors(parsed.spec, shapes, origin)
     elif reads_weights and not source.has_weights(path.parent):
@@ -79,13 +79,13 @@ def _spec_if_any(raw: object, path: Path, architecture: str) -> DraftSpec | None
         return None
 
 
-def _reason_to_hand_over(parsed: ParsedConfig) -> str | None:
+def _reason_to_fall_back(parsed: ParsedConfig) -> str | None:
     if parsed.spec.dflash2 and parsed.spec.dflash2.selector_top_k > MAX_SELECTOR_TOP_K:
         return f"selector_top_k is above {MAX_SELECTOR_TOP_K}"
-    return parsed.built_in_reason
+    return parsed.builtin_reason
 
 
-def _check_for_built_in(parsed: ParsedConfig, path: Path, reason: str) -> None:
+def _check_for_builtin(parsed: ParsedConfig, path: Path, reason: str) -> None:
     """It lacks some of what we have."""
     if parsed.spec.activation != "silu":
         fault = f"hidden_act is {parsed.spec.activation!r}, and it has only silu. Use another draft"
@@ -93,7 +93,7 @@ def _check_for_built_in(parsed: ParsedConfig, path: Path, reason: str) -> None:
         fault = (
             f"it cannot read a config whose model_type is {parsed.model_type!r}. Set it to qwen3"
         )
-    elif not parsed.uses_taps and len(parsed.spec.taps or ()) != 1:
+    elif not parsed.uses_aux_layers and len(parsed.spec.aux_layer_ids or ()) != 1:
         fault = "with no fc it can read only one layer. List one in target_layer_ids"
     else:
         return

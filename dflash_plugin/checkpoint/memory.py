@@ -47,8 +47,10 @@ def target_cache_cost(target: Geometry, ranks: int, cache_dtype: str | None) -> 
     return CacheCost(entry * target.attention_layers)
 
 
-def count_state_bytes(layers: Recurrence, ranks: int, dtype: str | None, slots: int) -> int:
-    """For a request. vLLM keeps a further state for each of `slots`, each with a longer history."""
+def count_state_bytes(
+    layers: Recurrence, ranks: int, dtype: str | None, num_spec_tokens: int
+) -> int:
+    """For a request. Each draft token adds a state, and lengthens the convolution's window."""
     state = layers.state_values * item_size(layers.state_dtype or dtype)
-    history = layers.channels * (layers.history + slots) * item_size(dtype)
-    return (1 + slots) * layers.layers * (state + history) // ranks
+    history = layers.channels * (layers.history + num_spec_tokens) * item_size(dtype)
+    return (1 + num_spec_tokens) * layers.layers * (state + history) // ranks

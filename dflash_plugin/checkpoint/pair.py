@@ -16,13 +16,13 @@ class Serving:
     depth: int | None  # `num_speculative_tokens`
     ranks: int  # The tensor-parallel size.
     tables: frozenset[str] | None  # As in `Inspection`.
-    stages: int = 1  # The pipeline-parallel size.
-    hand_over_reason: str | None = None  # Why we give it to vLLM's own DFlash.
+    pp_size: int = 1  # The pipeline-parallel size.
+    fallback_reason: str | None = None  # Why we give it to vLLM's own DFlash.
     is_relative: bool = False  # It names a class of vLLM's itself.
 
     @property
-    def by_built_in(self) -> bool:
-        return self.is_relative or self.hand_over_reason is not None
+    def by_builtin(self) -> bool:
+        return self.is_relative or self.fallback_reason is not None
 
 
 def check_pair(
@@ -34,22 +34,22 @@ def check_pair(
         *_widths(draft, target, tables),
         *_vocabulary(draft, target, serving),
         *_mask(draft, target, tables),
-        *_taps(draft, target, is_relative=serving is not None and serving.is_relative),
+        *_aux_layer_ids(draft, target, is_relative=serving is not None and serving.is_relative),
     ]
     if serving is not None:
         findings += _settings(draft, target, serving)
         findings += _streams(draft, target, serving)
-        findings += _latent_pages(draft, target, serving.ranks)
-        findings += _hand_over(fit_to_target(draft, target), target, serving.hand_over_reason)
+        findings += _mla_block_sizes(draft, target, serving.ranks)
+        findings += _fall_back(fit_to_target(draft, target), target, serving.fallback_reason)
     return findings
 
 
 def _widths(
     draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None
 ) -> Iterator[Finding]:
-    if draft.tap_width != target.hidden_size and not reads_every_stream(draft, target):
+    if draft.aux_hidden_size != target.hidden_size and not reads_every_stream(draft, target):
         message = (
-            f"The draft's hidden size is {draft.tap_width} and the target's is "
+            f"The draft's hidden size is {draft.aux_hidden_size} and the target's is "
             f"{target.hidden_size}."
         )
         yield Finding("error", "hidden_size", message, _OTHER_DRAFT)
@@ -73,7 +73,7 @@ def _vocabulary(draft: DraftSpec, target: TargetSpec, serving: Serving | None) -
     )
     if serving is None:
         yield Finding("error", "vocabulary", message, _OTHER_DRAFT)
-    elif _overflows_built_in(draft, target, serving):
+    elif _overflows_builtin(draft, target, serving):
         fix = f"vLLM's own DFlash needs them equal. If they can be, set it to {target.vocab_size}."
         yield Finding("error", "vocabulary", message, fix)
     else:
@@ -81,11 +81,11 @@ def _vocabulary(draft: DraftSpec, target: TargetSpec, serving: Serving | None) -
         yield Finding("warning", "vocabulary", message, fix)
 
 
-def _overflows_built_in(draft: DraftSpec, target: TargetSpec, serving: Serving) -> bool:
+def _overflows_builtin(draft: DraftSpec, target: TargetSpec, serving: Serving) -> bool:
     """It fails to spread the logits of the target's head over a larger vocabulary."""
     shares_head = serving.tables is not None and "lm_head" not in serving.tables
     is_larger = draft.draft_vocab_size > target.vocab_size
-    return serving.by_built_in and not draft.dflash2 and shares_head and is_larger
+    return serving.by_builtin and not draft.dflash2 and shares_head and is_larger
 
 
 def _mask(draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None) -> Iterator[Finding]:
@@ -100,18 +100,20 @@ def _mask(draft: DraftSpec, target: TargetSpec, tables: frozenset[str] | None) -
         yield Finding("error", "mask_token_id", message, _OTHER_DRAFT)
 
 
-def _taps(draft: DraftSpec, target: TargetSpec, is_relative: bool) -> Iterator[Finding]:
+def _aux_layer_ids(draft: DraftSpec, target: TargetSpec, is_relative: bool) -> Iterator[Finding]:
     if draft.target_layers not in (None, target.layers):
         message = f"The draft is for {draft.target_layers} layers; the target has {target.layers}."
         yield Finding("warning", "depth", message, f"{_OTHER_DRAFT} Or correct num_target_layers.")
-    taps = list(fit_to_target(draft, target).taps or ())
-    if draft.taps is None:
+    aux_layer_ids = list(fit_to_target(draft, target).aux_layer_ids or ())
+    if draft.aux_layer_ids is None:
         default = (
-            "vLLM's default is used" if is_relative else f"the authors' default is used: {taps}"
+            "vLLM's default is used"
+            if is_relative
+            else f"the authors' default is used: {aux_layer_ids}"
         )
         fix = "Set dflash_config.target_layer_ids if it differs."
         yield Finding("warning", "taps", f"The draft lists no taps, so {default}.", fix)
-    if beyond := [tap for tap in taps if not -1 <= tap < target.layers]:
+    if beyond := [layer_id for layer_id in aux_layer_ids if not -1 <= layer_id < target.layers]:
         message = f"The draft taps layer {beyond[0]}, but the target has {target.layers} layers."
         yield Finding("error", "taps", message, _OTHER_DRAFT)
 
@@ -125,10 +127,10 @@ def _settings(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterato
         )
         yield Finding("warning", "block", message, f"Set it to {draft.trained_depth} or less.")
     if target.dtype == "float16":
-        stays_float16 = draft.quantization or serving.by_built_in
+        stays_float16 = draft.quantization or serving.by_builtin
         outcome = "can overflow in" if stays_float16 else "is computed in bfloat16, not"
         message = f"The draft {outcome} float16, whose range is too small for it."
-        if serving.by_built_in and not draft.quantization:
+        if serving.by_builtin and not draft.quantization:
             message += " From vLLM 0.36, a draft that is stored in bfloat16 stays so."
         yield Finding(
             "warning", "dtype", message, "Pass --dtype bfloat16 to use one type for both."
@@ -147,7 +149,7 @@ def _settings(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterato
 
 def _streams(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterator[Finding]:
     geometry = target.geometry
-    if draft.tap_stream == "attn_res" and geometry and not geometry.has_attention_residuals:
+    if draft.aux_stream == "attn_res" and geometry and not geometry.has_attention_residuals:
         message = "aux_hidden_stream is 'attn_res', but the target has no attention residuals."
         yield Finding("warning", "taps", message, _OTHER_DRAFT)
     if not reads_every_stream(draft, target):
@@ -156,14 +158,14 @@ def _streams(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterator
     if target.family != "deepseek_v4" or serving.is_relative:
         message += ", but vLLM hands out only their mean."
         yield Finding("error", "hidden_size", message, "Use a draft that was trained on the mean.")
-    elif serving.stages > 1:
+    elif serving.pp_size > 1:
         message += ", but only their mean is passed between pipeline stages."
         yield Finding("error", "hidden_size", message, "Drop --pipeline-parallel-size.")
 
 
-def _latent_pages(draft: DraftSpec, target: TargetSpec, ranks: int) -> Iterator[Finding]:
+def _mla_block_sizes(draft: DraftSpec, target: TargetSpec, ranks: int) -> Iterator[Finding]:
     """A hybrid's layers all have pages of one size, and vLLM cannot pad a latent layer's."""
-    if not (draft.latent and target.geometry and target.geometry.recurrence):
+    if not (draft.mla and target.geometry and target.geometry.recurrence):
         return
     own, theirs = draft.count_cached_values(ranks), target.geometry.count_cached_values(ranks)
     if theirs > own and theirs % own:
@@ -174,17 +176,17 @@ def _latent_pages(draft: DraftSpec, target: TargetSpec, ranks: int) -> Iterator[
         yield Finding("error", "pages", message, "Use a draft with ordinary attention.")
 
 
-def _hand_over(draft: DraftSpec, target: TargetSpec, reason: str | None) -> Iterator[Finding]:
+def _fall_back(draft: DraftSpec, target: TargetSpec, reason: str | None) -> Iterator[Finding]:
     """The built-in would serve most of these without a word, at a lower acceptance."""
-    taps = list(draft.taps or ())
+    aux_layer_ids = list(draft.aux_layer_ids or ())
     if reason is None:
         return
-    if draft.latent:
+    if draft.mla:
         fault = "has no latent attention"
     elif reads_every_stream(draft, target):
         fault = "reads only the mean of the target's residual streams"
-    elif taps != sorted(set(taps)):
-        fault = f"would read target_layer_ids {taps} as {sorted(set(taps))}"
+    elif aux_layer_ids != sorted(set(aux_layer_ids)):
+        fault = f"would read target_layer_ids {aux_layer_ids} as {sorted(set(aux_layer_ids))}"
     elif draft.embedding_scale != 1 and not draft.dflash2:
         fault = f"would leave out the embedding's scale of {draft.embedding_scale:g}"
     elif draft.activation != "silu":

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from dflash_plugin.checkpoint import architectures, source
-from dflash_plugin.checkpoint.architectures import BUILT_IN_ALIASES, DFLASH, DFLASH2
-from dflash_plugin.checkpoint.errors import BuiltInOnly
+from dflash_plugin.checkpoint.architectures import BUILTIN_ALIASES, DFLASH, DFLASH2
+from dflash_plugin.checkpoint.errors import BuiltinOnly
 from dflash_plugin.checkpoint.fields import refuse
 from dflash_plugin.checkpoint.rope import OUR_TYPES, read_rope, rope_parameters, rotated_share
-from dflash_plugin.checkpoint.schema import LatentKeys, TopLevel, Transformer
-from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Latent, Layer
+from dflash_plugin.checkpoint.schema import MLAKeys, TopLevel, Transformer
+from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer, MLASizes
 from dflash_plugin.checkpoint.tensors import with_stored_head_size
 from dflash_plugin.checkpoint.unknown_keys import find_doubtful
 
@@ -46,12 +46,12 @@ class ParsedConfig:
     unread: dict[str, Any]  # Those that we do not know, by their dotted names in the z-lab layout.
     model_type: str | None
     projector_type: str | None  # Some trainers name a head on top of the draft here.
-    uses_taps: bool  # Or it reads the target's last hidden state.
+    uses_aux_layers: bool  # Or it reads the target's last hidden state.
 
     @property
-    def built_in_reason(self) -> str | None:
+    def builtin_reason(self) -> str | None:
         """Why only vLLM's own DFlash could serve it."""
-        if not self.uses_taps:
+        if not self.uses_aux_layers:
             return "the draft sets use_aux_hidden_state to false"
         if (kind := self.spec.rope["rope_type"]) not in OUR_TYPES:
             return f"the draft's rope_type is {kind!r}"
@@ -82,13 +82,13 @@ def _parse_ours(raw: object, origin: str) -> ParsedConfig:
     if architecture not in (DFLASH, DFLASH2):
         raise architectures.other_method(architecture, origin)
     parsed = parse_config(raw, origin, architecture)
-    if parsed.built_in_reason:
-        raise BuiltInOnly(parsed.built_in_reason)
+    if parsed.builtin_reason:
+        raise BuiltinOnly(parsed.builtin_reason)
     return parsed
 
 
 def parse_config(raw: Any, origin: str, architecture: str) -> ParsedConfig:
-    is_dflash2 = BUILT_IN_ALIASES.get(architecture, architecture) == DFLASH2
+    is_dflash2 = BUILTIN_ALIASES.get(architecture, architecture) == DFLASH2
     return _Parser(raw, origin, is_dflash2).parse()
 
 
@@ -106,16 +106,16 @@ class _Parser:
         self._prefix = "transformer_layer_config." if self._is_speculators else ""
         body = (self._top.transformer_layer_config or {}) if self._is_speculators else raw
         self._body = Transformer.read(_with_defaults(body), origin, self._prefix)
-        self._latent: LatentKeys | None = None
+        self._latent: MLAKeys | None = None
         if self._method.attention_mode == "mla":
-            self._latent = LatentKeys.read(body, origin, self._prefix)
+            self._latent = MLAKeys.read(body, origin, self._prefix)
         self._ignored: list[str] = []
         self._unread: dict[str, Any] = {}
 
     def parse(self) -> ParsedConfig:
         spec = self._spec()
         if self._latent:
-            spec = self._with_latent_attention(spec, self._latent)
+            spec = self._with_mla(spec, self._latent)
         self._note_unknown_keys(spec)
         return ParsedConfig(
             spec=spec,
@@ -123,12 +123,12 @@ class _Parser:
             unread=self._unread,
             model_type="speculators" if self._is_speculators else self._body.model_type,
             projector_type=self._method.projector_type,
-            uses_taps=self._method.use_aux_hidden_state,
+            uses_aux_layers=self._method.use_aux_hidden_state,
         )
 
     def _spec(self) -> DraftSpec:
         top, body, nested, method = self._top, self._body, self._nested, self._method
-        head_size, taps = self._head_size(), self._taps()
+        head_size, aux_layer_ids = self._head_size(), self._aux_layer_ids()
         from_anchor = self._sample_from_anchor()
         softcap = method.final_logit_softcapping or 0.0
         sinks = nested.attention_sink_bias
@@ -143,9 +143,9 @@ class _Parser:
             draft_vocab_size=top.draft_vocab_size or body.vocab_size,
             block_size=self._block_size(from_anchor),
             mask_id=self._required("mask_token_id"),
-            taps=taps,
-            tap_width=top.target_hidden_size or body.hidden_size,
-            target_layers=self._target_layers(taps),
+            aux_layer_ids=aux_layer_ids,
+            aux_hidden_size=top.target_hidden_size or body.hidden_size,
+            target_layers=self._target_layers(aux_layer_ids),
             rope=self._rope(head_size),
             neox=body.is_neox_style,
             max_positions=body.max_position_embeddings,
@@ -161,7 +161,7 @@ class _Parser:
             keeps_own_head=top.has_own_lm_head,
             dflash2=self._dflash2() if self._is_dflash2 else None,
             quantization=top.quantization_config or None,
-            tap_stream=method.aux_hidden_stream,
+            aux_stream=method.aux_hidden_stream,
         )
 
     def _required(self, key: str) -> int:
@@ -170,7 +170,7 @@ class _Parser:
             refuse(self._origin, place + key, None, "set as it was in training")
         return value
 
-    def _with_latent_attention(self, spec: DraftSpec, keys: LatentKeys) -> DraftSpec:
+    def _with_mla(self, spec: DraftSpec, keys: MLAKeys) -> DraftSpec:
         of_ordinary_attention = {
             "attention_sink_bias": spec.sinks or None,
             "attention_value_scale": None if spec.value_scale == 1 else spec.value_scale,
@@ -179,13 +179,13 @@ class _Parser:
         for key, value in of_ordinary_attention.items():
             if value is not None:
                 refuse(self._origin, key, value, "left out, since attention_mode is 'mla'")
-        latent = Latent(
+        latent = MLASizes(
             q_lora_rank=keys.q_lora_rank,
             kv_lora_rank=keys.kv_lora_rank,
             qk_nope_head_dim=keys.qk_nope_head_dim,
             v_head_dim=keys.v_head_dim,
         )
-        return replace(spec, latent=latent, neox=not keys.rope_interleave)
+        return replace(spec, mla=latent, neox=not keys.rope_interleave)
 
     def _kv_heads(self) -> int:
         heads = self._body.num_attention_heads
@@ -218,7 +218,7 @@ class _Parser:
             refuse(self._origin, "block_size", size, "at least 2, since it counts the anchor")
         return size
 
-    def _taps(self) -> tuple[int, ...] | None:
+    def _aux_layer_ids(self) -> tuple[int, ...] | None:
         top = self._top
         if self._is_speculators:
             return _unshifted(top.aux_hidden_state_layer_ids)
@@ -230,13 +230,17 @@ class _Parser:
         others = self._nested.layer_ids or top.eagle_config.layer_ids
         return listed or vllms or _unshifted(others or top.aux_hidden_state_layer_ids)
 
-    def _target_layers(self, taps: tuple[int, ...] | None) -> int | None:
+    def _target_layers(self, aux_layer_ids: tuple[int, ...] | None) -> int | None:
         """TorchSpec counts the taps in `num_target_layers`, and has another key for this."""
         if self._top.target_num_hidden_layers:
             return self._top.target_num_hidden_layers
         count = self._method.num_target_layers
-        counts_taps = taps is not None and count == len(taps) and max(taps) >= len(taps)
-        return None if counts_taps else count
+        counts_aux_layers = (
+            aux_layer_ids is not None
+            and count == len(aux_layer_ids)
+            and max(aux_layer_ids) >= len(aux_layer_ids)
+        )
+        return None if counts_aux_layers else count
 
     def _layer_types(self) -> list[str]:
         body, count = self._body, self._body.num_hidden_layers
@@ -305,11 +309,11 @@ class _Parser:
         top, body = dict(self._top.other_keys), dict(self._body.other_keys)
         if not self._is_speculators:  # The two have read the same level.
             top, body = {}, {key: value for key, value in body.items() if key in top}
-        if spec.latent:
-            body = {key: body[key] for key in body if key not in LatentKeys.model_fields}
+        if spec.mla:
+            body = {key: body[key] for key in body if key not in MLAKeys.model_fields}
         elif body.get("v_head_dim") == spec.head_size:
             del body["v_head_dim"]
-        if body.get("hc_mult") == spec.tap_width / spec.hidden_size:  # It repeats that width.
+        if body.get("hc_mult") == spec.aux_hidden_size / spec.hidden_size:  # It repeats that width.
             self._unread["hc_mult"] = body.pop("hc_mult")
         if not self._is_dflash2:
             top |= self._method.model_dump(include=set(_DFLASH2_KEYS), exclude_none=True)
@@ -332,6 +336,6 @@ def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
     return _DEFAULTS.get(str(raw.get("model_type")), {}) | raw
 
 
-def _unshifted(taps: list[int] | None) -> tuple[int, ...] | None:
+def _unshifted(aux_layer_ids: list[int] | None) -> tuple[int, ...] | None:
     """Some keys count the embedding's output as number 0."""
-    return tuple(tap - 1 for tap in taps) if taps else None
+    return tuple(layer_id - 1 for layer_id in aux_layer_ids) if aux_layer_ids else None

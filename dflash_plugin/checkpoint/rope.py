@@ -14,7 +14,7 @@ OUR_TYPES = {  # The keys that each requires, then those that it may have.
         ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim"),
     ),
 }
-_BUILT_IN_TYPES = (
+_BUILTIN_TYPES = (
     "deepseek_llama_scaling",
     "deepseek_yarn",
     "dynamic",
@@ -43,8 +43,8 @@ def read_rope(body: Transformer, origin: str, prefix: str) -> tuple[Rope, str]:
 def rope_parameters(rope: Rope, body: Transformer, origin: str, prefix: str) -> dict[str, Any]:
     """As transformers' `rope_parameters`, less the share of a head that rotates."""
     kind = "default" if rope.rope_type == "mrope" else rope.rope_type  # A draft has one axis.
-    if kind not in (*OUR_TYPES, *_BUILT_IN_TYPES):
-        wanted = "one of " + ", ".join((*OUR_TYPES, *_BUILT_IN_TYPES))
+    if kind not in (*OUR_TYPES, *_BUILTIN_TYPES):
+        wanted = "one of " + ", ".join((*OUR_TYPES, *_BUILTIN_TYPES))
         refuse(origin, f"{prefix}rope_type", kind, wanted)
     theta = rope.rope_theta or body.rope_theta or _DEFAULT_THETA
     parameters: dict[str, Any] = {"rope_type": kind, "rope_theta": theta}

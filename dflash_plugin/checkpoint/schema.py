@@ -5,20 +5,20 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, AliasChoices, Field
 
 from dflash_plugin.checkpoint.fields import (
+    Dimension,
     LayerCount,
     NonNegative,
     PositionCount,
     Positive,
     Section,
     TokenCount,
-    Width,
 )
-from dflash_plugin.checkpoint.spec import TapStream
+from dflash_plugin.checkpoint.spec import AuxStream
 
 Count = Annotated[int, Field(ge=1, le=1 << 23)]
 TokenId = Annotated[int, Field(ge=0, le=1 << 23)]
-Taps = list[Annotated[int, Field(ge=-1, le=1024)]]  # -1 is the embedding's output.
-ShiftedTaps = list[Annotated[int, Field(ge=0, le=1024)]]  # Here 0 is.
+AuxLayerIds = list[Annotated[int, Field(ge=-1, le=1024)]]  # -1 is the embedding's output.
+ShiftedAuxLayerIds = list[Annotated[int, Field(ge=0, le=1024)]]  # Here 0 is.
 Theta = Annotated[float, Field(gt=1, lt=1e30)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -55,12 +55,12 @@ class Transformer(Section):
     """At the top level, or under `transformer_layer_config` in the speculators layout."""
 
     model_type: str | None = None
-    hidden_size: Width
-    intermediate_size: Width
+    hidden_size: Dimension
+    intermediate_size: Dimension
     num_hidden_layers: LayerCount
-    num_attention_heads: Width
-    num_key_value_heads: Width | None = None
-    head_dim: Width | None = None
+    num_attention_heads: Dimension
+    num_key_value_heads: Dimension | None = None
+    head_dim: Dimension | None = None
     vocab_size: TokenCount
     hidden_act: Literal["silu", "gelu", "gelu_pytorch_tanh"] = "silu"
     rms_norm_eps: NonNegative = 1e-6
@@ -84,15 +84,15 @@ class Transformer(Section):
     is_neox_style: bool = _named("is_neox_style", "rope_is_neox_style", default=True)
 
 
-class LatentKeys(Section):
+class MLAKeys(Section):
     """Beside `Transformer`'s, where `attention_mode` is "mla"."""
 
-    q_lora_rank: Width | None = None
-    kv_lora_rank: Width
-    qk_nope_head_dim: Width
-    qk_rope_head_dim: Annotated[Width, Field(multiple_of=2)]
-    qk_head_dim: Width | None = None  # The sum of those two.
-    v_head_dim: Width
+    q_lora_rank: Dimension | None = None
+    kv_lora_rank: Dimension
+    qk_nope_head_dim: Dimension
+    qk_rope_head_dim: Annotated[Dimension, Field(multiple_of=2)]
+    qk_head_dim: Dimension | None = None  # The sum of those two.
+    v_head_dim: Dimension
     rope_interleave: bool = True
     mla_use_nope: Literal[False] = False
     mla_use_output_gate: Literal[False] = False
@@ -105,7 +105,7 @@ class Method(Section):
     mask_token_id: TokenId | None = _named(
         "mask_token_id", "dspark_noise_token_id", "pard_token", "ptd_token_id"
     )
-    target_layer_ids: Taps | None = _named("target_layer_ids", "dspark_target_layer_ids")
+    target_layer_ids: AuxLayerIds | None = _named("target_layer_ids", "dspark_target_layer_ids")
     num_target_layers: int | None = None
     sample_from_anchor: bool | None = None
     input_embedding_scale: Positive | None = None
@@ -113,7 +113,7 @@ class Method(Section):
     final_logit_softcapping: float | None = None
     use_aux_hidden_state: bool = True
     attention_mode: Annotated[str, AfterValidator(str.lower)] | None = None
-    aux_hidden_stream: TapStream | None = None
+    aux_hidden_stream: AuxStream | None = None
     projector_type: str | None = None
     conv_kernel_size: Count | None = None
     conv_group_size: Count | None = None
@@ -122,7 +122,7 @@ class Method(Section):
 
 
 class EagleConfig(Method):
-    layer_ids: ShiftedTaps | None = None
+    layer_ids: ShiftedAuxLayerIds | None = None
 
 
 class DFlashConfig(EagleConfig):
@@ -139,10 +139,10 @@ class TopLevel(Identity, Method):
     eagle_config: EagleConfig = Field(default_factory=EagleConfig)
     transformer_layer_config: dict[str, Any] | None = None
     draft_vocab_size: TokenCount | None = None
-    target_hidden_size: Width | None = None
+    target_hidden_size: Dimension | None = None
     target_num_hidden_layers: int | None = None
-    aux_hidden_state_layer_ids: ShiftedTaps | None = None
-    eagle_aux_hidden_state_layer_ids: ShiftedTaps | None = None
+    aux_hidden_state_layer_ids: ShiftedAuxLayerIds | None = None
+    eagle_aux_hidden_state_layer_ids: ShiftedAuxLayerIds | None = None
     is_causal: bool | None = None
     sliding_window_non_causal: bool = False
     has_own_lm_head: bool = False

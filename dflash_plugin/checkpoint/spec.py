@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 # What a target with attention residuals, such as Kimi-K3, gives at a tap: the running sum of its
 # layers, or the mixture that its next layer reads.
-TapStream = Literal["prefix", "attn_res"]
+AuxStream = Literal["prefix", "attn_res"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class DFlash2:
 
 
 @dataclass(frozen=True)
-class Latent:
+class MLASizes:
     """Latent attention (MLA), by its config's names. The draft's `head_size` is what rotates."""
 
     q_lora_rank: int | None
@@ -45,8 +45,8 @@ class DraftSpec:
     draft_vocab_size: int  # Rows of the head.
     block_size: int
     mask_id: int
-    taps: tuple[int, ...] | None  # Target layers whose outputs are read, in `fc`'s order.
-    tap_width: int
+    aux_layer_ids: tuple[int, ...] | None  # Target layers whose outputs are read, in `fc`'s order.
+    aux_hidden_size: int
     target_layers: int | None
     rope: dict[str, Any]  # As transformers' `rope_parameters`.
     neox: bool = True
@@ -63,8 +63,8 @@ class DraftSpec:
     keeps_own_head: bool = False
     dflash2: DFlash2 | None = None
     quantization: dict[str, Any] | None = None
-    latent: Latent | None = None
-    tap_stream: TapStream | None = None  # None leaves it to vLLM.
+    mla: MLASizes | None = None
+    aux_stream: AuxStream | None = None  # None leaves it to vLLM.
 
     @property
     def architecture(self) -> str:
@@ -77,12 +77,12 @@ class DraftSpec:
 
     @property
     def softmax_scale(self) -> float:
-        if self.latent is None:
+        if self.mla is None:
             return self.head_size**-0.5
         # As in DeepSeek-V3, YaRN also sharpens the part of a score that does not rotate.
         stretch = math.log(max(self.rope.get("factor", 1), 1))
         gain = 1 + 0.1 * self.rope.get("mscale_all_dim", 0) * stretch
-        return gain**2 / math.sqrt(self.latent.qk_nope_head_dim + self.head_size)
+        return gain**2 / math.sqrt(self.mla.qk_nope_head_dim + self.head_size)
 
     def with_window(self, limit: int | None) -> "DraftSpec":
         """With no layer's window above `limit`."""
@@ -93,8 +93,8 @@ class DraftSpec:
 
     def count_cached_values(self, ranks: int) -> int:
         """For one token in one layer, on each tensor-parallel rank."""
-        if self.latent:
-            return self.latent.kv_lora_rank + self.head_size
+        if self.mla:
+            return self.mla.kv_lora_rank + self.head_size
         return 2 * max(self.kv_heads // ranks, 1) * self.head_size
 
     def to_config(self) -> dict[str, Any]:
@@ -104,15 +104,15 @@ class DraftSpec:
         nested = {
             "block_size": self.block_size,
             "mask_token_id": self.mask_id,
-            "target_layer_ids": self.taps and list(self.taps),
+            "target_layer_ids": self.aux_layer_ids and list(self.aux_layer_ids),
             "sample_from_anchor": self.sample_from_anchor or None,
             "attention_sink_bias": self.sinks or None,
             "attention_value_scale": None if self.value_scale == 1 else self.value_scale,
             "input_embedding_scale": self.embedding_scale,
             "output_multiplier": None if self.logit_scale == 1 else self.logit_scale,
             "final_logit_softcapping": self.softcap,
-            "attention_mode": "mla" if self.latent else None,
-            "aux_hidden_stream": self.tap_stream,
+            "attention_mode": "mla" if self.mla else None,
+            "aux_hidden_stream": self.aux_stream,
             **(vars(self.dflash2) if self.dflash2 else {}),
         }
         config = {
@@ -126,7 +126,7 @@ class DraftSpec:
             "head_dim": self.head_size,
             "vocab_size": self.vocab_size,
             "draft_vocab_size": self.draft_vocab_size,
-            "target_hidden_size": self.tap_width,
+            "target_hidden_size": self.aux_hidden_size,
             "num_target_layers": self.target_layers,
             "layer_types": [
                 "sliding_attention" if x.window else "full_attention" for x in self.layers
@@ -145,8 +145,8 @@ class DraftSpec:
             "quantization_config": self.quantization,
             "dflash_config": {key: value for key, value in nested.items() if value is not None},
         }
-        if self.latent:
+        if self.mla:
             del config["is_neox_style"]
-            config |= vars(self.latent)
+            config |= vars(self.mla)
             config |= {"qk_rope_head_dim": self.head_size, "rope_interleave": not self.neox}
         return {key: value for key, value in config.items() if value is not None}

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
-from dflash_plugin.checkpoint.fields import LayerCount, Section, TokenCount, Width
+from dflash_plugin.checkpoint.fields import Dimension, LayerCount, Section, TokenCount
 from dflash_plugin.checkpoint.geometry import Geometry, read_geometry
 from dflash_plugin.checkpoint.spec import DraftSpec
 
@@ -34,7 +34,7 @@ def _named(*names: str) -> Any:
 
 class _TargetKeys(Section):
     model_type: str = ""
-    hidden_size: Width | None = _named("hidden_size", "n_embd", "d_model", "dim")
+    hidden_size: Dimension | None = _named("hidden_size", "n_embd", "d_model", "dim")
     layers: LayerCount | None = _named("num_hidden_layers", "num_layers", "n_layer", "n_layers")
     vocab_size: TokenCount | None = _named("unpadded_vocab_size", "vocab_size", "padded_vocab_size")
     dtype: str | None = _named("dtype", "torch_dtype")
@@ -85,10 +85,10 @@ def read_quantization(model: str) -> dict[str, Any]:
 
 def reads_every_stream(draft: DraftSpec, target: TargetSpec) -> bool:
     """Whether a tap is all the target's residual streams, one after another, and not their mean."""
-    return target.streams > 1 and draft.tap_width == target.streams * target.hidden_size
+    return target.streams > 1 and draft.aux_hidden_size == target.streams * target.hidden_size
 
 
-def default_taps(target_layers: int, count: int) -> tuple[int, ...]:
+def default_aux_layer_ids(target_layers: int, count: int) -> tuple[int, ...]:
     """The authors' rule: spread evenly from layer 1 to the third from last."""
     if count == 1:
         return (target_layers // 2,)
@@ -101,6 +101,7 @@ def fit_to_target(draft: DraftSpec, target: TargetSpec) -> DraftSpec:
     scale = math.sqrt(target.hidden_size) if target.family.startswith("gemma") else 1.0
     return replace(
         draft,
-        taps=draft.taps or default_taps(target.layers, len(draft.layers)),
+        aux_layer_ids=draft.aux_layer_ids
+        or default_aux_layer_ids(target.layers, len(draft.layers)),
         embedding_scale=draft.embedding_scale or scale,
     )

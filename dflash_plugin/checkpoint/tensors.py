@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
-from dflash_plugin.checkpoint.spec import DraftSpec, Latent
+from dflash_plugin.checkpoint.spec import DraftSpec, MLASizes
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -31,7 +31,7 @@ def canonical_name(name: str) -> str | None:
     return None if _UNUSED.fullmatch(name) else name.replace("_codebook.weight", "_codebook")
 
 
-def _grouped_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
+def _gqa_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
     hidden = spec.hidden_size
     queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
     projections = {
@@ -50,7 +50,7 @@ def _grouped_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _latent_shapes(spec: DraftSpec, latent: Latent) -> dict[str, tuple[int, ...]]:
+def _mla_shapes(spec: DraftSpec, latent: MLASizes) -> dict[str, tuple[int, ...]]:
     hidden, rank = spec.hidden_size, latent.kv_lora_rank
     queries = spec.heads * (latent.qk_nope_head_dim + spec.head_size)
     shapes: dict[str, tuple[int, ...]] = {
@@ -75,9 +75,9 @@ def _latent_shapes(spec: DraftSpec, latent: Latent) -> dict[str, tuple[int, ...]
 def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
     """A work folder of `distill` holds its optimizer's state in this order."""
     hidden, inner = spec.hidden_size, spec.intermediate_size
-    gains = () if spec.latent else _HEAD_GAINS
+    gains = () if spec.mla else _HEAD_GAINS
     shapes: dict[str, tuple[int, ...]] = {
-        "fc.weight": (hidden, len(spec.taps or spec.layers) * spec.tap_width),
+        "fc.weight": (hidden, len(spec.aux_layer_ids or spec.layers) * spec.aux_hidden_size),
         "hidden_norm.weight": (hidden,),
         "norm.weight": (hidden,),
     }
@@ -89,13 +89,13 @@ def required_shapes(spec: DraftSpec) -> dict[str, tuple[int, ...]]:
         "mlp.up_proj.weight": (inner, hidden),
         "mlp.down_proj.weight": (hidden, inner),
     }
-    attention = _latent_shapes(spec, spec.latent) if spec.latent else _grouped_shapes(spec)
+    attention = _mla_shapes(spec, spec.mla) if spec.mla else _gqa_shapes(spec)
     layer |= {f"self_attn.{name}": shape for name, shape in attention.items()}
     if second := spec.dflash2:
-        taps, groups = second.conv_kernel_size, hidden // second.conv_group_size
+        aux_layer_ids, groups = second.conv_kernel_size, hidden // second.conv_group_size
         for name in ("attention_conv", "mlp_conv"):
-            layer[f"{name}.base_kernel"] = (2, taps, hidden)
-            layer[f"{name}.kernel_projection.weight"] = (2 * taps * groups, hidden)
+            layer[f"{name}.base_kernel"] = (2, aux_layer_ids, hidden)
+            layer[f"{name}.kernel_projection.weight"] = (2 * aux_layer_ids * groups, hidden)
         for name in ("predecessor", "successor"):
             shapes[f"candidate_selector.{name}_codebook"] = (spec.vocab_size, second.selector_rank)
         shapes["candidate_selector.hidden_projection.weight"] = (second.selector_rank, hidden)

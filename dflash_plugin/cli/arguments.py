@@ -14,7 +14,7 @@ from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.replay import OUTPUT_LEN
-from dflash_plugin.cli.serve_args import Plan
+from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.cli.speculative import speculative_settings
 from dflash_plugin.options.schema import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
 
@@ -86,8 +86,8 @@ def add_prompt_files(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def check_will_serve(target: str, draft: str, depth: int | None, revision: str | None) -> None:
-    plan = Plan(target, {"num_speculative_tokens": depth, "revision": revision})
-    findings = pair_findings(plan, draft)
+    serve_args = ServeArgs(target, {"num_speculative_tokens": depth, "revision": revision})
+    findings = pair_findings(serve_args, draft)
     if errors := [finding for finding in findings if finding.level == "error"]:
         raise CommandError(" ".join(map(str, errors)))
 

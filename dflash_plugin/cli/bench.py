@@ -19,8 +19,8 @@ from dflash_plugin.cli.arguments import (
     share,
 )
 from dflash_plugin.cli.errors import UsageError
-from dflash_plugin.cli.prompts import BUILT_IN, Request, read_sets, stream_requests
-from dflash_plugin.cli.replay import OUTPUT_LEN, Load, flags_for_tools
+from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, Request, read_sets, stream_requests
+from dflash_plugin.cli.replay import OUTPUT_LEN, BenchLoad, flags_for_tools
 from dflash_plugin.cli.report import Report
 from dflash_plugin.cli.server import Server
 from dflash_plugin.cli.speculative import speculative_settings
@@ -137,7 +137,7 @@ def _start(
     running: ExitStack, arguments: argparse.Namespace, name: str, speculative: dict[str, Any] | None
 ) -> Server:
     flags = ["--no-enable-prefix-caching", *arguments.serve_args]  # So a repeat pays for prompts.
-    server = Server(arguments.target, speculative, flags, built_in=name.startswith("built-in"))
+    server = Server(arguments.target, speculative, flags, builtin=name.startswith("built-in"))
     print(f"{name}: {server.command}", flush=True)
     return running.enter_context(server)
 
@@ -151,17 +151,17 @@ def _run_loads(
 ) -> None:
     from dflash_plugin.cli.load import measure, send_all
 
-    warm_up = [request for _, request in stream_requests(BUILT_IN)][-_WARM_UP_PROMPTS:]
+    warm_up = [request for _, request in stream_requests(DEFAULT_PROMPTS)][-_WARM_UP_PROMPTS:]
     for concurrency, temperature in itertools.product(
         arguments.max_concurrency, arguments.temperature
     ):
-        load = Load(concurrency, temperature, arguments.top_p, arguments.output_len)
+        load = BenchLoad(concurrency, temperature, arguments.top_p, arguments.output_len)
         temperature = temperature or 0.0  # The report's is that of requests which state none.
         length = (load.length or OUTPUT_LEN) // (1 + concurrency // 8) + 1
         shorter = load._replace(length=length)
-        crowd = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
+        burst = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
         for server in servers:
-            send_all(server, crowd, shorter)
+            send_all(server, burst, shorter)
         for repeat in range(arguments.repeats):
             results = measure(servers, sets, load)
             for system, server, figures in zip(systems.items(), servers, results, strict=True):
@@ -176,7 +176,9 @@ def _run_loads(
 
 def _print_requests(arguments: argparse.Namespace, sets: dict[str, list[Request]]) -> None:
     for temperature in arguments.temperature:
-        load = Load(temperature=temperature, top_p=arguments.top_p, length=arguments.output_len)
+        load = BenchLoad(
+            temperature=temperature, top_p=arguments.top_p, length=arguments.output_len
+        )
         for requests in sets.values():
             for place, request in enumerate(requests):
                 print(json.dumps(load.body_of(request, place)))

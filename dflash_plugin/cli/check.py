@@ -15,7 +15,7 @@ from dflash_plugin.cli.arguments import (
     not_negative,
 )
 from dflash_plugin.cli.prompts import Request, read_sets
-from dflash_plugin.cli.replay import Load, flags_for_tools
+from dflash_plugin.cli.replay import BenchLoad, flags_for_tools
 from dflash_plugin.cli.server import Server
 
 # Margins in log-probability that rounding can overturn: four steps of a logit between 16 and 32.
@@ -74,7 +74,7 @@ def _bodies(arguments: argparse.Namespace) -> dict[str, Request]:
     bodies = {}
     for name, requests in sets.items():
         for place, request in enumerate(requests):
-            body = Load(length=arguments.output_len).body_of(request, place)
+            body = BenchLoad(length=arguments.output_len).body_of(request, place)
             bodies[f"{name} #{place + 1}"] = body
             if body["temperature"]:
                 bodies[f"{name} #{place + 1}, greedy"] = body | {"temperature": 0.0}

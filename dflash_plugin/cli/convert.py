@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.errors import BuiltInOnly
+from dflash_plugin.checkpoint.errors import BuiltinOnly
 from dflash_plugin.cli.errors import CommandError
 
 
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             if path and is_gguf
             else read_safetensors(arguments.source, arguments.revision)
         )
-    except BuiltInOnly as why:
+    except BuiltinOnly as why:
         raise CommandError(f"{arguments.source} cannot be converted, because {why}.") from None
     folder.write(draft)
     if draft.unread:

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from dflash_plugin.cli.prompts import BUILT_IN, Messages, read_prompts
+from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, Messages, read_prompts
 from dflash_plugin.cli.server import Server, StepCounter
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.print_draft:
         print(DRAFT)
         return 0
-    *timed, shown = read_prompts(BUILT_IN)[: _TIMED + 1]
+    *timed, shown = read_prompts(DEFAULT_PROMPTS)[: _TIMED + 1]
     server = Server(TARGET, {"method": "dflash", "model": str(DRAFT), "num_speculative_tokens": 7})
     print(f"Starting a server:\n\n  {server.command}\n", flush=True)
     with server:

@@ -15,12 +15,12 @@ from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.cli.forecast import forecast
 from dflash_plugin.cli.offers import offers_for
 from dflash_plugin.cli.pair_findings import pair_findings
-from dflash_plugin.cli.serve_args import Plan
+from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.cli.speculative import speculative_settings
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
 from dflash_plugin.engine.compat.versions import (
     ALLOW_UNTESTED,
-    WAYS_OUT,
+    REMEDIES,
     WHILE_INACTIVE,
     allows_untested_vllm,
     describe_untested_vllm,
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     findings = list(_install(arguments.require_gpu, arguments.run_kernels))
     if arguments.target:
         on_gpu = arguments.require_gpu or not _serves_on_cpu()
-        findings += _deployment(_plan_of(arguments), on_gpu)
+        findings += _deployment(_serve_args_of(arguments), on_gpu)
     elif arguments.speculative_config:
         raise UsageError("--speculative-config needs a target. Give it as the first argument.")
     will_serve = all(finding.level != "error" for finding in findings)
@@ -75,40 +75,40 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if will_serve else 1
 
 
-def _plan_of(arguments: argparse.Namespace) -> Plan:
+def _serve_args_of(arguments: argparse.Namespace) -> ServeArgs:
     named = {
         "model": arguments.draft,
         "num_speculative_tokens": arguments.num_speculative_tokens,
         "revision": arguments.revision,
     }
-    return Plan(
+    return ServeArgs(
         target=arguments.target,
         speculative=named | arguments.speculative_config,
-        tensor_ranks=arguments.tensor_parallel_size,
-        data_ranks=arguments.data_parallel_size,
-        stages=arguments.pipeline_parallel_size,
+        tp_size=arguments.tensor_parallel_size,
+        dp_size=arguments.data_parallel_size,
+        pp_size=arguments.pipeline_parallel_size,
         dtype=arguments.dtype,
         cache_dtype=arguments.kv_cache_dtype,
     )
 
 
-def _deployment(plan: Plan, on_gpu: bool) -> list[Finding]:
-    if (method := plan.speculative.get("method")) not in (None, "dflash"):
+def _deployment(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
+    if (method := serve_args.speculative.get("method")) not in (None, "dflash"):
         message = f"The method is {method!r}, which vLLM serves without the plugin."
         return [Finding("warning", "method", message)]
-    if plan.draft:
-        findings = pair_findings(plan, plan.draft)
+    if serve_args.draft:
+        findings = pair_findings(serve_args, serve_args.draft)
         if findings[-1].level != "ok":
             return findings
-        draft = read_draft(plan.draft, plan.speculative["revision"])
-        return [*findings, *forecast(plan, draft, on_gpu)]
-    findings = offers_for(plan.target)
-    if findings[0].level == "error" or not plan.speculative.get("speculator_options"):
+        draft = read_draft(serve_args.draft, serve_args.speculative["revision"])
+        return [*findings, *forecast(serve_args, draft, on_gpu)]
+    findings = offers_for(serve_args.target)
+    if findings[0].level == "error" or not serve_args.speculative.get("speculator_options"):
         return findings
-    if not asks_for_lookup(plan.speculative["speculator_options"]):
+    if not asks_for_lookup(serve_args.speculative["speculator_options"]):
         fix = 'Give a draft, or add "lookup": true to them.'
         return [Finding("error", "lookup", "speculator_options has no draft to apply to.", fix)]
-    return forecast(plan, None, on_gpu)
+    return forecast(serve_args, None, on_gpu)
 
 
 def _serves_on_cpu() -> bool:
@@ -177,7 +177,7 @@ def _untested_vllm(untested: str) -> Iterator[Finding]:
         yield Finding("warning", "versions", message)
     else:
         message = f"{untested} So it is not active. {WHILE_INACTIVE}"
-        yield Finding("error", "versions", message, WAYS_OUT)
+        yield Finding("error", "versions", message, REMEDIES)
     try:
         version, changes = find_changes(VllmSource.installed())
     except SourceError as error:

@@ -9,12 +9,12 @@ from dflash_plugin.checkpoint.geometry import Geometry
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 from dflash_plugin.cli.pair_findings import planned_target
-from dflash_plugin.cli.serve_args import Plan
+from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.options.presets import (
     Deployment,
-    count_wanted_slots,
-    settle_with_draft,
-    settle_without_draft,
+    count_wanted_spec_tokens,
+    resolve_with_draft,
+    resolve_without_draft,
 )
 from dflash_plugin.options.schema import LOOKUP_DEPTH, Options, check_options
 
@@ -27,10 +27,10 @@ _PIPELINED_FAMILIES = (
 )
 
 
-def forecast(plan: Plan, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]:
+def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]:
     """Nothing, for a target whose config has other names for its sizes."""
     try:
-        target = planned_target(plan, draft.vocab_size if draft else 1)
+        target = planned_target(serve_args, draft.vocab_size if draft else 1)
     except UnstatedSizes:
         return []
     if (geometry := target.geometry) is None:
@@ -39,55 +39,57 @@ def forecast(plan: Plan, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]
         on_gpu=on_gpu,
         family=target.family,
         has_experts=geometry.has_experts,
-        is_latent=geometry.latent_width is not None,
+        is_mla=geometry.mla_head_size is not None,
         is_recurrent=geometry.is_recurrent,
         is_sparse=geometry.is_sparse,
-        data_ranks=plan.data_ranks,
-        stages=plan.stages,
+        dp_size=serve_args.dp_size,
+        pp_size=serve_args.pp_size,
     )
-    options = _settle(plan, draft, deployment)
-    findings = [_verification(plan, geometry, deployment, options)]
+    options = _resolve(serve_args, draft, deployment)
+    findings = [_verification(serve_args, geometry, deployment, options)]
     if draft:
         draft = fit_to_target(draft, target).with_window(options.draft_window)
-        findings += _pipeline(plan, target)
-        findings.append(_draft_memory(plan, draft, target, geometry))
-    findings += _state_memory(plan, target, geometry, deployment, options)
+        findings += _pipeline(serve_args, target)
+        findings.append(_draft_memory(serve_args, draft, target, geometry))
+    findings += _state_memory(serve_args, target, geometry, deployment, options)
     return findings
 
 
-def _settle(plan: Plan, draft: DraftSpec | None, deployment: Deployment) -> Options:
-    given = check_options(plan.speculative.get("speculator_options"))
+def _resolve(serve_args: ServeArgs, draft: DraftSpec | None, deployment: Deployment) -> Options:
+    given = check_options(serve_args.speculative.get("speculator_options"))
     if draft is None:
-        return settle_without_draft(given, plan.depth or LOOKUP_DEPTH, deployment)
-    options = settle_with_draft(given, plan.depth or draft.trained_depth, deployment)
-    return options.plain() if plan.uses_stock_sampler else options
+        return resolve_without_draft(given, serve_args.depth or LOOKUP_DEPTH, deployment)
+    options = resolve_with_draft(given, serve_args.depth or draft.trained_depth, deployment)
+    return options.plain() if serve_args.uses_vllm_sampler else options
 
 
-def _obstacle_to_trees(plan: Plan, geometry: Geometry, deployment: Deployment) -> str | None:
+def _obstacle_to_trees(
+    serve_args: ServeArgs, geometry: Geometry, deployment: Deployment
+) -> str | None:
     has_other_recurrence = deployment.is_recurrent and not deployment.has_gated_delta
     reasons = {
-        "pipeline parallelism is on": plan.stages > 1,
-        "the sample methods need vLLM's sampler": plan.uses_stock_sampler,
+        "pipeline parallelism is on": serve_args.pp_size > 1,
+        "the sample methods need vLLM's sampler": serve_args.uses_vllm_sampler,
         "the target's recurrent layers are not Gated DeltaNet": has_other_recurrence,
         "the target has sparse MLA": geometry.is_sparse,
-        f"the KV cache is in {plan.cache_dtype}": plan.cache_dtype not in _TREE_CACHES,
+        f"the KV cache is in {serve_args.cache_dtype}": serve_args.cache_dtype not in _TREE_CACHES,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _verification(
-    plan: Plan, geometry: Geometry, deployment: Deployment, options: Options
+    serve_args: ServeArgs, geometry: Geometry, deployment: Deployment, options: Options
 ) -> Finding:
-    reason, fix = _obstacle_to_trees(plan, geometry, deployment), ""
+    reason, fix = _obstacle_to_trees(serve_args, geometry, deployment), ""
     if reason is None and not options.tree_nodes:
         reason = "the options ask for no trees"
-        fix = "" if plan.speculative.get("speculator_options") else _FULL
+        fix = "" if serve_args.speculative.get("speculator_options") else _FULL
     elif reason is None and deployment.is_recurrent and not options.one_state:
         reason = "one_state is off"
-    slots = count_wanted_slots(options, deployment)
-    shape = f"trees of up to {slots} nodes"
+    num_spec_tokens = count_wanted_spec_tokens(options, deployment)
+    shape = f"trees of up to {num_spec_tokens} nodes"
     if reason:
-        shape = f"chains of up to {slots} tokens, because {reason}"
+        shape = f"chains of up to {num_spec_tokens} tokens, because {reason}"
     message = (
         f"On {'a GPU' if deployment.on_gpu else 'the CPU'} it verifies {shape}. "
         f"Lookup is {'on' if options.lookup else 'off'}, and the budget is {options.budget}."
@@ -95,8 +97,8 @@ def _verification(
     return Finding("ok", "verifies", message, fix)
 
 
-def _pipeline(plan: Plan, target: TargetSpec) -> Iterator[Finding]:
-    if plan.stages > 1 and target.family not in _PIPELINED_FAMILIES:
+def _pipeline(serve_args: ServeArgs, target: TargetSpec) -> Iterator[Finding]:
+    if serve_args.pp_size > 1 and target.family not in _PIPELINED_FAMILIES:
         message = f"We do not know that {target.family} passes its taps between pipeline stages."
         fix = "If vLLM refuses the draft, serve with lookup alone, which needs no taps."
         yield Finding("warning", "pipeline", message, fix)
@@ -109,20 +111,29 @@ def _size(count: int) -> str:
     return f"{count / 1024:.1f} KiB"
 
 
-def _draft_memory(plan: Plan, draft: DraftSpec, target: TargetSpec, geometry: Geometry) -> Finding:
-    ranks = plan.tensor_ranks
-    cache_dtype = target.dtype if plan.cache_dtype in (None, "auto") else plan.cache_dtype
+def _draft_memory(
+    serve_args: ServeArgs, draft: DraftSpec, target: TargetSpec, geometry: Geometry
+) -> Finding:
+    ranks = serve_args.tp_size
+    cache_dtype = (
+        target.dtype if serve_args.cache_dtype in (None, "auto") else serve_args.cache_dtype
+    )
     own_dtype = target.dtype if geometry.is_sparse else cache_dtype  # That format is not for it.
-    own = memory.draft_cache_cost(draft, ranks, plan.speculative.get("kv_cache_dtype") or own_dtype)
+    own = memory.draft_cache_cost(
+        draft, ranks, serve_args.speculative.get("kv_cache_dtype") or own_dtype
+    )
     caches = []
     if own.per_token:
-        theirs = memory.target_cache_cost(geometry, ranks, cache_dtype).per_token // plan.stages
+        theirs = (
+            memory.target_cache_cost(geometry, ranks, cache_dtype).per_token // serve_args.pp_size
+        )
         caches.append(f"{_size(own.per_token)} for each token (the target's: {_size(theirs)})")
     if own.per_request:
         caches.append(f"up to {_size(own.per_request)} for each request")
     weights = _size(memory.count_weight_bytes(draft, ranks, target.dtype))
     message = (
-        f"On each {'rank of the last stage' if plan.stages > 1 else 'rank'}, the draft's weights "
+        f"On each {'rank of the last stage' if serve_args.pp_size > 1 else 'rank'}, the draft's "
+        "weights "
         f"take {'under ' if draft.quantization else ''}{weights}, and its cache "
         f"{' and '.join(caches)}."
     )
@@ -130,16 +141,20 @@ def _draft_memory(plan: Plan, draft: DraftSpec, target: TargetSpec, geometry: Ge
 
 
 def _state_memory(
-    plan: Plan, target: TargetSpec, geometry: Geometry, deployment: Deployment, options: Options
+    serve_args: ServeArgs,
+    target: TargetSpec,
+    geometry: Geometry,
+    deployment: Deployment,
+    options: Options,
 ) -> Iterator[Finding]:
     if (layers := geometry.recurrence) is None:
         return
-    ranks = plan.tensor_ranks * plan.stages
-    slots = 0 if options.one_state else count_wanted_slots(options, deployment)
-    held = _size(memory.count_state_bytes(layers, ranks, target.dtype, slots))
-    states = f"{1 + slots} recurrent states" if slots else "one recurrent state"
+    ranks = serve_args.tp_size * serve_args.pp_size
+    num_spec_tokens = 0 if options.one_state else count_wanted_spec_tokens(options, deployment)
+    held = _size(memory.count_state_bytes(layers, ranks, target.dtype, num_spec_tokens))
+    states = f"{1 + num_spec_tokens} recurrent states" if num_spec_tokens else "one recurrent state"
     fix = ""
-    if slots and deployment.has_gated_delta and plan.stages == 1:
+    if num_spec_tokens and deployment.has_gated_delta and serve_args.pp_size == 1:
         one = _size(memory.count_state_bytes(layers, ranks, target.dtype, 0))
         fix = f'With "one_state": true, or "preset": "full", it holds one, of {one}.'
     yield Finding("ok", "state_memory", f"A request holds {states}: {held} on each rank.", fix)

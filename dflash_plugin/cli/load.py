@@ -11,11 +11,13 @@ import aiohttp
 from dflash_plugin.cli.bench_client import Reply, timed_chat
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import Request
-from dflash_plugin.cli.replay import Load
+from dflash_plugin.cli.replay import BenchLoad
 from dflash_plugin.cli.server import Server, StepCounter
 
 
-def send_all(server: Server, requests: list[Request], load: Load, first: int = 0) -> list[Reply]:
+def send_all(
+    server: Server, requests: list[Request], load: BenchLoad, first: int = 0
+) -> list[Reply]:
     """`first` is the first request's place in its set."""
     bodies = [load.body_of(request, place) for place, request in enumerate(requests, first)]
 
@@ -48,7 +50,7 @@ def _cause_of_failure(server: Server, body: Request, reply: Reply) -> str:
 
 
 def measure(
-    servers: list[Server], sets: dict[str, list[Request]], load: Load
+    servers: list[Server], sets: dict[str, list[Request]], load: BenchLoad
 ) -> list[dict[str, Any]]:
     """The servers take turns at each set, or at each prompt if prompts are sent one at a time.
 

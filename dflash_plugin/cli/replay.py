@@ -8,7 +8,7 @@ from dflash_plugin.cli.prompts import Request
 OUTPUT_LEN = 128
 
 
-class Load(NamedTuple):
+class BenchLoad(NamedTuple):
     """A setting that is not None replaces each request's own."""
 
     concurrency: int = 1

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dflash_plugin.options.presets import needs_stock_sampler, reason_for_built_in
+from dflash_plugin.options.presets import needs_vllm_sampler, reason_for_builtin
 
 
 @dataclass(frozen=True)
-class Plan:
+class ServeArgs:
     target: str
     speculative: dict[str, Any] = field(default_factory=dict)  # Its `--speculative-config`.
-    tensor_ranks: int = 1
-    data_ranks: int = 1
-    stages: int = 1
+    tp_size: int = 1
+    dp_size: int = 1
+    pp_size: int = 1
     dtype: str | None = None  # None for the target's.
     cache_dtype: str | None = None
 
@@ -26,13 +26,13 @@ class Plan:
         return None if depth is None else int(depth)
 
     @property
-    def hand_over_reason(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Of those that a `--speculative-config` can give."""
-        return reason_for_built_in(self.speculative)
+        return reason_for_builtin(self.speculative)
 
     @property
-    def uses_stock_sampler(self) -> bool:
-        return needs_stock_sampler(
+    def uses_vllm_sampler(self) -> bool:
+        return needs_vllm_sampler(
             draft_sample_method=self.speculative.get("draft_sample_method", "greedy"),
             rejection_sample_method=self.speculative.get("rejection_sample_method", "standard"),
         )

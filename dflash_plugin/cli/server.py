@@ -37,14 +37,14 @@ def _without_our_drafting() -> dict[str, str]:
 
 
 class Server:
-    """A context manager. `built_in` leaves DFlash to vLLM's own."""
+    """A context manager. `builtin` leaves DFlash to vLLM's own."""
 
     def __init__(
         self,
         model: str,
         speculative: Mapping[str, Any] | None = None,
         arguments: Sequence[str] = (),
-        built_in: bool = False,
+        builtin: bool = False,
         environment: Mapping[str, str] | None = None,
         start_seconds: float = 3600,
     ) -> None:
@@ -54,9 +54,9 @@ class Server:
         self._arguments = ["serve", model, *arguments, "--host", "127.0.0.1", "--port", str(port)]
         if speculative:
             self._arguments += ["--speculative-config", json.dumps(speculative)]
-        self._variables = {**(_without_our_drafting() if built_in else {}), **(environment or {})}
+        self._variables = {**(_without_our_drafting() if builtin else {}), **(environment or {})}
         self._expects_plugin = bool(
-            speculative and speculative["method"] == "dflash" and not built_in
+            speculative and speculative["method"] == "dflash" and not builtin
         )
 
     @property

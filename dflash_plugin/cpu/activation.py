@@ -7,7 +7,7 @@ import sys
 from functools import cache
 
 _PLATFORM = "dflash_plugin.cpu.platform.PortableCpuPlatform"
-_REHEARSAL = "dflash_plugin.cpu.platform.RehearsalPlatform"
+_GPU_EMULATION = "dflash_plugin.cpu.platform.GpuEmulationPlatform"
 _GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _ANNOUNCED = "_DFLASH_PLUGIN_CPU_ANNOUNCED"  # Child processes inherit it, and keep quiet.
 
@@ -30,7 +30,7 @@ def uses_native_kernels() -> bool:
     return _setting("DFLASH_PLUGIN_CPU_KERNELS", "native", "interpret") == "native"
 
 
-def rehearses_gpu() -> bool:
+def emulates_gpu() -> bool:
     return _setting("DFLASH_PLUGIN_CPU_PATH", "cpu", "gpu") == "gpu"
 
 
@@ -73,7 +73,7 @@ def activate() -> str | None:
         why = "DFLASH_PLUGIN_CPU is 1" if mode == "1" else "there is no accelerator"
         logger.info("dflash-plugin serves on the CPU, with %s kernels, because %s.", kernels, why)
         os.environ[_ANNOUNCED] = "1"
-    return _REHEARSAL if rehearses_gpu() else _PLATFORM
+    return _GPU_EMULATION if emulates_gpu() else _PLATFORM
 
 
 def _interpret_loaded_triton() -> None:

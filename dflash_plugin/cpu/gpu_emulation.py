@@ -46,7 +46,7 @@ class LateEvent(HostEvent):
         return is_reached
 
 
-class RehearsalWorker(CpuWorker, TreeWorker):
+class GpuEmulationWorker(CpuWorker, TreeWorker):
     def choose_runner(self) -> GPUModelRunner:
         _EVENT.replace(LateEvent)
         return self._make_model_runner()

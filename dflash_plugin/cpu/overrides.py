@@ -53,7 +53,7 @@ KERNELS = {
     _RUNNER + "sample.logprob._topk_log_softmax_kernel": request_options.log_probs,
     _RUNNER + "sample.logprob._ranks_kernel": request_options.ranks,
     _RUNNER
-    + "spec_decode.rejection_sampler._flatten_sampled_kernel": request_options.flatten_emitted,
+    + "spec_decode.rejection_sampler._flatten_sampled_kernel": request_options.flatten_sampled,
     _RUNNER + "sample.penalties._penalties_kernel": request_options.penalise,
     _RUNNER + "sample.logprob._fill_logprob_token_ids_kernel": request_options.choose_logprob_ids,
     _RUNNER + "sample.logit_bias._bias_kernel": request_options.bias_logits,
@@ -64,8 +64,8 @@ KERNELS = {
     _RUNNER + "model_states.prompt_embeds._apply_prompt_embeds_kernel": batch.overlay_prompt_embeds,
     _RUNNER + "structured_outputs._apply_grammar_bitmask_kernel": request_options.apply_grammar,
     _RUNNER + "model_states.mamba_hybrid._scatter_num_accepted_kernel": mamba_states.note_accepted,
-    _STATES + "preprocess_mamba_align_fused_kernel": mamba_states.choose_pages,
-    "vllm.v1.worker.utils._zero_kv_blocks_kernel": mamba_states.zero_pages,
+    _STATES + "preprocess_mamba_align_fused_kernel": mamba_states.choose_state_blocks,
+    "vllm.v1.worker.utils._zero_kv_blocks_kernel": mamba_states.zero_kv_blocks,
     _STATES + "precopy_mamba_align_fused_kernel": mamba_states.carry_states,
     _STATES + "postprocess_mamba_fused_kernel": mamba_states.keep_boundary_states,
 }

@@ -38,7 +38,7 @@ class PortableCpuPlatform(CpuPlatform):
             raise ValueError(
                 f"--kv-cache-dtype is {wanted.kv_cache_dtype}; on the CPU use {' or '.join(kinds)}."
             )
-        backend = "mla.LatentBackend" if wanted.use_mla else "attention.PagedBackend"
+        backend = "mla.CpuMLABackend" if wanted.use_mla else "attention.PagedBackend"
         return f"dflash_plugin.cpu.layers.{backend}"
 
     @classmethod
@@ -97,10 +97,10 @@ class PortableCpuPlatform(CpuPlatform):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # OpenMP hangs after a fork.
 
 
-class RehearsalPlatform(PortableCpuPlatform):
+class GpuEmulationPlatform(PortableCpuPlatform):
     """The plugin takes its GPU's defaults, worker and start-up, so that tests can run them."""
 
-    rehearses_gpu = True
+    emulates_gpu = True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -108,5 +108,5 @@ class RehearsalPlatform(PortableCpuPlatform):
 
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == GPU_WORKER:
-            set_fields(parallel, worker_cls="dflash_plugin.cpu.gpu_emulation.RehearsalWorker")
+            set_fields(parallel, worker_cls="dflash_plugin.cpu.gpu_emulation.GpuEmulationWorker")
         super().check_and_update_config(vllm_config)

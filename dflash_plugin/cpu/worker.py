@@ -23,7 +23,7 @@ from dflash_plugin.cpu.replay.shrinking import PRIMES
 from dflash_plugin.cpu.replay.target import ReplayedTarget
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config.resolved import is_recurrent
-from dflash_plugin.engine.config.speculative import FitsTheEngine
+from dflash_plugin.engine.config.speculative import SpecConfigHooks
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 
@@ -64,7 +64,7 @@ class CpuWorker(CPUWorker):
 
     def choose_runner(self) -> GPUModelRunner:
         spec = self.speculative_config
-        if spec is not None and isinstance(spec.speculator_config, FitsTheEngine):
+        if spec is not None and isinstance(spec.speculator_config, SpecConfigHooks):
             return make_runner(self.vllm_config, self.device)
         return GPUModelRunner(self.vllm_config, self.device)
 
@@ -90,9 +90,11 @@ class CpuWorker(CPUWorker):
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             self._replay_target()
         if is_ours:
-            proposer = runner.speculator
-            if proposer.has_draft:
-                proposer.draft = Replayed(proposer.draft, int, self._on_record, _patience_of_draft)
+            speculator = runner.speculator
+            if speculator.has_draft:
+                speculator.draft = Replayed(
+                    speculator.draft, int, self._on_record, _patience_of_draft
+                )
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:
@@ -137,12 +139,15 @@ class CpuWorker(CPUWorker):
             return super().determine_available_memory()
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
         length = self.model_config.max_model_len + 2 * cache.block_size
-        slots = self.model_runner.decode_query_len + 2  # A recurrent layer's, for each request.
-        pages = [
-            length // spec.block_size if hasattr(spec, "num_kv_heads") else slots for spec in specs
+        num_spec_tokens = (
+            self.model_runner.decode_query_len + 2
+        )  # A recurrent layer's, for each request.
+        kv_blocks = [
+            length // spec.block_size if hasattr(spec, "num_kv_heads") else num_spec_tokens
+            for spec in specs
         ]
         request = 2 * sum(
-            count * spec.page_size_bytes for count, spec in zip(pages, specs, strict=True)
+            count * spec.page_size_bytes for count, spec in zip(kv_blocks, specs, strict=True)
         )
         wanted = min(max(request, _USUAL_CACHE_BYTES), request * self.scheduler_config.max_num_seqs)
         size = min(wanted, psutil.virtual_memory().available // (3 * self._neighbours))
@@ -158,7 +163,7 @@ class CpuWorker(CPUWorker):
         compile_all()
         runner = self.model_runner
         if isinstance(runner, TreeRunner):
-            runner.prove_trees()  # A tape would keep the tree kernel, right or wrong.
+            runner.check_trees()  # A tape would keep the tree kernel, right or wrong.
         if self._can_replay():
             self._replay_steps()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)

@@ -109,7 +109,7 @@ def _texts(
 @dataclass(frozen=True)
 class Answerer:
     teacher: Teacher
-    taps: Sequence[int]
+    aux_layer_ids: Sequence[int]
     stops: set[int]
     answer_length: int
     max_length: int
@@ -121,13 +121,15 @@ class Answerer:
         teacher, generator = self.teacher, torch.Generator().manual_seed(seed)
         rows = [_Row(p, self.stops, self.answer_length, self.max_length) for p in prompts]
         size = (len(rows), max(row.room for row in rows))
-        states = torch.empty(*size, len(self.taps), teacher.head.shape[1], dtype=torch.bfloat16)
+        states = torch.empty(
+            *size, len(self.aux_layer_ids), teacher.head.shape[1], dtype=torch.bfloat16
+        )
         label_ids = torch.zeros(*size, LABELS, dtype=torch.int32)
         label_probs = torch.zeros(*size, LABELS, dtype=torch.float16)
         cache, live = teacher.new_cache(size[1]), list(range(len(rows)))
         if at := _shared_length(rows):
             first = torch.tensor([rows[0].tokens[:at]])
-            states[:, :at] = teacher.read(first, self.taps, cache)[0].cpu()
+            states[:, :at] = teacher.read(first, self.aux_layer_ids, cache)[0].cpu()
             cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=teacher.device))
 
         started, kept = time.monotonic(), 0
@@ -135,8 +137,8 @@ class Answerer:
             given = min(len(rows[row].tokens) for row in live)
             end = min(given, at + max(_TOKENS_AT_ONCE // len(live), 1))
             tokens = torch.tensor([rows[row].tokens[at:end] for row in live])
-            taps, logits = teacher.read(tokens, self.taps, cache)
-            states[live, at:end] = taps.to("cpu", states.dtype)
+            aux_states, logits = teacher.read(tokens, self.aux_layer_ids, cache)
+            states[live, at:end] = aux_states.to("cpu", states.dtype)
             probs, ids = (x.cpu() for x in logits.softmax(1).topk(min(_CHOICES, logits.shape[1])))
             label_ids[live, end - 1] = ids[:, :LABELS].int()
             label_probs[live, end - 1] = probs[:, :LABELS].half()

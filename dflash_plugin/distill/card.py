@@ -49,7 +49,7 @@ def model_card(target: str, spec: DraftSpec, figures: Figures, facts: dict[str, 
         for key, value in {"target": name, **facts}.items()
     ]
     details = "{\n" + ",\n".join(lines) + "\n}"
-    taps = ", ".join(map(str, spec.taps or ()))
+    aux_layer_ids = ", ".join(map(str, spec.aux_layer_ids or ()))
     caution = "Traffic unlike those prompts may give less."
     if not figures.is_worth_serving:
         caution = _NOT_WORTH_IT
@@ -71,7 +71,7 @@ to held-out prompts. Lookup alone gives {figures.lookup:.2f}, and the two togeth
 ## Training
 
 `dflash-plugin distill` {metadata.version("dflash-plugin")} trained it on the target's own answers.
-It has {len(spec.layers)} layers, and reads the target's layers {taps}.
+It has {len(spec.layers)} layers, and reads the target's layers {aux_layer_ids}.
 
 {_fenced("json", details)}
 """

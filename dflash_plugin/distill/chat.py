@@ -68,17 +68,17 @@ class Chat:
         spare = [number for number, token in added.items() if token.special and number not in used]
         return self.tokenizer.mask_token_id or max(spare, default=self.tokenizer.vocab_size - 1)
 
-    def opener(self, chance: random.Random) -> Prompt:
+    def opener(self, rng: random.Random) -> Prompt:
         """A user's turn with its first words, of a kind drawn by the kinds' weights."""
         kinds = list(_OPENERS["kinds"].values())
-        (kind,) = chance.choices(kinds, [kind["weight"] for kind in kinds])
-        text = "".join(chance.choice(part) for part in kind["parts"])
+        (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
+        text = "".join(rng.choice(part) for part in kind["parts"])
         for name, words in _OPENERS["words"].items():
             while f"<{name}>" in text:
-                text = text.replace(f"<{name}>", chance.choice(words), 1)
-        text = text.replace("<number>", str(round(2 ** chance.uniform(1, 8))))
+                text = text.replace(f"<{name}>", rng.choice(words), 1)
+        text = text.replace("<number>", str(round(2 ** rng.uniform(1, 8))))
         before, _, after = self._render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
-        least, ends = chance.randint(*kind["least_tokens"]), tuple(kind["ends"])
+        least, ends = rng.randint(*kind["least_tokens"]), tuple(kind["ends"])
         closings = [self._tokens(fence + after, False) for fence in ("", "\n```")]
 
         def is_due(written: list[int]) -> bool:

@@ -73,7 +73,7 @@ class Claims:
 
     def _check_by_rereading(self, teacher: Teacher) -> None:
         """With no checksum, the saved probabilities show whether this target gave the answers."""
-        corpus = Corpus(self._work.all_answers()[:2], teacher, taps=[0])
+        corpus = Corpus(self._work.all_answers()[:2], teacher, aux_layer_ids=[0])
         texts = (corpus[index] for index in range(min(len(corpus), _REREAD_TEXTS)))
         if statistics.median(_moved_probability(teacher, text) for text in texts) > _ROUNDING:
             raise DistillError(
@@ -84,7 +84,7 @@ class Claims:
 
 def _moved_probability(teacher: Teacher, text: Text) -> float:
     """At the first token of the answer, which depends most on the weights."""
-    _, logits = teacher.read(text.tokens[None, : text.answer_start], taps=[0])
+    _, logits = teacher.read(text.tokens[None, : text.answer_start], aux_layer_ids=[0])
     position = text.answer_start - 1
     now = logits[0].softmax(0).cpu()[text.label_ids[position].long()]
     return float((now - text.label_probs[position]).abs().sum()) / 2

@@ -78,5 +78,5 @@ class Collector:
             return
         used = sum(other.stat().st_size for other in self._work.all_answers())
         fits = used + sum(text.states.nbytes for text in texts) <= self._settings.cache_gb * 1e9
-        taps = self._answerer.taps if fits else ()
-        self._work.write(self._work.answers(number), partial(save_texts, texts, taps))
+        aux_layer_ids = self._answerer.aux_layer_ids if fits else ()
+        self._work.write(self._work.answers(number), partial(save_texts, texts, aux_layer_ids))

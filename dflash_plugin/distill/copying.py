@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_plugin.checkpoint.spec import DraftSpec
-from dflash_plugin.distill.sample import TapSample, solve_ridge
+from dflash_plugin.distill.sample import AuxSample, solve_ridge
 
 _WRITTEN = 2  # The size of a copied token or link in a row, in embeddings.
 _UNWIRED = 0.3  # What is left of the random weights that could disturb them.
@@ -54,7 +54,7 @@ class _Plan:
 
 
 def can_copy(spec: DraftSpec) -> bool:
-    if spec.latent:
+    if spec.mla:
         return False
     mixes_rows = spec.dflash2 is not None and spec.dflash2.conv_kernel_size > 1
     has_room = len(spec.layers) > 1 and spec.head_size >= 8 and _Plan(spec).groups > 1
@@ -70,7 +70,7 @@ class _Circuit:
     """The context's channels are [keys, tokens, links, others]. A row's last hold its link."""
 
     def __init__(
-        self, spec: DraftSpec, tensors: dict[str, Tensor], sample: TapSample, embedding: Tensor
+        self, spec: DraftSpec, tensors: dict[str, Tensor], sample: AuxSample, embedding: Tensor
     ) -> None:
         self.spec, self.plan, self.tensors = spec, _Plan(spec), tensors
         self.sample, self.embedding = sample, embedding
@@ -181,7 +181,7 @@ class _Circuit:
 
 
 def wire_copying(
-    spec: DraftSpec, tensors: dict[str, Tensor], sample: TapSample, embedding: Tensor
+    spec: DraftSpec, tensors: dict[str, Tensor], sample: AuxSample, embedding: Tensor
 ) -> None:
     """Changes a random draft's `tensors` in place."""
     circuit = _Circuit(spec, tensors, sample, embedding)

@@ -23,22 +23,22 @@ class Text(NamedTuple):
     states: torch.Tensor  # [tokens, taps, width]
 
 
-def save_texts(texts: list[Text], taps: Sequence[int], path: Path) -> None:
-    """With no `taps`, the file is small, and the target reads each text again when it is used."""
+def save_texts(texts: list[Text], aux_layer_ids: Sequence[int], path: Path) -> None:
+    """With no `aux_layer_ids` the file is small, and the target rereads each text when needed."""
     tensors = {
         "ends": torch.tensor([0, *(len(text.tokens) for text in texts)]).cumsum(0),
         "answer_starts": torch.tensor([text.answer_start for text in texts], dtype=torch.long),
     }
     for name in ("tokens", "label_ids", "label_probs"):
         tensors[name] = torch.cat([getattr(text, name) for text in texts])
-    for i, tap in enumerate(taps):
-        tensors[f"tap.{tap}"] = torch.cat([text.states[:, i] for text in texts])
+    for i, layer_id in enumerate(aux_layer_ids):
+        tensors[f"tap.{layer_id}"] = torch.cat([text.states[:, i] for text in texts])
     save_tensors(tensors, path)
 
 
 class Corpus:
-    def __init__(self, files: list[Path], teacher: Teacher, taps: Sequence[int]) -> None:
-        self._files, self._teacher, self._taps = files, teacher, taps
+    def __init__(self, files: list[Path], teacher: Teacher, aux_layer_ids: Sequence[int]) -> None:
+        self._files, self._teacher, self._aux_layer_ids = files, teacher, aux_layer_ids
         counts, self.answer_tokens = [], 0
         for path in files:
             with safe_open(path, "pt") as file:
@@ -59,9 +59,9 @@ class Corpus:
                 file.get_slice(name)[span].clone()
                 for name in ("tokens", "label_ids", "label_probs")
             )
-            names = [f"tap.{tap}" for tap in self._taps]
+            names = [f"tap.{layer_id}" for layer_id in self._aux_layer_ids]
             if set(names) <= set(file.keys()):
                 states = torch.stack([file.get_slice(name)[span] for name in names], 1)
             else:
-                states = self._teacher.read(tokens[None], self._taps)[0][0].bfloat16()
+                states = self._teacher.read(tokens[None], self._aux_layer_ids)[0][0].bfloat16()
             return Text(tokens, int(file.get_slice("answer_starts")[index]), ids, probs, states)

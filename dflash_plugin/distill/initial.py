@@ -7,10 +7,10 @@ from torch import Tensor
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.tensors import required_shapes
 from dflash_plugin.distill.copying import can_copy, wire_copying
-from dflash_plugin.distill.sample import TapSample
+from dflash_plugin.distill.sample import AuxSample
 
 
-def embedding_size(spec: DraftSpec, sample: TapSample, embedding: Tensor) -> float:
+def embedding_size(spec: DraftSpec, sample: AuxSample, embedding: Tensor) -> float:
     """Of one value in a row, before the first layer."""
     size = embedding[sample.tokens].float().square().mean().sqrt()
     return float(size) * (spec.embedding_scale or 1)
@@ -22,7 +22,7 @@ def writes_rows(name: str) -> bool:
 
 
 def initial_tensors(
-    spec: DraftSpec, sample: TapSample, embedding: Tensor, seed: int
+    spec: DraftSpec, sample: AuxSample, embedding: Tensor, seed: int
 ) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)
 

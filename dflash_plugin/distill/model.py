@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from dflash_plugin.checkpoint.spec import DraftSpec, Latent, Layer
+from dflash_plugin.checkpoint.spec import DraftSpec, Layer, MLASizes
 
 Context = list[tuple[Tensor, Tensor]]  # Each layer's keys and values: [texts, heads, tokens, size].
 
@@ -61,23 +61,23 @@ class TorchDraft:
     def _queries(self, name: str, x: Tensor, positions: Tensor) -> Tensor:
         """[texts, heads, tokens, size]"""
         spec = self.spec
-        if spec.latent:
-            return self._latent_queries(name, x, positions, spec.latent).transpose(1, 2)
+        if spec.mla:
+            return self._mla_queries(name, x, positions, spec.mla).transpose(1, 2)
         queries = self._norm(f"{name}.q_norm", self._split(f"{name}.q_proj", x, spec.heads))
         return self._rotate(queries, positions).transpose(1, 2)
 
     def _keys_and_values(self, name: str, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Each is [texts, KV heads, tokens, size]."""
         spec = self.spec
-        if spec.latent:
-            keys, values = self._expand_latents(name, x, positions, spec.latent)
+        if spec.mla:
+            keys, values = self._expand_latents(name, x, positions, spec.mla)
         else:
             keys = self._norm(f"{name}.k_norm", self._split(f"{name}.k_proj", x, spec.kv_heads))
             keys = self._rotate(keys, positions)
             values = self._split(f"{name}.v_proj", x, spec.kv_heads) * spec.value_scale
         return keys.transpose(1, 2), values.transpose(1, 2)
 
-    def _latent_queries(self, name: str, x: Tensor, positions: Tensor, sizes: Latent) -> Tensor:
+    def _mla_queries(self, name: str, x: Tensor, positions: Tensor, sizes: MLASizes) -> Tensor:
         if sizes.q_lora_rank is None:
             queries = self._split(f"{name}.q_proj", x, self.spec.heads)
         else:
@@ -87,7 +87,7 @@ class TorchDraft:
         return torch.cat([still, self._rotate(turning, positions)], -1)
 
     def _expand_latents(
-        self, name: str, x: Tensor, positions: Tensor, sizes: Latent
+        self, name: str, x: Tensor, positions: Tensor, sizes: MLASizes
     ) -> tuple[Tensor, Tensor]:
         """Every head's key and value. Serving keeps only the latent, and never expands it."""
         heads = self.spec.heads
@@ -130,7 +130,7 @@ class TorchDraft:
         """-inf where a row may not read the context, its block or the sink."""
         earlier = torch.arange(length, device=positions.device).expand(*positions.shape[:2], -1)
         distance = positions[..., None] - torch.cat([earlier, positions], -1)[:, :, None]
-        if self.spec.latent and not layer.causal:  # All rows have the last one's window.
+        if self.spec.mla and not layer.causal:  # All rows have the last one's window.
             distance = distance[:, :, -1:].expand_as(distance)
         hidden = distance.abs() >= (layer.window or torch.inf)
         hidden[..., :length] |= (earlier >= positions[..., :1])[:, :, None]

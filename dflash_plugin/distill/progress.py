@@ -35,7 +35,7 @@ class AnsweringProgress:
         if self._answered and spent < self._seconds and not self._has_corrected:
             self._has_foretold = True
             self._has_corrected = True
-            self._bar.write(self._outlook("about", self._answered * self._seconds / spent))
+            self._bar.write(self._forecast("about", self._answered * self._seconds / spent))
 
     def note_pass(self, done: Pass) -> None:
         now = time.monotonic()
@@ -49,18 +49,18 @@ class AnsweringProgress:
         is_due = now - self._started >= min(_TRIAL_SHARE * self._seconds, _LONGEST_TRIAL)
         if is_due and self._written and not self._has_foretold:
             self._has_foretold = True
-            pace = self._written / self._writing_seconds
+            rate = self._written / self._writing_seconds
             left = self._started + self._seconds - now
-            self._bar.write(self._outlook("at most about", self._written + pace * left))
+            self._bar.write(self._forecast("at most about", self._written + rate * left))
 
-    def _outlook(self, certainty: str, own_tokens: float) -> str:
+    def _forecast(self, certainty: str, own_tokens: float) -> str:
         tokens = self._processes * own_tokens
         rounded = float(f"{tokens:.2g}")
-        outlook = f"At this pace the time buys {certainty} {rounded:,.0f} tokens of answers."
+        forecast = f"At this pace the time buys {certainty} {rounded:,.0f} tokens of answers."
         if tokens >= ENOUGH_TOKENS:
-            return f"{outlook} That is enough for a first draft, if the prompts last."
+            return f"{forecast} That is enough for a first draft, if the prompts last."
         minutes = math.ceil((self._minutes or 0) * ENOUGH_TOKENS / tokens)
         return (
-            f"{outlook} That is little: a new draft needs about {ENOUGH_TOKENS:,} to do much "
+            f"{forecast} That is little: a new draft needs about {ENOUGH_TOKENS:,} to do much "
             f"better than lookup, which needs none. For that, pass --time-limit {minutes} or more."
         )

@@ -141,7 +141,7 @@ class _Run:
 
     def _answers(self, teacher: Teacher, questions: Questions) -> tuple[Corpus, Corpus]:
         """The held-out ones, and those to train on. Once training has begun, none are added."""
-        settings, work, taps = self._settings, self._work, self._spec.taps or ()
+        settings, work, aux_layer_ids = self._settings, self._work, self._spec.aux_layer_ids or ()
         if not self._ranks.largest(work.checkpoint.exists()):
             self._collect(teacher, questions)
             self._ranks.largest(0)
@@ -149,12 +149,12 @@ class _Run:
         if len(files) < 2 or files[0] != work.answers(0):
             fix = "Raise --time-limit" if settings.time_limit else "Give more prompts"
             raise DistillError(f"The target gave too few answers of two tokens or more. {fix}.")
-        return Corpus(files[:1], teacher, taps), Corpus(files[1:], teacher, taps)
+        return Corpus(files[:1], teacher, aux_layer_ids), Corpus(files[1:], teacher, aux_layer_ids)
 
     def _collect(self, teacher: Teacher, questions: Questions) -> None:
-        settings, ranks, taps = self._settings, self._ranks, self._spec.taps or ()
+        settings, ranks, aux_layer_ids = self._settings, self._ranks, self._spec.aux_layer_ids or ()
         stops = teacher.stops | self._chat.stops
-        answerer = Answerer(teacher, taps, stops, settings.output_len, self._max_length)
+        answerer = Answerer(teacher, aux_layer_ids, stops, settings.output_len, self._max_length)
         now = time.monotonic()
         end = now + _ANSWERING_SHARE * (self._deadline - now)
         total = None if questions.count == ENDLESS else math.ceil(questions.count / ranks.count)

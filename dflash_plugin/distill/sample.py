@@ -18,7 +18,7 @@ def solve_ridge(gram: Tensor, cross: Tensor, ridge: float) -> Tensor:
     return torch.linalg.solve(gram + damping, cross).T
 
 
-class TapSample:
+class AuxSample:
     """It leaves out given prompts: their start repeats in every text, and its taps are outliers."""
 
     def __init__(self, corpus: Corpus, device: torch.device) -> None:
@@ -32,7 +32,9 @@ class TapSample:
             )
             self.count += len(self._texts[-1][1])
         self.tokens = torch.cat([tokens for _, tokens in self._texts])
-        squares = torch.stack([taps.float().square().sum(0) for taps, _ in self._texts]).sum(0)
+        squares = torch.stack(
+            [aux_hidden_states.float().square().sum(0) for aux_hidden_states, _ in self._texts]
+        ).sum(0)
         # A few channels are a thousand times the rest, so all the work here divides these out.
         self.sizes = (squares / self.count).sqrt().clamp(min=1e-6)
 
@@ -41,8 +43,8 @@ class TapSample:
         for start in range(0, len(self._texts), 16):
             texts = self._texts[start : start + 16]
             yield (
-                torch.cat([taps[:-1] for taps, _ in texts]) / self.sizes,
-                torch.cat([taps[1:] for taps, _ in texts]) / self.sizes,
+                torch.cat([aux_hidden_states[:-1] for aux_hidden_states, _ in texts]) / self.sizes,
+                torch.cat([aux_hidden_states[1:] for aux_hidden_states, _ in texts]) / self.sizes,
                 torch.cat([tokens[1:] for _, tokens in texts]),
             )
 

@@ -11,7 +11,7 @@ from dflash_plugin.distill.copying import can_copy
 from dflash_plugin.distill.corpus import Corpus
 from dflash_plugin.distill.initial import embedding_size, initial_tensors, writes_rows
 from dflash_plugin.distill.model import TorchDraft
-from dflash_plugin.distill.sample import TapSample
+from dflash_plugin.distill.sample import AuxSample
 from dflash_plugin.distill.teacher import Teacher
 
 _FROZEN = ("embed_tokens.weight", "lm_head.weight", "d2t")
@@ -30,15 +30,15 @@ class Student:
         seed: int,
     ) -> None:
         self.spec, self._is_new, self._teacher = spec, start is None, teacher
-        sample = TapSample(corpus, teacher.device)
+        sample = AuxSample(corpus, teacher.device)
         given = start.tensors if start else initial_tensors(spec, sample, teacher.embedding, seed)
         tensors = {name: tensor.to(teacher.device) for name, tensor in given.items()}
         self._frozen = {name: tensors.pop(name) for name in _FROZEN if name in tensors}
-        self._tap_sizes, self._row_size = (
+        self._aux_sizes, self._row_size = (
             sample.sizes,
             embedding_size(spec, sample, teacher.embedding),
         )
-        tensors["fc.weight"] = tensors["fc.weight"] * self._tap_sizes
+        tensors["fc.weight"] = tensors["fc.weight"] * self._aux_sizes
         self.weights = {
             name: x.float().contiguous().clone().requires_grad_() for name, x in tensors.items()
         }
@@ -70,7 +70,7 @@ class Student:
             weight.copy_(weights[name])
 
     def _tensors(self) -> dict[str, Tensor]:
-        return self.weights | {"fc.weight": self.weights["fc.weight"] / self._tap_sizes}
+        return self.weights | {"fc.weight": self.weights["fc.weight"] / self._aux_sizes}
 
     def draft(self, finished: dict[str, Tensor] | None = None) -> TorchDraft:
         """As it is now, or as `finish` rounded it."""

@@ -108,10 +108,10 @@ class Teacher:
 
     @torch.no_grad()
     def read(
-        self, tokens: torch.Tensor, taps: Sequence[int], cache: Any = None
+        self, tokens: torch.Tensor, aux_layer_ids: Sequence[int], cache: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The taps [texts, tokens, taps, width], and the logits after each text's last token."""
-        with self._last_layers_output(is_wanted=self._layers - 1 in taps) as last:
+        with self._last_layers_output(is_wanted=self._layers - 1 in aux_layer_ids) as last:
             output = self.model(
                 tokens.to(self.device),
                 output_hidden_states=True,
@@ -120,7 +120,9 @@ class Teacher:
                 **self._last_row,
             )
         by_layer = [*output.hidden_states[: self._layers], *last]
-        return torch.stack([by_layer[tap + 1] for tap in taps], 2), output.logits[:, -1].float()
+        return torch.stack(
+            [by_layer[layer_id + 1] for layer_id in aux_layer_ids], 2
+        ), output.logits[:, -1].float()
 
     @contextmanager
     def _last_layers_output(self, is_wanted: bool) -> Iterator[list[torch.Tensor]]:

@@ -11,13 +11,13 @@ from dflash_plugin.engine.compat.scheduler import patch_grammar_masks
 from dflash_plugin.engine.config.checkpoint import config_without_draft, configure_draft
 from dflash_plugin.engine.scheduler import grammar
 
-BUILT_IN = {
+BUILTIN = {
     "DFlashDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
     "DFlash2DraftModel": "qwen3_dflash2:DFlash2Qwen3ForCausalLM",
 }
 
 
-def built_in_name(architecture: str) -> str:
+def builtin_name(architecture: str) -> str:
     return f"{architecture}BuiltIn"
 
 
@@ -26,9 +26,9 @@ def register_with_vllm() -> None:
     patch_missing_draft(config_without_draft)
     patch_engine_configuration()
     patch_grammar_masks(grammar.has_branches, grammar.mask_nodes)
-    for architecture, location in BUILT_IN.items():  # Last, as this cannot be taken back.
+    for architecture, location in BUILTIN.items():  # Last, as this cannot be taken back.
         ModelRegistry.register_model(
-            built_in_name(architecture), f"vllm.model_executor.models.{location}"
+            builtin_name(architecture), f"vllm.model_executor.models.{location}"
         )
         # Named through the package, vLLM's cached facts about it follow a change to any file.
         ModelRegistry.register_model(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_kernels.limits import MAX_RECURRENT_ROWS
+from dflash_kernels.limits import MAX_GDN_ROWS
 from dflash_plugin.options.schema import FULL, PLAIN, Options
 
 # Their recurrent layers are all Gated DeltaNet. Slots are counted before any layer exists.
@@ -35,24 +35,24 @@ class Deployment:
     on_gpu: bool
     family: str  # The `model_type` of the target's language model.
     has_experts: bool
-    is_latent: bool
+    is_mla: bool
     is_recurrent: bool
     is_sparse: bool = False
-    data_ranks: int = 1
-    stages: int = 1  # Of the pipeline.
+    dp_size: int = 1
+    pp_size: int = 1  # Of the pipeline.
     has_our_worker: bool = True
 
     @property
-    def runs_in_lockstep(self) -> bool:
+    def needs_dp_sync(self) -> bool:
         """Such ranks share their experts, and vLLM gives them no schedule by batch size."""
-        return self.data_ranks > 1 and self.has_experts
+        return self.dp_size > 1 and self.has_experts
 
     @property
     def has_gated_delta(self) -> bool:
         return self.family in _ONE_STATE_FAMILIES
 
 
-def settle_with_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
+def resolve_with_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
     overrides = {"depth": depth, **given}
     name = overrides.pop("preset", "plain" if deployment.on_gpu else "full")
     if name == "plain":
@@ -66,7 +66,7 @@ def settle_with_draft(given: Mapping[str, Any], depth: int, deployment: Deployme
     return _apply(preset, overrides, deployment)
 
 
-def settle_without_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
+def resolve_without_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
     overrides = {"depth": depth, **given}
     if overrides.pop("preset", "full") == "plain":
         return _apply(PLAIN, overrides, deployment)
@@ -80,9 +80,9 @@ def _full_on_gpu(deployment: Deployment, depth: int, budget: str) -> Options:
     them in a batch of any size.
     """
     if budget == "auto":
-        is_wide = not deployment.runs_in_lockstep
+        is_wide = not deployment.needs_dp_sync
     else:
-        is_wide = not (deployment.has_experts or deployment.is_latent)
+        is_wide = not (deployment.has_experts or deployment.is_mla)
     return replace(FULL, tree_nodes=max(FULL.tree_nodes, depth) if is_wide else depth)
 
 
@@ -90,15 +90,15 @@ def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment
     if overrides.get("tree_nodes"):
         preset = replace(preset, one_state=True)  # A recurrent layer's trees need it.
     options = replace(preset, **overrides)
-    if not deployment.has_gated_delta or options.depth >= MAX_RECURRENT_ROWS:
+    if not deployment.has_gated_delta or options.depth >= MAX_GDN_ROWS:
         options = replace(options, one_state=False)
-    if deployment.stages > 1:
+    if deployment.pp_size > 1:
         # Earlier stages hear of a proposal's tokens alone, and of its acceptance some steps late.
         return replace(options, tree_nodes=0, one_state=False, budget="fixed", p_min=0.0, n_min=0)
     return options
 
 
-def count_wanted_slots(options: Options, deployment: Deployment) -> int:
+def count_wanted_spec_tokens(options: Options, deployment: Deployment) -> int:
     """The draft tokens to reserve for a request, if the engine's limits leave room."""
     # Each slot would hold a whole state, or an indexer's scores for the longest context.
     if (deployment.is_recurrent and not options.one_state) or deployment.is_sparse:
@@ -108,12 +108,12 @@ def count_wanted_slots(options: Options, deployment: Deployment) -> int:
     return options.tree_nodes or options.depth
 
 
-def needs_stock_sampler(draft_sample_method: str, rejection_sample_method: str) -> bool:
+def needs_vllm_sampler(draft_sample_method: str, rejection_sample_method: str) -> bool:
     """Ours takes greedy proposals, and accepts by the target's own samples."""
     return draft_sample_method != "greedy" or rejection_sample_method != "standard"
 
 
-def reason_for_built_in(settings: Mapping[str, Any]) -> str | None:
+def reason_for_builtin(settings: Mapping[str, Any]) -> str | None:
     """Of the keys that are set in `--speculative-config`, one that we cannot honour."""
     budget = (settings.get("speculator_options") or {}).get("budget")
     if settings.get("prefill_context_kv_only"):

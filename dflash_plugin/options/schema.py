@@ -18,7 +18,7 @@ _Nodes = Annotated[
 _Window = Annotated[
     int | None, Field(ge=1, le=1 << 25, description=f"a whole number from 1 to {1 << 25}")
 ]
-_Chance = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
+_Probability = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
 _Layout = Annotated[
     Literal["auto", "block", "rows"], Field(description='"auto" or "block" or "rows"')
 ]
@@ -32,7 +32,7 @@ class Options:
     tree_nodes: _Nodes = 0
     lookup: Annotated[bool, Field(description="true or false")] = False
     budget: Annotated[Literal["auto", "fixed"], Field(description='"auto" or "fixed"')] = "fixed"
-    p_min: _Chance = 0.0
+    p_min: _Probability = 0.0
     n_min: _Nodes = 0
     draft_window: _Window = None
     draft_head: Annotated[
@@ -70,7 +70,7 @@ class _Given(Options):
     preset: Annotated[Literal["plain", "full"], Field(description='"plain" or "full"')] = "plain"
 
 
-def is_settled(options: Mapping[str, Any]) -> bool:
+def is_resolved(options: Mapping[str, Any]) -> bool:
     """Whether these are the engine's own, in full. A copy of its config is checked once more."""
     return options.keys() == {field.name for field in fields(Options)}
 
@@ -105,7 +105,7 @@ def check_n_min(n_min: int, deepest: int) -> None:
 def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """The keys that are set. A null leaves an option as the preset has it."""
     given = given or {}
-    if "depth" in given and not is_settled(given):
+    if "depth" in given and not is_resolved(given):
         raise ValueError(
             "speculator_options has no option 'depth'. Set num_speculative_tokens, beside it."
         )

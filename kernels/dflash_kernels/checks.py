@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from dflash_kernels.attention.merge_latent import merge_latent
+from dflash_kernels.attention.merge_mla import merge_mla
 from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.attention.tree_attention import tree_attention
-from dflash_kernels.calibration.judge_guesses import judge_guesses
-from dflash_kernels.calibration.place_bets import place_bets
-from dflash_kernels.calibration.settle_bets import settle_bets
-from dflash_kernels.calibration.state import Ledger
-from dflash_kernels.calibration.weigh_rivals import weigh_rivals
+from dflash_kernels.calibration.calibrate_probs import calibrate_probs
+from dflash_kernels.calibration.count_first_token_hits import count_first_token_hits
+from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
+from dflash_kernels.calibration.state import CalibrationState
+from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.dflash.block_conv import block_conv
 from dflash_kernels.dflash.block_inputs import block_inputs
 from dflash_kernels.dflash.context_inputs import context_inputs
@@ -23,8 +23,8 @@ from dflash_kernels.dflash.store_context import store_context
 from dflash_kernels.dflash.walk_lattice import walk_lattice
 from dflash_kernels.examples import Arguments, Examples, Shape
 from dflash_kernels.gdn.commit_states import commit_states
-from dflash_kernels.gdn.examples import RecurrentExamples
-from dflash_kernels.gdn.records import RecurrentCaches
+from dflash_kernels.gdn.examples import GDNExamples
+from dflash_kernels.gdn.records import GDNCaches
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
 from dflash_kernels.logits.end_thinking import end_thinking
@@ -39,28 +39,35 @@ from dflash_kernels.tree.lay_out_tree import lay_out_tree
 from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.walk_tree import walk_tree
 
-CHAIN_OPS = (context_inputs, store_context, block_inputs, rank_logits, judge_guesses, walk_tree)
+CHAIN_OPS = (
+    context_inputs,
+    store_context,
+    block_inputs,
+    rank_logits,
+    count_first_token_hits,
+    walk_tree,
+)
 DFLASH2_OPS = (block_conv, lattice, walk_lattice)
 TREE_OPS = (
     shortlist_logits,
     lookup,
-    settle_bets,
-    place_bets,
-    weigh_rivals,
+    update_calibration,
+    calibrate_probs,
+    score_ngram_branches,
     build_tree,
     lay_out_tree,
     tree_attention,
     move_path,
 )
-RECURRENT_OPS = (tree_conv, tree_delta, commit_states)
+GDN_OPS = (tree_conv, tree_delta, commit_states)
 PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
-ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS, *RECURRENT_OPS, *PATH_OPS, merge_latent)
+ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS, *GDN_OPS, *PATH_OPS, merge_mla)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:
     examples = Examples
-    if op in RECURRENT_OPS:
-        examples = RecurrentExamples
+    if op in GDN_OPS:
+        examples = GDNExamples
     elif op in PATH_OPS:
         examples = PathExamples
     return getattr(examples(shape, seed, device), op.name)()
@@ -70,12 +77,12 @@ def tensors_of(arguments: Arguments) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in arguments.items():
         if isinstance(value, PagedCaches):
             yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(value.tensors))
-        elif isinstance(value, RecurrentCaches):
+        elif isinstance(value, GDNCaches):
             caches = (*value.windows, *value.states)
             yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(caches))
         elif hasattr(value, "_asdict"):
             yield from tensors_of(value._asdict())
-        elif isinstance(value, Ledger):
+        elif isinstance(value, CalibrationState):
             yield from tensors_of(vars(value))
         elif isinstance(value, torch.Tensor):
             yield name, value
@@ -108,7 +115,7 @@ def start_up_shapes(dtype: torch.dtype, fp8: bool) -> tuple[Shape, Shape]:
     usual = replace(
         odd, requests=2, context=300, nodes=31, candidates=16, group=4, head_size=128, odd=False
     )
-    return odd, replace(usual, latent_heads=16, latent_rank=512)
+    return odd, replace(usual, mla_heads=16, kv_lora_rank=512)
 
 
 def replace_faulty(

@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from dflash_kernels.calibration.state import MEMORY, NEVER, UNIT, WAYS, Ledger
+from dflash_kernels.calibration.state import (
+    MAX_COUNT,
+    MAX_NGRAM_BRANCHES,
+    NEVER,
+    UNIT,
+    CalibrationState,
+)
 from dflash_kernels.fp8 import FP8, Scales
 from dflash_kernels.paged import PagedCaches
 
@@ -31,10 +37,10 @@ class Shape:
     hidden: int = 4096
     vocabulary: int = 151936
     rank: int = 256
-    page_size: int = 16
+    kv_block_size: int = 16
     dtype: torch.dtype = torch.bfloat16
-    latent_heads: int = 16  # These two are DeepSeek-V3's, on each of eight ranks.
-    latent_rank: int = 512
+    mla_heads: int = 16  # These two are DeepSeek-V3's, on each of eight ranks.
+    kv_lora_rank: int = 512
     fp8: bool = False  # The target's cache, and often its query.
     odd: bool = False  # Also vary lengths and options, and include the edge cases.
 
@@ -55,10 +61,10 @@ class Shape:
             hidden=pick([48, 112]),
             vocabulary=pick([24, 100]),
             rank=pick([8, 72]),
-            page_size=pick([4, 16]),
+            kv_block_size=pick([4, 16]),
             dtype=dtype,
-            latent_heads=pick([1, 3, 16]),
-            latent_rank=pick([24, 64]),
+            mla_heads=pick([1, 3, 16]),
+            kv_lora_rank=pick([24, 64]),
             fp8=pick([False, True]),
             odd=True,
         )
@@ -80,15 +86,17 @@ class Examples:
         self.query_start_loc = self._ints([0, *self.counts]).cumsum(0).int()
         self.seq_lens = self._ints(self.counts) + self._ints(self.contexts)
         self.tokens = sum(self.counts)
-        self.pages = (s.context + s.nodes + s.depth + 4) // s.page_size + 1
-        order = self._random.sample(range(1, s.requests * self.pages + 1), s.requests * self.pages)
-        self.page_table = self._ints(order).view(s.requests, self.pages)
+        self.kv_blocks = (s.context + s.nodes + s.depth + 4) // s.kv_block_size + 1
+        order = self._random.sample(
+            range(1, s.requests * self.kv_blocks + 1), s.requests * self.kv_blocks
+        )
+        self.block_table = self._ints(order).view(s.requests, self.kv_blocks)
         links = [
             self._random.randint(i // 2, i) for _ in range(s.requests + 2) for i in range(s.nodes)
         ]
         self.parents = self._ints(links).view(-1, s.nodes)
-        self.prompt_lens = self._ints([self._vary(0, 0, 10**6) for _ in range(self.max_num_reqs)])
-        self.drafting = self._ints([self._vary(i, i, i, -1) for i in req_indices]).long()
+        self.prefill_len = self._ints([self._vary(0, 0, 10**6) for _ in range(self.max_num_reqs)])
+        self.draft_idx_mapping = self._ints([self._vary(i, i, i, -1) for i in req_indices]).long()
 
     def _vary(self, usual: Any, *others: Any) -> Any:
         return self._random.choice([usual, *others]) if self.shape.odd else usual
@@ -104,15 +112,17 @@ class Examples:
         return values.to(dtype or self.shape.dtype)
 
     def _cache(self) -> torch.Tensor:
-        s, pages = self.shape, self.shape.requests * self.pages + 1
-        cache = self._normal(pages, s.page_size, s.kv_heads, 2 * s.head_size).transpose(1, 2)
+        s, kv_blocks = self.shape, self.shape.requests * self.kv_blocks + 1
+        cache = self._normal(kv_blocks, s.kv_block_size, s.kv_heads, 2 * s.head_size).transpose(
+            1, 2
+        )
         return self._vary(cache, cache.contiguous())
 
-    def _slots(self) -> torch.Tensor:
+    def _slot_mapping(self) -> torch.Tensor:
         """Two groups of distinct slots."""
-        size = self.shape.page_size
-        slots = range(size, (self.shape.requests * self.pages + 1) * size)
-        return self._ints([self._random.sample(slots, self.tokens) for _ in range(2)]).long()
+        size = self.shape.kv_block_size
+        slot_mapping = range(size, (self.shape.requests * self.kv_blocks + 1) * size)
+        return self._ints([self._random.sample(slot_mapping, self.tokens) for _ in range(2)]).long()
 
     def _candidates(self, depth: int) -> torch.Tensor:
         s = self.shape
@@ -124,36 +134,36 @@ class Examples:
 
     def _accepted(self) -> tuple[torch.Tensor, torch.Tensor]:
         """(num_sampled, paths)"""
-        width = self.shape.nodes + 1
-        paths = torch.arange(width, dtype=torch.int32, device=self.device).repeat(
+        tree_len = self.shape.nodes + 1
+        paths = torch.arange(tree_len, dtype=torch.int32, device=self.device).repeat(
             self.max_num_reqs, 1
         )
         sampled = []
         for req_idx, count in zip(self.idx_mapping.tolist(), self.counts, strict=True):
-            rows = range(1, count if count <= width else 1)
+            rows = range(1, count if count <= tree_len else 1)
             path = [0, *sorted(self._random.sample(rows, min(len(rows), self._vary(5, 0, 2))))]
             paths[req_idx, : len(path)] = self._ints(path)
             sampled.append(self._vary(len(path), len(path), 0))
         return self._ints(sampled), paths
 
-    def _paging(self, num_sampled: torch.Tensor) -> Arguments:
-        size = self.shape.page_size
-        self.page_table[0, -1] = self._vary(self.page_table[0, -1], 0)
+    def _blocks(self, num_sampled: torch.Tensor) -> Arguments:
+        size = self.shape.kv_block_size
+        self.block_table[0, -1] = self._vary(self.block_table[0, -1], 0)
         rejected = (self._ints(self.counts) - num_sampled) * (num_sampled > 0)
         return dict(
             seq_lens=self.seq_lens,
             idx_mapping=self.idx_mapping,
             num_sampled=num_sampled,
             num_rejected=rejected,
-            page_table=self.page_table,
-            page_size=size,
-            page_stride=self._vary(size, 2 * size),
+            block_table=self.block_table,
+            kv_block_size=size,
+            kv_block_stride=self._vary(size, 2 * size),
             max_position=self._vary(10**6, self.shape.context),
         )
 
     def store_context(self) -> Arguments:
-        s, slots = self.shape, self._slots()
-        slots[0, 0] = self._vary(slots[0, 0], -1)
+        s, slot_mapping = self.shape, self._slot_mapping()
+        slot_mapping[0, 0] = self._vary(slot_mapping[0, 0], -1)
         layers = range(s.draft_layers)
         caches = PagedCaches([self._cache() for _ in layers], [i % 2 for i in layers])
         return dict(
@@ -161,7 +171,7 @@ class Examples:
             key_norms=self._normal(s.draft_layers, s.head_size),
             cos_sin=self._normal(64, self._vary(s.head_size, s.head_size // 2)),
             positions=self._below(64, self.tokens),
-            slots=slots,
+            slot_mapping=slot_mapping,
             caches=self._vary(caches, caches, None),
             eps=1e-6,
             value_scale=self._vary(1.0, 0.6),
@@ -170,39 +180,44 @@ class Examples:
 
     def context_inputs(self) -> Arguments:
         num_sampled, paths = self._accepted()
-        outputs = {name: self._below(9, self.tokens) for name in ("rows", "positions", "slots")}
+        outputs = {
+            name: self._below(9, self.tokens) for name in ("rows", "positions", "slot_mapping")
+        }
         return dict(
             **outputs,
             query_start_loc=self.query_start_loc,
             paths=paths,
-            **self._paging(num_sampled),
+            **self._blocks(num_sampled),
         )
 
     def block_inputs(self) -> Arguments:
         s = self.shape
         size = (s.requests + self._vary(0, 2), s.depth + 1)
-        owned = [self._vary(self.pages, s.context // s.page_size) for _ in range(self.max_num_reqs)]
+        owned = [
+            self._vary(self.kv_blocks, s.context // s.kv_block_size)
+            for _ in range(self.max_num_reqs)
+        ]
         return dict(
             ids=self._below(9, *size).int(),
             positions=self._below(9, *size),
-            slots=self._below(9, *size),
-            lengths=self._below(9, size[0]).int(),
-            drafting=self._below(9, size[0]),
+            slot_mapping=self._below(9, *size),
+            draft_seq_lens=self._below(9, size[0]).int(),
+            draft_idx_mapping=self._below(9, size[0]),
             anchors=self._below(s.vocabulary, self.max_num_reqs),
-            owned_pages=self._ints(owned),
+            num_kv_blocks=self._ints(owned),
             max_length=self._vary(10**6, s.context + 2),
             mask_id=5,
-            **self._paging(self._accepted()[0]),
+            **self._blocks(self._accepted()[0]),
         )
 
     def block_conv(self) -> Arguments:
-        s, taps, size = self.shape, self._vary(2, 1, 3), self._vary(16, 4)
+        s, kernel_size, size = self.shape, self._vary(2, 1, 3), self._vary(16, 4)
         rows = s.requests * (s.depth + 1)
         return dict(
             out=self._normal(rows, s.hidden),
             x=self._normal(rows, s.hidden),
-            base=self._normal(taps, s.hidden),
-            deltas=self._normal(rows, 2, taps, s.hidden // size)[:, 1],
+            base=self._normal(kernel_size, s.hidden),
+            deltas=self._normal(rows, 2, kernel_size, s.hidden // size)[:, 1],
             block=s.depth + 1,
         )
 
@@ -229,10 +244,10 @@ class Examples:
                 s.requests, s.depth, s.candidates, s.candidates, dtype=torch.float32
             ),
             ids=self._candidates(s.depth),
-            drafting=self.drafting,
+            draft_idx_mapping=self.draft_idx_mapping,
             temperatures=self._below(3, max_num_reqs) * 0.7,
             seeds=self._below(2**62, max_num_reqs) - 2**61,
-            lengths=self._below(999, max_num_reqs).int(),
+            total_len=self._below(999, max_num_reqs).int(),
             draft_logits=logits if sampled else None,
             written_ids=self._below(s.vocabulary, max_num_reqs, s.depth, s.candidates)
             if sampled
@@ -251,10 +266,10 @@ class Examples:
 
     def rank_logits(self) -> Arguments:
         s = self.shape
-        rows, width = s.requests * s.depth, s.vocabulary * self._vary(1, 13, 50)
-        logits = 3 * self._normal(rows, width + 16, dtype=self._vary(s.dtype, torch.float32))
-        logits = self._vary(logits, logits.round())[:, :width]  # Rounding makes ties.
-        logits[:, width - self._vary(0, 5, width - 1) :] = -torch.inf
+        rows, vocab_size = s.requests * s.depth, s.vocabulary * self._vary(1, 13, 50)
+        logits = 3 * self._normal(rows, vocab_size + 16, dtype=self._vary(s.dtype, torch.float32))
+        logits = self._vary(logits, logits.round())[:, :vocab_size]  # Rounding makes ties.
+        logits[:, vocab_size - self._vary(0, 5, vocab_size - 1) :] = -torch.inf
         totals = self._normal(rows, 1, dtype=torch.float32)
         return dict(
             values=self._normal(rows, s.candidates, dtype=torch.float32),
@@ -266,15 +281,15 @@ class Examples:
     def lookup(self) -> Arguments:
         s = self.shape
         length = s.context * self._vary(1, 9)
-        history = self._below(self._vary(500, 1, 2, 5), self.max_num_reqs, length).int()
-        lengths = [self._vary(length, 1, length // 2) for _ in range(self.max_num_reqs)]
-        ways = self._vary(WAYS, WAYS, 1)
+        all_token_ids = self._below(self._vary(500, 1, 2, 5), self.max_num_reqs, length).int()
+        total_len = [self._vary(length, 1, length // 2) for _ in range(self.max_num_reqs)]
+        num_branches = self._vary(MAX_NGRAM_BRANCHES, MAX_NGRAM_BRANCHES, 1)
         return dict(
-            copies=self._below(9, ways, s.requests, s.nodes),
-            matches=self._below(9, ways, s.requests),
-            drafting=self.drafting,
-            history=history,
-            lengths=self._ints(lengths),
+            ngram_token_ids=self._below(9, num_branches, s.requests, s.nodes),
+            match_lens=self._below(9, num_branches, s.requests),
+            draft_idx_mapping=self.draft_idx_mapping,
+            all_token_ids=all_token_ids,
+            total_len=self._ints(total_len),
             vocab_size=self._vary(500, 500, 450, 4, 1),
         )
 
@@ -285,100 +300,114 @@ class Examples:
         logits = self._normal(
             s.requests, depth, predecessors, s.candidates + 1, dtype=torch.float32
         )
-        edges = (2 * self._vary(logits, logits.round())).softmax(-1)[
+        cond_probs = (2 * self._vary(logits, logits.round())).softmax(-1)[
             ..., :-1
         ]  # Rounding makes ties.
-        copies = self._below(s.vocabulary, s.requests, s.nodes)
-        copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
+        ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
+        ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
             tokens=self._below(9, s.requests, s.nodes),
             parents=self.parents,
             probs=self._normal(self.max_num_reqs, s.nodes, dtype=torch.float32),
-            drafting=self.drafting,
+            draft_idx_mapping=self.draft_idx_mapping,
             branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(),
             ids=ids,
-            edges=edges.expand(-1, -1, s.candidates, -1),
-            copies=copies,
-            copy_probs=self._below(8, s.requests, s.nodes) / 8,
+            cond_probs=cond_probs.expand(-1, -1, s.candidates, -1),
+            ngram_token_ids=ngram_token_ids,
+            ngram_probs=self._below(8, s.requests, s.nodes) / 8,
             p_min=self._vary(0.0, 0.0, 0.2),
             n_min=self._vary(0, 0, 3),
-            copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
-            ids_are_copies=self._vary(False, False, True),
+            is_ngram=self._below(2, self.max_num_reqs, s.nodes).bool(),
+            ids_are_ngrams=self._vary(False, False, True),
         )
 
-    def _history(self) -> Arguments:
+    def _all_token_ids(self) -> Arguments:
         """Texts of few distinct tokens, so that guesses are often right."""
         length = self.shape.nodes + self.shape.depth + 9
-        lengths = [self._vary(length, 5, 7) for _ in range(self.max_num_reqs)]
+        total_len = [self._vary(length, 5, 7) for _ in range(self.max_num_reqs)]
         return dict(
-            history=self._below(2, self.max_num_reqs, length).int(), lengths=self._ints(lengths)
+            all_token_ids=self._below(2, self.max_num_reqs, length).int(),
+            total_len=self._ints(total_len),
         )
 
-    def _positions_bet_on(self) -> torch.Tensor:
+    def _predicted_positions(self) -> torch.Tensor:
         return self._ints([self._vary(4, 4, 5, NEVER) for _ in range(self.max_num_reqs)])
 
-    def _ledger(self) -> Ledger:
+    def _calibration(self) -> CalibrationState:
         s, is_lattice = self.shape, self._vary(False, True)
-        ledger = Ledger(self.max_num_reqs, s.nodes, s.depth, s.candidates, is_lattice, self.device)
-        ledger.tallies += self._below(MEMORY + MEMORY // 8, *ledger.tallies.shape)
-        ledger.own_tallies += self._below(9 * UNIT, self.max_num_reqs, 2)
-        size = (self.max_num_reqs, ledger.size)
-        ledger.bets[:, 0] = self._below(2, *size)
-        ledger.bets[:, 1] = self._below(len(ledger.tallies), *size)
-        ledger.bets[:, 2] = self._below(4, *size) * (UNIT // 4)
-        ledger.placed_at = self._positions_bet_on()
-        return ledger
+        calibration = CalibrationState(
+            self.max_num_reqs, s.nodes, s.depth, s.candidates, is_lattice, self.device
+        )
+        calibration.hit_counts += self._below(
+            MAX_COUNT + MAX_COUNT // 8, *calibration.hit_counts.shape
+        )
+        calibration.req_hit_counts += self._below(9 * UNIT, self.max_num_reqs, 2)
+        size = (self.max_num_reqs, calibration.size)
+        calibration.predictions[:, 0] = self._below(2, *size)
+        calibration.predictions[:, 1] = self._below(len(calibration.hit_counts), *size)
+        calibration.predictions[:, 2] = self._below(4, *size) * (UNIT // 4)
+        calibration.predicted_at = self._predicted_positions()
+        return calibration
 
-    def settle_bets(self) -> Arguments:
-        return dict(ledger=self._ledger(), drafting=self.drafting, **self._history())
+    def update_calibration(self) -> Arguments:
+        return dict(
+            calibration=self._calibration(),
+            draft_idx_mapping=self.draft_idx_mapping,
+            **self._all_token_ids(),
+        )
 
-    def place_bets(self) -> Arguments:
-        s, ledger = self.shape, self._ledger()
+    def calibrate_probs(self) -> Arguments:
+        s, calibration = self.shape, self._calibration()
         depth = self._vary(s.depth, s.depth, s.depth, 0)
         ids = self._candidates(depth)
-        columns = s.candidates if ledger.is_lattice and depth else 1
-        edges = self._normal(s.requests, depth, columns, s.candidates, dtype=torch.float32)
-        edges = (2 * edges).softmax(-1)
-        edges[:, -1:, :, -1] *= self._vary(1.0, torch.nan)
-        copies = self._below(s.vocabulary, s.requests, s.nodes)
-        copies[:, :depth:2] = ids[:, : s.nodes : 2, -1]
+        columns = s.candidates if calibration.is_lattice and depth else 1
+        cond_probs = self._normal(s.requests, depth, columns, s.candidates, dtype=torch.float32)
+        cond_probs = (2 * cond_probs).softmax(-1)
+        cond_probs[:, -1:, :, -1] *= self._vary(1.0, torch.nan)
+        ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
+        ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
-            edge_chances=torch.zeros_like(edges),
-            copy_chances=self._normal(s.requests, s.nodes, dtype=torch.float32),
-            ledger=ledger,
-            drafting=self.drafting,
+            calibrated_probs=torch.zeros_like(cond_probs),
+            ngram_probs=self._normal(s.requests, s.nodes, dtype=torch.float32),
+            calibration=calibration,
+            draft_idx_mapping=self.draft_idx_mapping,
             ids=ids,
-            edges=edges,
-            copies=copies,
-            matches=self._ints([self._vary(3, 0, 1, 32) for _ in range(s.requests)]).long(),
-            lengths=self._below(99, self.max_num_reqs).int(),
+            cond_probs=cond_probs,
+            ngram_token_ids=ngram_token_ids,
+            match_lens=self._ints([self._vary(3, 0, 1, 32) for _ in range(s.requests)]).long(),
+            total_len=self._below(99, self.max_num_reqs).int(),
             temperatures=self._below(2, self.max_num_reqs) * 0.7,
         )
 
-    def weigh_rivals(self) -> Arguments:
-        s, ledger = self.shape, self._ledger()
-        ledger.copy_chances += self._below(8, self.max_num_reqs, s.nodes) / 8
-        matches = [[self._vary(3, 0, 1, 2, 32) for _ in range(s.requests)] for _ in range(WAYS)]
-        matches_by_rank = torch.tensor(matches).sort(0, descending=True).values.to(self.device)
-        copies = self._below(s.vocabulary, WAYS, s.requests, s.nodes)
+    def score_ngram_branches(self) -> Arguments:
+        s, calibration = self.shape, self._calibration()
+        calibration.ngram_probs += self._below(8, self.max_num_reqs, s.nodes) / 8
+        match_lens = [
+            [self._vary(3, 0, 1, 2, 32) for _ in range(s.requests)]
+            for _ in range(MAX_NGRAM_BRANCHES)
+        ]
+        matches_by_rank = torch.tensor(match_lens).sort(0, descending=True).values.to(self.device)
+        ngram_token_ids = self._below(s.vocabulary, MAX_NGRAM_BRANCHES, s.requests, s.nodes)
         return dict(
-            ids=self._below(9, s.requests, s.nodes, WAYS),
-            edges=self._normal(s.requests, s.nodes, WAYS, WAYS, dtype=torch.float32),
-            ledger=ledger,
-            drafting=self.drafting,
-            copies=torch.where(matches_by_rank[:, :, None] > 0, copies, -1),
-            matches=matches_by_rank,
+            ids=self._below(9, s.requests, s.nodes, MAX_NGRAM_BRANCHES),
+            cond_probs=self._normal(
+                s.requests, s.nodes, MAX_NGRAM_BRANCHES, MAX_NGRAM_BRANCHES, dtype=torch.float32
+            ),
+            calibration=calibration,
+            draft_idx_mapping=self.draft_idx_mapping,
+            ngram_token_ids=torch.where(matches_by_rank[:, :, None] > 0, ngram_token_ids, -1),
+            match_lens=matches_by_rank,
             temperatures=self._below(2, self.max_num_reqs) * 0.7,
         )
 
-    def judge_guesses(self) -> Arguments:
+    def count_first_token_hits(self) -> Arguments:
         return dict(
             counts=self._below(99, 2),
-            last_guesses=self._below(2, self.max_num_reqs),
-            guessed_at=self._positions_bet_on(),
-            guesses=self._below(9, self.shape.requests, 3)[:, 0],
-            drafting=self.drafting,
-            **self._history(),
+            last_predicted_ids=self._below(2, self.max_num_reqs),
+            predicted_at=self._predicted_positions(),
+            predicted_ids=self._below(9, self.shape.requests, 3)[:, 0],
+            draft_idx_mapping=self.draft_idx_mapping,
+            **self._all_token_ids(),
         )
 
     def lay_out_tree(self) -> Arguments:
@@ -386,13 +415,13 @@ class Examples:
         query_start_loc = self._ints([*self.query_start_loc.tolist(), *[self.tokens] * padding])
         seq_lens = self._ints([*self.seq_lens.tolist(), *[0] * padding])
         return dict(
-            visible=self._below(2, self.tokens, self.shape.nodes + 1).to(torch.uint8),
+            tree_mask=self._below(2, self.tokens, self.shape.nodes + 1).to(torch.uint8),
             positions=self._below(9, self.tokens),
-            stock_seq_lens=self._below(9, len(seq_lens)).int(),
+            backend_seq_lens=self._below(9, len(seq_lens)).int(),
             query_start_loc=query_start_loc,
             seq_lens=seq_lens,
             idx_mapping=self.idx_mapping,
-            prompt_lens=self.prompt_lens,
+            prefill_len=self.prefill_len,
             parents=self.parents,
         )
 
@@ -412,12 +441,12 @@ class Examples:
         scales = Scales(*factors.expand(3, kv_heads))
         return self._vary(query.to(FP8), query), cache.to(FP8), scales
 
-    def merge_latent(self) -> Arguments:
+    def merge_mla(self) -> Arguments:
         s, layout = self.shape, self._layout()
-        heads, rank, rotary = s.latent_heads, s.latent_rank, self._vary(64, 8, 0)
+        heads, rank, rotary = s.mla_heads, s.kv_lora_rank, self._vary(64, 8, 0)
         query, cache, scales = self._quantized(
             self._normal(self.tokens, heads, rank + rotary),
-            self._normal(s.requests * self.pages + 1, s.page_size, rank + rotary),
+            self._normal(s.requests * self.kv_blocks + 1, s.kv_block_size, rank + rotary),
             kv_heads=1,
         )
         lse = 2 + self._normal(heads, self.tokens, dtype=torch.float32).T
@@ -427,10 +456,10 @@ class Examples:
             query_latent=query[..., :rank],
             query_rotary=query[..., rank:],
             cache=cache,
-            page_table=self.page_table,
+            block_table=self.block_table,
             query_start_loc=self.query_start_loc,
             seq_lens=self.seq_lens,
-            visible=layout["visible"],
+            tree_mask=layout["tree_mask"],
             scales=scales,
             scale=(rank + rotary) ** -0.5,
             lse_base=self._vary(math.e, 2.0),
@@ -447,11 +476,11 @@ class Examples:
             query=query[:, :heads],
             cache=cache,
             scales=scales,
-            page_table=self.page_table,
+            block_table=self.block_table,
             query_start_loc=self.query_start_loc,
             seq_lens=self.seq_lens,
             positions=layout["positions"],
-            visible=layout["visible"],
+            tree_mask=layout["tree_mask"],
             sinks=self._vary(None, self._normal(heads)),
             scale=s.head_size**-0.5,
             window=self._vary(0, 2, 70),
@@ -466,28 +495,28 @@ class Examples:
         )
         rows = int(cu_num_logits[-1])
         return dict(
-            emitted=self._below(9, s.requests, s.nodes + 1),
-            num_emitted=self._below(9, s.requests).int(),
+            sampled=self._below(9, s.requests, s.nodes + 1),
+            num_sampled=self._below(9, s.requests).int(),
             paths=self._accepted()[1],
             samples=self._below(2, rows),
             positions=self._below(9, rows),
             cu_num_logits=cu_num_logits.int(),
             idx_mapping=self.idx_mapping,
-            prompt_lens=self.prompt_lens,
+            prefill_len=self.prefill_len,
             tokens=self._below(2, self.max_num_reqs, s.nodes),
             parents=self.parents,
-            copied=self._below(2, self.max_num_reqs, s.nodes).bool(),
-            num_copied=self._below(9, self.max_num_reqs).int(),
+            is_ngram=self._below(2, self.max_num_reqs, s.nodes).bool(),
+            num_ngram_accepted=self._below(9, self.max_num_reqs).int(),
         )
 
     def move_path(self) -> Arguments:
-        num_emitted, paths = self._accepted()
+        num_sampled, paths = self._accepted()
         layers = range(self.shape.layers)
         return dict(
             caches=PagedCaches([self._cache() for _ in layers], [i % 2 for i in layers]),
-            slots=self._slots(),
+            slot_mapping=self._slot_mapping(),
             query_start_loc=self.query_start_loc,
             idx_mapping=self.idx_mapping,
-            num_emitted=num_emitted,
+            num_sampled=num_sampled,
             paths=paths,
         )

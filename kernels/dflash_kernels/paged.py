@@ -26,13 +26,15 @@ class PagedCaches:
 
     def entry(self, layer: int, slot: int) -> torch.Tensor:
         """A view of one token's [heads, key and value]."""
-        page, offset = divmod(slot, self.tensors[layer].shape[2])
-        return self.tensors[layer][page, :, offset]
+        kv_block, offset = divmod(slot, self.tensors[layer].shape[2])
+        return self.tensors[layer][kv_block, :, offset]
 
 
 @triton.jit
 def entry_pointer(row, slot, like):
     """Where `slot` starts in the layer that `row` of the table describes."""
-    page_size = tl.load(row + 2)
+    kv_block_size = tl.load(row + 2)
     start = tl.load(row).to(tl.pointer_type(like.dtype.element_ty))
-    return start + slot // page_size * tl.load(row + 5) + slot % page_size * tl.load(row + 7)
+    return (
+        start + slot // kv_block_size * tl.load(row + 5) + slot % kv_block_size * tl.load(row + 7)
+    )

@@ -120,30 +120,30 @@ def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_cachi
 def test_one_state_holds_more_requests_than_replayssm():
     if not capacity.has_replayssm():
         pytest.skip("this vLLM has no ReplaySSM for Gated DeltaNet")
-    ours, replayed, built_in = (
+    ours, replayed, builtin = (
         capacity.count_requests(DEPLOYMENTS["qwen3.8-27b"], system, True)
         for system in ("full", "ReplaySSM", "built-in")
     )
-    assert ours > replayed > 1.5 * built_in
+    assert ours > replayed > 1.5 * builtin
 
 
 @pytest.mark.parametrize("kv_heads", [2, 8], ids=["a smaller draft", "a larger draft"])
-def test_a_prompt_sent_twice_hits_at_real_page_sizes(kv_heads):
+def test_a_prompt_sent_twice_hits_at_real_block_sizes(kv_heads):
     """Its last whole state page ends halfway through a page of the draft or the target."""
     full = DEPLOYMENTS["qwen3.6-35b-a3b"]
     layers = {"num_hidden_layers": 2, "layer_types": full.target["layer_types"][2:4]}
     deployment = replace(
         full,
         target=full.target | layers | {"num_attention_heads": 2},
-        draft=full.draft | {"heads": 8, "kv_heads": kv_heads, "taps": (0,)},
+        draft=full.draft | {"heads": 8, "kv_heads": kv_heads, "aux_layer_ids": (0,)},
         draft_layers=1,
     )
     with capacity.started(deployment, "full", max_num_seqs=2) as e:
-        page = e.core.vllm_config.cache_config.mamba_block_size
-        assert page > 500 and e.core.scheduler.block_size == 2 * page
-        prompt, params = [7] * (3 * page + 9), greedy(1, detokenize=False)
+        kv_block = e.core.vllm_config.cache_config.mamba_block_size
+        assert kv_block > 500 and e.core.scheduler.block_size == 2 * kv_block
+        prompt, params = [7] * (3 * kv_block + 9), greedy(1, detokenize=False)
         hits = [e.generate([prompt], params)[0].num_cached_tokens for _ in range(2)]
-    assert hits == [0, 2 * page]
+    assert hits == [0, 2 * kv_block]
 
 
 def test_steps_are_timed_on_a_hybrid():

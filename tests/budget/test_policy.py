@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from dflash_plugin.budget.acceptance import Proposals
-from dflash_plugin.budget.choices import Batch
+from dflash_plugin.budget.choices import DecodeBatchInfo
 from dflash_plugin.budget.policy import Budget, Timing
 from tests.support import simulation
-from tests.support.simulation import GOOD, LADDER, NODES, USELESS, Machine, dense
+from tests.support.simulation import GOOD, GRAPH_DRAFT_LENS, NODES, USELESS, Machine, dense
 
 DRAFTS = {"good": [GOOD], "useless": [USELESS], "changing": [GOOD, USELESS, GOOD]}
 on_both_devices = pytest.mark.parametrize("lags", [False, True], ids=["cpu", "gpu"])
@@ -18,8 +18,8 @@ def cpu_like(**more):
 
 
 def best_fixed_rate(machine, phases, contexts, lags):
-    widths = LADDER if lags else range(NODES + 1)
-    return max(machine.fixed_rate(phases, contexts, width) for width in widths)
+    draft_lens = GRAPH_DRAFT_LENS if lags else range(NODES + 1)
+    return max(machine.fixed_rate(phases, contexts, draft_len) for draft_len in draft_lens)
 
 
 @on_both_devices
@@ -55,11 +55,11 @@ def test_it_estimates_its_speed_up(requests, draft, lags):
 
 def test_its_own_upkeep_is_no_part_of_plain_decoding():
     budget = Budget(1, NODES, has_draft=False, has_lookup=True)
-    batch = Batch(np.arange(1), np.ones(1), np.full(1, NODES), np.ones(1, bool))
+    batch = DecodeBatchInfo(np.arange(1), np.ones(1), np.full(1, NODES), np.ones(1, bool))
     nothing = np.zeros((1, NODES))
     for _ in range(10):
         plan = budget.plan(batch, Proposals(nothing, nothing))
-        plain = budget.observe(plan, Timing(0.010, draft_seconds=0, upkeep_seconds=0.002))
+        plain = budget.observe(plan, Timing(0.010, draft_seconds=0, overhead_seconds=0.002))
     assert plain == pytest.approx((0.008, 0.008))
 
 
@@ -89,25 +89,27 @@ def test_a_prompt_in_the_step_does_not_make_nodes_look_cheap():
     machine.serve([0.95], contexts, 400)
     probs = np.tile(0.95 * 0.9 ** np.arange(NODES), (8, 1))
 
-    def count_nodes(prompt_rows):
-        batch = Batch(np.arange(8), contexts, np.full(8, NODES), np.ones(8, bool), prompt_rows)
-        return machine.budget.plan(batch, Proposals(probs, 0 * probs)).widths.sum()
+    def count_nodes(num_prefill_tokens):
+        batch = DecodeBatchInfo(
+            np.arange(8), contexts, np.full(8, NODES), np.ones(8, bool), num_prefill_tokens
+        )
+        return machine.budget.plan(batch, Proposals(probs, 0 * probs)).draft_lens.sum()
 
-    assert 0 < count_nodes(prompt_rows=2000) <= count_nodes(prompt_rows=1)
+    assert 0 < count_nodes(num_prefill_tokens=2000) <= count_nodes(num_prefill_tokens=1)
 
 
 def test_a_long_request_gets_fewer_nodes_than_a_short_one():
     machine = Machine(dense)
     for contexts in ([0.1], [60.0], [0.1, 20.0], [0.1, 0.1]):
         machine.serve([GOOD], contexts, 100)
-    short, long = machine.serve([GOOD], [0.1, 200.0], 100).widths
+    short, long = machine.serve([GOOD], [0.1, 200.0], 100).draft_lens
     assert short > long + 3
 
 
 @on_both_devices
 def test_requests_that_the_draft_fails_on_leave_its_pass(lags):
-    chances = np.array([GOOD] * 24 + [USELESS] * 8)
-    drafted = Machine(dense, lags).serve([chances], [0.5] * 32, 1000).drafted
+    node_probs = np.array([GOOD] * 24 + [USELESS] * 8)
+    drafted = Machine(dense, lags).serve([node_probs], [0.5] * 32, 1000).drafted
     assert drafted[:24].min() > 0.9 and drafted[24:].max() < 0.25
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dflash_plugin.checkpoint.inspection import inspect_draft
-from dflash_plugin.checkpoint.spec import DFlash2, Latent, Layer
+from dflash_plugin.checkpoint.spec import DFlash2, Layer, MLASizes
 from dflash_plugin.cli import main
 
 SIZES = dict(
@@ -88,7 +88,12 @@ LAYOUTS = {
             | SECOND
             | {"attention_mode": "mla", "aux_hidden_stream": "attn_res"}
         },
-        {"latent": Latent(40, 32, 16, 12), "head_size": 8, "neox": False, "tap_stream": "attn_res"},
+        {
+            "mla": MLASizes(40, 32, 16, 12),
+            "head_size": 8,
+            "neox": False,
+            "aux_stream": "attn_res",
+        },
     ),
     "JetSpec": (
         Z_LAB | {"dflash_config": METHOD | {"causal_head": True}},
@@ -106,9 +111,9 @@ def written(path, config):
 def test_it_parses_with_no_warning_and_fits_only_its_own_target(layout, tmp_path):
     config, expected = LAYOUTS[layout]
     inspection = inspect_draft(draft := written(tmp_path / "draft.json", config))
-    expected = expected | {"taps": (1, 5, 9), "mask_id": 7}
+    expected = expected | {"aux_layer_ids": (1, 5, 9), "mask_id": 7}
     assert {key: getattr(inspection.spec, key) for key in expected} == expected
-    assert not inspection.warnings and not inspection.built_in_reason
+    assert not inspection.warnings and not inspection.builtin_reason
     for changes, status in (({}, 0), ({"hidden_size": 192}, 1), ({"num_hidden_layers": 8}, 1)):
         assert (
             main(["doctor", written(tmp_path / "target.json", TARGET | changes), draft]) == status

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError, OtherMethod
+from dflash_plugin.checkpoint.errors import BuiltinOnly, DraftError, OtherMethod
 from dflash_plugin.checkpoint.parse import parse_draft, read_draft
-from dflash_plugin.checkpoint.spec import DFlash2, Latent, Layer
-from dflash_plugin.checkpoint.target import TargetSpec, default_taps, fit_to_target
+from dflash_plugin.checkpoint.spec import DFlash2, Layer, MLASizes
+from dflash_plugin.checkpoint.target import TargetSpec, default_aux_layer_ids, fit_to_target
 from harness.checkpoints import as_speculators
 from harness.pairs import SHARED
 
@@ -121,7 +121,7 @@ def test_relatives_and_variants_are_told_apart():
             parse(architectures=[name])
     with pytest.raises(OtherMethod):
         parse(architectures=["DFlash2DraftModel"], no_rope_layers=[1])
-    with pytest.raises(BuiltInOnly):
+    with pytest.raises(BuiltinOnly):
         parse({"use_aux_hidden_state": False})
 
 
@@ -133,8 +133,8 @@ def test_relatives_and_variants_are_told_apart():
         ({"num_target_layers": 12}, {}, {"target_layers": 12}),
         ({"mask_token_id": None}, {"pard_token": 7}, {"mask_id": 7}),
         ({"mask_token_id": 49152}, {}, {"mask_id": 49152}),  # The target may have that id.
-        ({}, {"eagle_aux_hidden_state_layer_ids": [2, 3, 4]}, {"taps": (1, 2, 3)}),
-        ({"target_layer_ids": None}, {"eagle_config": {"layer_ids": [4]}}, {"taps": (3,)}),
+        ({}, {"eagle_aux_hidden_state_layer_ids": [2, 3, 4]}, {"aux_layer_ids": (1, 2, 3)}),
+        ({"target_layer_ids": None}, {"eagle_config": {"layer_ids": [4]}}, {"aux_layer_ids": (3,)}),
         ({}, {"sliding_window": -1}, {"layers": (Layer(None, False),) * 2}),
         ({}, {"max_position_embeddings": 1 << 30}, {"max_positions": 1 << 30}),
         ({}, {"rope_scaling": {"type": "mrope", "mrope_section": [8]}}, {"rope": SPEC.rope}),
@@ -168,7 +168,7 @@ def test_keys_left_out_mean_what_they_do_to_transformers():
 
 
 def test_what_is_left_to_the_target():
-    assert [default_taps(*sizes) for sizes in [(36, 5), (61, 6), (30, 1)]] == [
+    assert [default_aux_layer_ids(*sizes) for sizes in [(36, 5), (61, 6), (30, 1)]] == [
         (1, 9, 17, 25, 33),
         (1, 12, 24, 35, 47, 58),
         (15,),
@@ -185,7 +185,8 @@ _LAYERS = st.sampled_from([
 _CHANGES = st.fixed_dictionaries(
     {
         "layers": _LAYERS,
-        "taps": st.none() | st.lists(st.integers(0, 29), min_size=1, max_size=5).map(tuple),
+        "aux_layer_ids": st.none()
+        | st.lists(st.integers(0, 29), min_size=1, max_size=5).map(tuple),
         "softcap": st.none() | st.floats(1, 50),
         "logit_scale": st.floats(0.1, 2),
         "value_scale": st.floats(0.1, 2),
@@ -229,7 +230,7 @@ def test_any_value_anywhere_parses_or_is_refused_by_name(data, config, value):
     try:
         spec = parse_draft(config, "config.json")
     except DraftError as error:
-        assert isinstance(error, BuiltInOnly) or str(error).startswith("config.json")
+        assert isinstance(error, BuiltinOnly) or str(error).startswith("config.json")
     else:
         assert parse_draft(spec.to_config(), "") == spec
 
@@ -237,20 +238,20 @@ def test_any_value_anywhere_parses_or_is_refused_by_name(data, config, value):
 PUBLISHED = {
     "Kimi-K3.1-DFlash2-Preview": dict(
         layers=(Layer(1024, True),) * 5,
-        latent=Latent(q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, v_head_dim=128),
+        mla=MLASizes(q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, v_head_dim=128),
         head_size=64,
         neox=False,
-        tap_stream="attn_res",
+        aux_stream="attn_res",
         softmax_scale=pytest.approx(1.34657**2 / 192**0.5, rel=1e-5),
     ),
     "XiaomiMiMo--MiMo-V2.5-Pro-FP4-DFlash": dict(
         layers=(Layer(1024, False),) * 5, sinks=True, value_scale=0.612, block_size=8
     ),
     "specforge--qwen3-8b-dflash": dict(
-        layers=(Layer(None, False),) * 5, taps=(1, 9, 17, 25, 33), trained_depth=15
+        layers=(Layer(None, False),) * 5, aux_layer_ids=(1, 9, 17, 25, 33), trained_depth=15
     ),
     "speculators-layout--Qwen3.6-35B-A3B-DFlash": dict(
-        layers=(Layer(None, False),) * 8, taps=(1, 10, 19, 28, 37)
+        layers=(Layer(None, False),) * 8, aux_layer_ids=(1, 10, 19, 28, 37)
     ),
     "z-lab--Muse-Glimmer-30B-DFlash2": dict(
         layers=(Layer(2048, False),) * 5, softcap=20.0, logit_scale=0.19611613513818404

@@ -61,7 +61,7 @@ def test_each_finding_has_a_fix(target, flags, expected, capsys, tmp_path):
     assert all(finding["fix"] for finding in found.values())
 
 
-def test_four_stream_taps_are_explained(capsys, tmp_path):
+def test_four_stream_aux_layers_are_explained(capsys, tmp_path):
     draft = json.loads((BUNDLED / "config.json").read_text()) | {"target_hidden_size": 4 * 576}
     found = examine(
         capsys,
@@ -89,7 +89,7 @@ def test_kimi_k3s_published_latent_draft(capsys, tmp_path):
     assert "holds 5 recurrent states" in said
 
 
-def test_a_latent_draft_whose_pages_do_not_fit_a_hybrids(capsys, tmp_path):
+def test_a_latent_draft_whose_blocks_do_not_fit_a_hybrids(capsys, tmp_path):
     sizes = {
         "kv_lora_rank": 512,
         "qk_nope_head_dim": 128,
@@ -104,7 +104,7 @@ def test_a_latent_draft_whose_pages_do_not_fit_a_hybrids(capsys, tmp_path):
     assert levels(found) == {"pages": "error"}
 
 
-def test_a_pipeline_that_may_drop_the_taps_is_doubted(capsys, tmp_path):
+def test_a_pipeline_that_may_drop_the_aux_layers_is_doubted(capsys, tmp_path):
     target = SMOL | {"model_type": "deepseek_v32", "num_attention_heads": 9}
     found = examine(
         capsys, written(tmp_path / "t.json", target), BUNDLED, "--pipeline-parallel-size=2"

@@ -57,7 +57,7 @@ def test_every_kernel_releases_what_it_takes_from_the_heap():
         assert not any(isinstance(node, ast.Return) for node in ast.walk(function)), function.name
 
 
-def test_a_python_that_has_no_name_for_huge_pages(monkeypatch):
+def test_a_python_that_has_no_name_for_huge_blocks(monkeypatch):
     monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
     monkeypatch.setattr(matmul, "_huge_pages", matmul._HugePages())
     x, weight = torch.randn(3, 8), torch.randn(5, 8)

@@ -3,18 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from dflash_kernels.state.state import CalibrationState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_kernels.calibration.place_bets import place_bets
-from dflash_kernels.calibration.settle_bets import settle_bets
-from dflash_kernels.calibration.state import Ledger
+from dflash_kernels.calibration.calibrate_probs import calibrate_probs
+from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_plugin.cpu.native import fixed_point, layers, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.matmul import PackedLinear
 from dflash_plugin.cpu.native.ops import calibration
 from dflash_plugin.cpu.native.stand_ins import sampling
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -190,35 +190,47 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
 )
 def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
     torch.manual_seed(0)
-    texts = Texts(
+    req_tokens = RequestTokens(
         torch.randint(3, (5, 300)).int(),
         torch.ones(5, dtype=torch.int32),
         torch.tensor([0, 0, 1, 0, 0.5]),
         vocab_size=3,
     )
     versions = {
-        Ledger(5, nodes, depth, 2, is_lattice, "cpu"): ops
+        CalibrationState(5, nodes, depth, 2, is_lattice, "cpu"): ops
         for ops in (
-            (settle_bets.reference, place_bets.reference),
-            (calibration.settle_bets, calibration.place_bets),
+            (update_calibration.reference, calibrate_probs.reference),
+            (calibration.update_calibration, calibration.calibrate_probs),
         )
     }
     for step in range(60):
-        drafting, drafted = (
+        draft_idx_mapping, drafted = (
             torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1),
             depth * (step % 5 > 0),
         )
         ids = torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous()
-        edges = torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous()
-        copies, matches = torch.randint(3, (4, nodes)), torch.randint(33, (4,)) * (step % 7 > 0)
+        cond_probs = torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous()
+        ngram_token_ids, match_lens = (
+            torch.randint(3, (4, nodes)),
+            torch.randint(33, (4,)) * (step % 7 > 0),
+        )
         results = []
-        for ledger, (settle, place) in versions.items():
-            chances = (torch.zeros_like(edges), torch.zeros(4, nodes))
-            settle(ledger, drafting, texts.tokens, texts.lengths)
-            place(*chances, ledger, drafting, ids, edges, copies, matches, *texts[1:3])
-            results.append(chances)
+        for state, (update, calibrate) in versions.items():
+            probs = (torch.zeros_like(cond_probs), torch.zeros(4, nodes))
+            update(state, draft_idx_mapping, req_tokens.all_token_ids, req_tokens.total_len)
+            calibrate(
+                *probs,
+                state,
+                draft_idx_mapping,
+                ids,
+                cond_probs,
+                ngram_token_ids,
+                match_lens,
+                *req_tokens[1:3],
+            )
+            results.append(probs)
         for wanted, got in zip(*results, strict=True):
-            close(got[drafting >= 0], wanted[drafting >= 0])
-        texts.lengths.add_(torch.randint(1, 4, (5,)).int())
-    wanted, got = (ledger.tallies for ledger in versions)
+            close(got[draft_idx_mapping >= 0], wanted[draft_idx_mapping >= 0])
+        req_tokens.total_len.add_(torch.randint(1, 4, (5,)).int())
+    wanted, got = (state.hit_counts for calibration in versions)
     assert torch.equal(got, wanted) and wanted.any()

@@ -23,7 +23,7 @@ def test_the_packed_shortlist_follows_the_gathered_one(dtype):
         packed.admit(tokens)
         for token in tokens:  # Of two that share a place, the later stays.
             gathered.admit(token[None])
-    assert torch.equal(packed.rows, gathered.rows) and packed.rows.max() > 2000
-    expected = hidden.float() @ head[packed.rows].float().T
+    assert torch.equal(packed.vocab_idx, gathered.vocab_idx) and packed.vocab_idx.max() > 2000
+    expected = hidden.float() @ head[packed.vocab_idx].float().T
     error = 4e-3 if dtype == torch.bfloat16 else 1e-4  # Fixed point's; the logits reach 25.
     torch.testing.assert_close(packed.logits(hidden), expected, atol=error, rtol=1e-4)

@@ -20,12 +20,12 @@ from dflash_plugin.distill.teacher import Teacher
 from harness.pairs import SMOL, tiny_pair, tiny_target
 from harness.tiny_models import FAMILIES, FIRST_WORD, load_target, prompts
 
-TAPS = (2, -1, 0)
+AUX_LAYERS = (2, -1, 0)
 STOP = FIRST_WORD + 5
 
 
 def answered(model, asked, stops=frozenset({STOP}), length=12):
-    answerer = Answerer(Teacher(model), TAPS, stops, length, 256)
+    answerer = Answerer(Teacher(model), AUX_LAYERS, stops, length, 256)
     return answerer.answer(asked, 0, math.inf, lambda count: None)
 
 
@@ -37,8 +37,10 @@ def assert_is_the_targets_own(model, text):
     torch.testing.assert_close(
         text.label_probs[start - 1 : -1].float(), labelled, atol=2e-3, rtol=0
     )
-    taps = torch.stack([whole.hidden_states[tap + 1][0, :-1] for tap in TAPS], 1)
-    torch.testing.assert_close(text.states[:-1].float(), taps, atol=1e-3, rtol=1e-2)
+    aux_layer_ids = torch.stack(
+        [whole.hidden_states[layer_id + 1][0, :-1] for layer_id in AUX_LAYERS], 1
+    )
+    torch.testing.assert_close(text.states[:-1].float(), aux_layer_ids, atol=1e-3, rtol=1e-2)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
@@ -61,12 +63,12 @@ def test_rows_of_any_length_get_what_they_would_alone(family):
         assert STOP not in answer[:-1] and (answer[-1] == STOP or len(answer) == 12)
 
 
-def test_taps_that_were_not_stored_are_computed_again(tmp_path):
+def test_aux_layers_that_were_not_stored_are_computed_again(tmp_path):
     model = load_target(tiny_pair("dense").target)
     texts = answered(model, [Prompt(tokens) for tokens in prompts(4, 11)], set())
-    save_texts(texts, TAPS, tmp_path / "with")
+    save_texts(texts, AUX_LAYERS, tmp_path / "with")
     save_texts(texts, (), tmp_path / "without")
-    corpus = Corpus([tmp_path / "with", tmp_path / "without"], Teacher(model), TAPS)
+    corpus = Corpus([tmp_path / "with", tmp_path / "without"], Teacher(model), AUX_LAYERS)
     assert len(corpus) == 4 and corpus.answer_tokens == 48
     for index in range(4):
         assert_is_the_targets_own(model, corpus[index])
@@ -102,7 +104,7 @@ def test_a_prompt_that_is_still_being_written_late_is_ended_and_answered(monkeyp
         "dflash_plugin.distill.answering.time", SimpleNamespace(monotonic=ticks.__next__)
     )
     endless = Ending(is_due=lambda _: False, tokens=lambda _: [FIRST_WORD], longest=1)
-    answerer = Answerer(Teacher(load_target(tiny_target("dense"))), TAPS, set(), 100, 256)
+    answerer = Answerer(Teacher(load_target(tiny_target("dense"))), AUX_LAYERS, set(), 100, 256)
     passes = []
     texts = answerer.answer([Prompt(x, endless) for x in prompts(3, 3)], 0, 20, passes.append)
     answer_tokens = sum(len(text.tokens) - text.answer_start for text in texts)

@@ -17,7 +17,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from dflash_kernels import device
-from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS, example
+from dflash_kernels.checks import ALL_OPS, GDN_OPS, example
 from dflash_kernels.examples import Shape
 from dflash_kernels.gdn.examples import QWEN3_6_35B
 
@@ -25,7 +25,7 @@ MULTIPROCESSORS = {80: 108, 90: 132, 100: 148}
 # All but Hopper get the same tiles, which must fit the least of any GPU since sm_80.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 99 * 1024}
 QWEN3_8B = replace(Shape(), layers=2)
-READS_FP8 = ("tree_attention", "move_path", "merge_latent")
+READS_FP8 = ("tree_attention", "move_path", "merge_mla")
 
 
 def resources(compiled):
@@ -63,7 +63,7 @@ if __name__ == "__main__":
         launches_of(op, Shape.small(architecture), architecture)
         shape = QWEN3_8B if op.name == "rank_logits" else replace(QWEN3_8B, vocabulary=4096)
         sizes = (15, 31) if op.name == "tree_attention" else (31,)
-        if op in RECURRENT_OPS:
+        if op in GDN_OPS:
             shape, sizes = replace(QWEN3_6_35B, layers=2), (15, 31, 63)
         found = {
             nodes: launches_of(op, replace(shape, nodes=nodes), architecture) for nodes in sizes

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dflash_kernels
-from dflash_kernels.checks import ALL_OPS, RECURRENT_OPS
+from dflash_kernels.checks import ALL_OPS, GDN_OPS
 from tests.support.marks import slow
 
 
@@ -27,9 +27,9 @@ def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(archi
         assert row_tiles == 1 and programs > 8  # Each tile of rows would read the cache again.
         if architecture != "80":
             assert [launch["spilled_bytes"] for launch in launches.values()] == [0, 0]
-    for launches in needs["merge_latent"].values():
+    for launches in needs["merge_mla"].values():
         assert launches["_kernel"]["spilled_bytes"] == 0 or architecture == "80"
-    for op in RECURRENT_OPS if architecture == "90" else ():
+    for op in GDN_OPS if architecture == "90" else ():
         assert [needs[op.name][nodes]["_kernel"]["spilled_bytes"] for nodes in ("15", "31")] == [
             0,
             0,

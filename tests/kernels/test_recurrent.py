@@ -43,7 +43,7 @@ def hard_case(rows, gates, dtype):
     trees, gating = arguments["trees"], arguments["gating"]
     trees.start_loc[1] = rows
     if rows % 3 == 1:
-        trees.visible.fill_(1)  # A chain is the deepest tree.
+        trees.tree_mask.fill_(1)  # A chain is the deepest tree.
     make_keys_nearly_equal(arguments["records"].keys)
     gating.b.add_(8)  # Each row all but overwrites the last.
     if gates == "no decay":
@@ -83,8 +83,8 @@ def test_the_state_has_not_drifted_after_5000_tokens(run):
     accepted, records = found["accepted"], found["records"]
     wanted |= {"accepted": accepted, "records": records}
     for arguments in (found, wanted):
-        arguments["slots"].copy_(shape.page_size + torch.arange(64))
-    accepted.num_emitted.fill_(length)
+        arguments["state_indices"].copy_(shape.kv_block_size + torch.arange(64))
+    accepted.num_sampled.fill_(length)
     for step in range(5000 // length):
         rows = torch.randperm(63, generator=generator, device=DEVICE)[: length - 1] + 1
         accepted.paths[:, 1:length] = rows.sort().values

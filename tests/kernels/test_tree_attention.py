@@ -27,7 +27,7 @@ def assert_right(arguments):
 
 @interpreted
 @pytest.mark.parametrize("has_prompt", [False, True])
-def test_a_long_request_in_a_crowd_is_split_evenly_and_read_once(has_prompt, monkeypatch):
+def test_a_long_request_in_a_large_batch_is_split_evenly_and_read_once(has_prompt, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
     programs, contexts = 16, [10, 10, 4000, *[10] * 9]
@@ -39,10 +39,12 @@ def test_a_long_request_in_a_crowd_is_split_evenly_and_read_once(has_prompt, mon
         contexts = contexts[:-2]
     reads, load_block = [], module._load_block
 
-    def noted(cache, page_stride, token_stride, pages, index, exists, **sizes):
+    def noted(cache, kv_block_stride, token_stride, kv_blocks, index, exists, **sizes):
         keys = index.handle.data[exists.handle.data].tolist()
-        reads.extend((interpreter_builder.grid_idx, int(pages.handle.data[0]), key) for key in keys)
-        return load_block(cache, page_stride, token_stride, pages, index, exists, **sizes)
+        reads.extend(
+            (interpreter_builder.grid_idx, int(kv_blocks.handle.data[0]), key) for key in keys
+        )
+        return load_block(cache, kv_block_stride, token_stride, kv_blocks, index, exists, **sizes)
 
     monkeypatch.setattr(module, "_load_block", noted)
     monkeypatch.setattr(device, "limits", lambda _: device.Limits(programs, architecture=90))
@@ -72,8 +74,8 @@ def test_the_products_are_the_gpus_own(dtype, monkeypatch):
 def test_stale_slots_and_other_requests_may_hold_nan():
     arguments = example(tree_attention, replace(SHAPE, requests=2, context=300), 0, DEVICE)
     arguments["seq_lens"][0] = 100
-    cache, pages = arguments["cache"], arguments["page_table"].long()
-    cache[0] = cache[pages[0, 7:]] = cache[pages[1]] = torch.nan
-    cache[pages[0, 6], :, 100 % SHAPE.page_size :] = torch.nan
+    cache, kv_blocks = arguments["cache"], arguments["block_table"].long()
+    cache[0] = cache[kv_blocks[0, 7:]] = cache[kv_blocks[1]] = torch.nan
+    cache[kv_blocks[0, 6], :, 100 % SHAPE.kv_block_size :] = torch.nan
     tree_attention.triton(**arguments)
     assert arguments["out"][:32].isfinite().all() and arguments["out"][32:].isnan().all()

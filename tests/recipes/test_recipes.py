@@ -15,7 +15,7 @@ import pytest
 
 from dflash_plugin.cli import main
 from harness.oracles import assert_greedy
-from harness.pairs import latent_draft, tiny_pair
+from harness.pairs import mla_draft, tiny_pair
 from harness.tiny_models import DEPTH, VOCAB, prompts
 from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
 from tests.support.serving import TINY_FLAGS
@@ -203,7 +203,7 @@ def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):
     pair, log = tiny_pair(family), tmp_path / "log"
     env = {"TARGET": str(with_markers(pair.target, tmp_path / "target"))}
     if name != "deepseek-v3":
-        env["DRAFT"] = str(latent_draft() if name == "kimi-k3" else pair.draft)
+        env["DRAFT"] = str(mla_draft() if name == "kimi-k3" else pair.draft)
     if name == "deepseek-v4-flash":  # Its own template is longer than the tiny model's texts.
         flags += ["--tokenizer-mode", "auto"]
     # The CPU's default is the full preset, and a GPU's the plain one.

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from harness.pairs import SHARED
-from tests.support.gpu_emulation import rehearse_gpu
+from tests.support.gpu_emulation import emulate_gpu
 from tests.support.real_sizes import MODELS
 from tests.support.recipe_memory import budget_of, configure_recipe, count_parameters
 from tests.support.recipes import RECIPES, header_lines
@@ -15,7 +15,7 @@ from tests.support.recipes import RECIPES, header_lines
 
 @pytest.fixture
 def size(monkeypatch, tmp_path):
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
 
     def size(name, hardware, preset):
         count, card, more = re.fullmatch(r"(\d+) x (\d+) GB(?:\.|, with (.*))", hardware).groups()

@@ -10,7 +10,7 @@ def use_fp8_scales(monkeypatch):
     from vllm.model_executor.layers.attention import Attention, MLAAttention
 
     from dflash_plugin.cpu.layers.attention import PagedImpl
-    from dflash_plugin.cpu.layers.mla import LatentImpl
+    from dflash_plugin.cpu.layers.mla import CpuMLAImpl
     from dflash_plugin.cpu.worker import CpuWorker
 
     load_model = CpuWorker.load_model
@@ -24,7 +24,7 @@ def use_fp8_scales(monkeypatch):
                 layer._k_scale, layer._v_scale = 0.2 * by_head, 0.7 / by_head
 
     monkeypatch.setattr(CpuWorker, "load_model", load_with_scales)
-    for impl in (PagedImpl, LatentImpl):
+    for impl in (PagedImpl, CpuMLAImpl):
         monkeypatch.setattr(impl, "supports_quant_query_input", True)
 
 
@@ -57,9 +57,9 @@ def use_mla_of_one_width(monkeypatch, interprets=False):
     from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
     from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-    from dflash_plugin.cpu.layers.mla import LatentBuilder, LatentImpl
+    from dflash_plugin.cpu.layers.mla import CpuMLABuilder, CpuMLAImpl
 
-    build, attend = LatentBuilder.build, LatentImpl.forward_mqa
+    build, attend = CpuMLABuilder.build, CpuMLAImpl.forward_mqa
 
     def split_and_build(builder, common_prefix_len, common_attn_metadata, fast_build=False):
         batch = common_attn_metadata
@@ -86,8 +86,8 @@ def use_mla_of_one_width(monkeypatch, interprets=False):
             out[:rows], lse[:rows] = _triton_mla(impl, query[:rows], cache, metadata.uniform, layer)
         return out, lse
 
-    monkeypatch.setattr(LatentBuilder, "query_len_support", QueryLenSupport.UNIFORM)
-    monkeypatch.setattr(LatentBuilder, "build", split_and_build)
+    monkeypatch.setattr(CpuMLABuilder, "query_len_support", QueryLenSupport.UNIFORM)
+    monkeypatch.setattr(CpuMLABuilder, "build", split_and_build)
     if interprets:
-        monkeypatch.setattr(LatentBuilder, "supports_non_causal_multi_token_decode", True)
-        monkeypatch.setattr(LatentImpl, "forward_mqa", attend_on_triton)
+        monkeypatch.setattr(CpuMLABuilder, "supports_non_causal_multi_token_decode", True)
+        monkeypatch.setattr(CpuMLAImpl, "forward_mqa", attend_on_triton)

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from dflash_plugin.budget.policy import Timing
-from dflash_plugin.engine.runner.timing import Meter
+from dflash_plugin.engine.runner.timing import StepTimer
 
 
 @dataclass
@@ -21,16 +21,16 @@ class Prices:
 
 def price_steps(monkeypatch, **given):
     """Each timing still arrives when the meter has it. Change the result to change the machine."""
-    prices, timings = Prices(**given), Meter.timings
+    prices, timings = Prices(**given), StepTimer.timings
 
-    def priced(meter):
-        for plan, real in timings(meter):
-            rows = plan.batch.load(plan.widths).rows if len(plan.widths) else 0
+    def priced(timer):
+        for plan, real in timings(timer):
+            rows = plan.batch.features(plan.draft_lens).rows if len(plan.draft_lens) else 0
             verify = 1 + prices.row * max(rows - prices.free_rows, 0)
             draft = prices.draft if real.draft_seconds else 0
             yield plan, Timing((verify + draft) / 100, draft / 100)
 
-    monkeypatch.setattr(Meter, "timings", priced)
+    monkeypatch.setattr(StepTimer, "timings", priced)
     return prices
 
 

@@ -23,13 +23,13 @@ HOST_TENSORS = {
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 
-def rehearse_gpu(monkeypatch, checks_kernels=False):
+def emulate_gpu(monkeypatch, checks_kernels=False):
     """As DFLASH_PLUGIN_CPU_PATH=gpu does, in a process whose platform is already chosen."""
     from vllm.platforms import current_platform
 
-    from dflash_plugin.cpu.platform import RehearsalPlatform
+    from dflash_plugin.cpu.platform import GpuEmulationPlatform
 
-    monkeypatch.setattr(current_platform, "__class__", RehearsalPlatform)
+    monkeypatch.setattr(current_platform, "__class__", GpuEmulationPlatform)
     # A worker would leave this process's objects frozen, and its compilers watched.
     monkeypatch.setattr("vllm.v1.worker.gpu_worker.freeze_gc_heap", lambda: None)
     monkeypatch.setattr("vllm.utils.jit_monitor.activate", lambda **_: None)
@@ -74,9 +74,9 @@ class Launches(TorchDispatchMode):
             stack.append(frame.f_code)
             frame = frame.f_back
         in_graph = any(code.co_name == "run_fullgraph" for code in stack)
-        in_proposer = any(code.co_qualname == "Proposer.propose" for code in stack)
+        in_speculator = any(code.co_qualname == "Proposer.propose" for code in stack)
         caller = next(c for c in stack if _is_ours(c) or "/vllm/" in c.co_filename)
-        if not in_graph and (in_proposer or _is_ours(caller)):
+        if not in_graph and (in_speculator or _is_ours(caller)):
             self.names.append(name)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

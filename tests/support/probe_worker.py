@@ -16,10 +16,13 @@ from tests.support.clocks import price_steps
 class ProbeWorker(CpuWorker):
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
-        proposer, collectives = self.model_runner.speculator, []
-        if proposer is None:  # An earlier stage of a pipeline.
+        speculator, collectives = self.model_runner.speculator, []
+        if speculator is None:  # An earlier stage of a pipeline.
             return
-        propose, name = proposer.propose, f"{self.parallel_config.data_parallel_index}-{self.rank}"
+        propose, name = (
+            speculator.propose,
+            f"{self.parallel_config.data_parallel_index}-{self.rank}",
+        )
         if name != "0-0":
             price_steps(pytest.MonkeyPatch(), free_rows=1, row=0.2, draft=0.5)
 
@@ -35,18 +38,18 @@ class ProbeWorker(CpuWorker):
             )
 
         def recorded(*args, **kwargs):
-            cache = proposer.model.attentions[0].attn.kv_cache
+            cache = speculator.model.attentions[0].attn.kv_cache
             before, batch = cache.clone(), args[0] if args else kwargs["input_batch"]
             collectives.clear()
             tokens = propose(*args, **kwargs)
-            texts = proposer.texts.lengths[batch.idx_mapping].tolist()
+            texts = speculator.req_tokens.total_len[batch.idx_mapping].tolist()
             step = {
                 "idle": not args,
                 "prefills": bool(batch.has_prefill),
                 "collectives": collectives,
                 "wrote": not torch.equal(before, cache),
                 "proposals": [
-                    [proposer.texts.tokens[state, :length].tolist(), drafted]
+                    [speculator.req_tokens.all_token_ids[state, :length].tolist(), drafted]
                     for state, length, drafted, count in zip(
                         batch.idx_mapping, texts, tokens.tolist(), args[5], strict=True
                     )
@@ -59,7 +62,7 @@ class ProbeWorker(CpuWorker):
                 print(json.dumps(step), file=file)
             return tokens
 
-        proposer.propose = recorded
+        speculator.propose = recorded
 
 
 class FaultyWorker(CpuWorker):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Latent, Layer
+from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer, MLASizes
 
 
 def _text(model_type, hidden, layers, heads, kv_heads, vocabulary, length, **more):
@@ -59,7 +59,7 @@ KIMI_K3 = _text("kimi_linear", 7168, 93, 96, 96, 163840, 1 << 20, **_LATENT) | d
 )
 
 
-def _draft(target, layers, inner, heads, kv_heads, taps):
+def _draft(target, layers, inner, heads, kv_heads, aux_layer_ids):
     return DraftSpec(
         hidden_size=target["hidden_size"],
         intermediate_size=inner,
@@ -71,8 +71,8 @@ def _draft(target, layers, inner, heads, kv_heads, taps):
         draft_vocab_size=target["vocab_size"],
         block_size=8,
         mask_id=0,
-        taps=tuple(range(taps)),
-        tap_width=target["hidden_size"] * target.get("hc_mult", 1),
+        aux_layer_ids=tuple(range(aux_layer_ids)),
+        aux_hidden_size=target["hidden_size"] * target.get("hc_mult", 1),
         target_layers=None,
         rope={},
     )
@@ -164,7 +164,7 @@ MODELS = {
             _draft(KIMI_K3, 5, 14336, 64, 64, 5),
             layers=(*[Layer(4096, False)] * 4, Layer(None, False)),
             head_size=64,
-            latent=Latent(1536, 512, 128, 128),
+            mla=MLASizes(1536, 512, 128, 128),
             dflash2=_SECOND,
         ),
         expert_bytes=0.5 + 1 / 32,

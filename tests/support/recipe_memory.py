@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from dflash_kernels.gdn.records import Records
 from dflash_plugin.checkpoint import memory
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 from tests.support.gpu_emulation import PeakMemory
@@ -148,7 +148,7 @@ def count_reservations(config, options):
     with PeakMemory() as trees, meta:
         kept = Trees(requests, nodes, meta)
         if options.builds_trees:
-            texts = Texts(None, torch.empty(requests), None, 0)
+            texts = RequestTokens(None, torch.empty(requests), None, 0)
             kept = TreeBuilder(kept, texts, options, candidates=16, is_lattice=True)
     sizes["trees"] = trees.bytes + config.scheduler_config.max_num_batched_tokens * (1 + nodes)
     if options.one_state:
@@ -167,9 +167,13 @@ def count_reservations(config, options):
 
 def budget_of(name, config, gigabytes):
     options, draft = Options(**config.speculative_config.speculator_options), MODELS[name].draft
-    taps = 2 * len(draft.taps) * draft.tap_width  # They are joined into a copy.
+    aux_layer_ids = (
+        2 * len(draft.aux_layer_ids) * draft.aux_hidden_size
+    )  # They are joined into a copy.
     activations = (
-        2 * config.scheduler_config.max_num_batched_tokens * (ROWS_ALIVE * draft.hidden_size + taps)
+        2
+        * config.scheduler_config.max_num_batched_tokens
+        * (ROWS_ALIVE * draft.hidden_size + aux_layer_ids)
     )
     taken = _count_weights(name, config) + activations + WORKSPACE
     taken += sum(count_reservations(config, options).values())

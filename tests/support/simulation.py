@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dflash_plugin.budget.acceptance import Proposals
-from dflash_plugin.budget.choices import Batch
+from dflash_plugin.budget.choices import DecodeBatchInfo
 from dflash_plugin.budget.policy import Budget, Timing
 
 NODES = 31
-LADDER = (0, 1, 3, 7, 15, 31)
+GRAPH_DRAFT_LENS = (0, 1, 3, 7, 15, 31)
 GOOD, USELESS = 0.75, 0.002  # The first node's usual chance.
 _LAG = 2  # The steps by which a GPU's readings trail the host.
 
@@ -48,7 +48,7 @@ def draft_with_dear_attention(one_row, contexts):
 class Result(NamedTuple):
     rate: float  # Tokens per second, at the machine's usual pace.
     drafted: np.ndarray  # The share of steps in which each request was in the draft pass.
-    widths: np.ndarray  # Their means.
+    draft_lens: np.ndarray  # Their means.
     estimate: float  # Of the speed-up.
 
 
@@ -62,18 +62,18 @@ class Machine:
         self._noise = np.random.default_rng(0)
         self._is_slow = False
 
-    def _seconds(self, contexts, widths, is_drafted):
+    def _seconds(self, contexts, draft_lens, is_drafted):
         """Of verifying, and of drafting."""
         one_row = self._by_rows(1)
-        verify = self._by_rows(len(widths) + widths.sum())
-        verify += one_row * (0.004 * contexts.sum() + 0.0004 * widths @ contexts)
+        verify = self._by_rows(len(draft_lens) + draft_lens.sum())
+        verify += one_row * (0.004 * contexts.sum() + 0.0004 * draft_lens @ contexts)
         if not is_drafted.any():
             return verify, 0.0
         return verify, self._draft(one_row, contexts[is_drafted])
 
-    def _propose(self, first_chances):
+    def _propose(self, first_probs):
         """Some passages are harder than others."""
-        first = first_chances * self._noise.uniform(0.7, 1.3, len(first_chances))
+        first = first_probs * self._noise.uniform(0.7, 1.3, len(first_probs))
         return first[:, None] * (1 + np.arange(NODES)) ** (first[:, None] - 1.6)
 
     def _clock(self):
@@ -81,22 +81,25 @@ class Machine:
         stall = 20 if self._noise.random() < 0.01 else 1
         return self._noise.uniform(0.95, 1.05) * stall * (self._slow_pace if self._is_slow else 1)
 
-    def fixed_rate(self, phases, contexts, width):
+    def fixed_rate(self, phases, contexts, draft_len):
         """With width 0, that of plain decoding."""
-        widths, is_drafted = np.full(len(contexts), width), np.full(len(contexts), width > 0)
-        chances = np.repeat(np.ravel(phases), 500)
-        tokens = len(contexts) * (1 + self._propose(chances)[:, :width].sum(1).mean())
-        return tokens / sum(self._seconds(np.array(contexts), widths, is_drafted))
+        draft_lens, is_drafted = (
+            np.full(len(contexts), draft_len),
+            np.full(len(contexts), draft_len > 0),
+        )
+        node_probs = np.repeat(np.ravel(phases), 500)
+        tokens = len(contexts) * (1 + self._propose(node_probs)[:, :draft_len].sum(1).mean())
+        return tokens / sum(self._seconds(np.array(contexts), draft_lens, is_drafted))
 
     def serve(self, phases, contexts, steps, lifetime=300):
         """Each of `phases` is the first node's chance, for all requests or for each."""
         budget, count, in_flight = self.budget, len(contexts), deque()
-        batch = Batch(
+        batch = DecodeBatchInfo(
             req_idx=np.arange(count),
             contexts=np.array(contexts),
             limits=np.full(count, NODES),
             speculates=np.ones(count, dtype=bool),
-            ladder=LADDER if self._lags else None,
+            graph_draft_lens=GRAPH_DRAFT_LENS if self._lags else None,
         )
         probs = np.zeros((count, NODES))
         tokens = elapsed = clocked = plain = drafted = all_widths = 0
@@ -106,12 +109,12 @@ class Machine:
             for req_idx in range(count):
                 if step == 0 or (step + 37 * req_idx) % lifetime == 0:
                     budget.add_request(req_idx)
-            accepted = probs[np.arange(NODES) < plan.widths[:, None]].sum()
-            chances = np.broadcast_to(phases[step * len(phases) // steps], count)
-            probs = self._propose(chances) * plan.is_drafted()[:, None]
-            verify, draft = self._seconds(batch.contexts, plan.widths, plan.is_drafted())
-            pace = self._clock()
-            timing = Timing((verify + draft) * pace, draft * pace)
+            accepted = probs[np.arange(NODES) < plan.draft_lens[:, None]].sum()
+            node_probs = np.broadcast_to(phases[step * len(phases) // steps], count)
+            probs = self._propose(node_probs) * plan.is_drafted()[:, None]
+            verify, draft = self._seconds(batch.contexts, plan.draft_lens, plan.is_drafted())
+            seconds_per_unit = self._clock()
+            timing = Timing((verify + draft) * seconds_per_unit, draft * seconds_per_unit)
             in_flight.append((plan, timing, Proposals(probs, 0 * probs), accepted))
             if len(in_flight) >= (_LAG if self._lags else 1):
                 done, timing, proposals, its_accepted = in_flight.popleft()
@@ -124,5 +127,5 @@ class Machine:
             tokens += count + accepted
             elapsed += verify + draft
             drafted += plan.is_drafted()
-            all_widths += plan.widths
+            all_widths += plan.draft_lens
         return Result(tokens / elapsed, drafted / steps, all_widths / steps, plain / clocked)

@@ -39,9 +39,9 @@ def _run_module(module, arguments, variables, log):
     if variables.get("DFLASH_PLUGIN_CPU_PATH") == "gpu":  # The parent has chosen its platform.
         from vllm.platforms import current_platform
 
-        from dflash_plugin.cpu.platform import RehearsalPlatform
+        from dflash_plugin.cpu.platform import GpuEmulationPlatform
 
-        current_platform.__class__ = RehearsalPlatform
+        current_platform.__class__ = GpuEmulationPlatform
     sys.argv = [module, *arguments]
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)

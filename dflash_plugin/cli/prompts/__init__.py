@@ -10,10 +10,10 @@ from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts.files import SUFFIXES, read_records, suffix_of
 from dflash_plugin.cli.prompts.requests import Messages, Request, request_of
 
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
 __all__ = [
-    "BUILT_IN",
+    "DEFAULT_PROMPTS",
     "Messages",
     "Request",
     "find_files",
@@ -39,7 +39,7 @@ def read_sets(
     paths: list[Path] | None, most: int | None, column: str | None = None
 ) -> dict[str, list[Request]]:
     """Each file is one set, named after it. It is read no further than its first `most`."""
-    files = find_files(paths or [BUILT_IN])
+    files = find_files(paths or [DEFAULT_PROMPTS])
     names = [Path(path.name.removesuffix(".gz")).stem for path in files]
     if len(set(names)) < len(files):
         names = list(map(str, files))

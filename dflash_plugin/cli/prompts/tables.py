@@ -33,8 +33,8 @@ def _split(line: str, separator: str) -> list[str]:
 def _candidates(lines: list[str]) -> Iterator[_Header]:
     """Each line, split in the way that gives it the most cells."""
     for index, line in enumerate(lines):
-        ways = (_Header(index, separator, _split(line, separator)) for separator in _SEPARATORS)
-        header = max(ways, key=lambda way: len(way.names))
+        splits = (_Header(index, separator, _split(line, separator)) for separator in _SEPARATORS)
+        header = max(splits, key=lambda split: len(split.names))
         if any(header.names):
             yield header if len(header.names) > 1 else header._replace(separator=_NO_SEPARATOR)
 

@@ -71,11 +71,11 @@ class PagedImpl(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        slots: torch.Tensor,
+        slot_mapping: torch.Tensor,
     ) -> None:
         if self._is_fp8:
             key, value = quantize(key, layer._k_scale), quantize(value, layer._v_scale)
-        write_cache(kv_cache, key, value, slots)
+        write_cache(kv_cache, key, value, slot_mapping)
 
     def forward(
         self,
@@ -94,7 +94,7 @@ class PagedImpl(AttentionImpl):
             out=output,
             query=query,
             cache=kv_cache.view(FP8) if self._is_fp8 else kv_cache,
-            page_table=batch.block_table_tensor,
+            block_table=batch.block_table_tensor,
             starts=batch.query_start_loc,
             seq_lens=batch.seq_lens,
             sinks=self.sinks,

@@ -18,7 +18,7 @@ from dflash_plugin.cpu.native.delta_rule import delta_rule
 
 class _Sequence(NamedTuple):
     rows: torch.Tensor
-    slots: torch.Tensor  # One for each row if it is verified, else one.
+    state_indices: torch.Tensor  # One for each row if it is verified, else one.
     accepted: int  # Rows accepted in the step before; 0 if there is no state yet.
     is_verified: bool
 
@@ -34,9 +34,9 @@ def _sequences(batch: Any) -> Iterator[_Sequence]:
     if batch.num_prefills or batch.num_decodes:
         starts = batch.non_spec_query_start_loc.tolist()
         order = batch.non_spec_token_indx if batch.num_spec_decodes else torch.arange(starts[-1])
-        for i, slot in enumerate(batch.non_spec_state_indices_tensor[:, None]):
+        for i, state_idx in enumerate(batch.non_spec_state_indices_tensor[:, None]):
             has_state = batch.has_initial_state is None or bool(batch.has_initial_state[i])
-            yield _Sequence(order[starts[i] : starts[i + 1]], slot, int(has_state), False)
+            yield _Sequence(order[starts[i] : starts[i + 1]], state_idx, int(has_state), False)
 
 
 def dispatch(
@@ -60,10 +60,10 @@ def forward_core(
     past = kernel.shape[1] - 1
     decays = (-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)).exp()
     rates = b.float().sigmoid()
-    for rows, slots, accepted, is_verified in _sequences(batch):
-        if not len(rows) or slots[0] <= 0:  # Padding, or an idle rank's dummy.
+    for rows, state_indices, accepted, is_verified in _sequences(batch):
+        if not len(rows) or state_indices[0] <= 0:  # Padding, or an idle rank's dummy.
             continue
-        window = windows[slots[0]]
+        window = windows[state_indices[0]]
         before = (
             window[accepted - 1 : accepted - 1 + past]
             if accepted
@@ -73,7 +73,7 @@ def forward_core(
         kept = inputs[1:] if is_verified else inputs[-past:]
         window[: len(kept)] = kept
         mixed = F.silu((inputs.float().unfold(0, past + 1, 1) * kernel).sum(-1))
-        first_slot = int(slots[accepted - 1]) if accepted else -1
+        first_state = int(state_indices[accepted - 1]) if accepted else -1
         out[rows] = delta_rule(
-            mixed, decays[rows], rates[rows], states, first_slot, slots, is_verified
+            mixed, decays[rows], rates[rows], states, first_state, state_indices, is_verified
         ).to(out.dtype)

@@ -14,7 +14,7 @@ from dflash_plugin.engine.compat.layers import scales_of
 
 
 @dataclass
-class LatentMetadata:
+class CpuMLAMetadata:
     """vLLM's layer sends what these call decodes to `forward_mqa`."""
 
     decode: CommonAttentionMetadata
@@ -25,7 +25,7 @@ class LatentMetadata:
     num_prefills: int = 0
 
 
-class LatentBuilder(PagedBuilder):
+class CpuMLABuilder(PagedBuilder):
     query_len_support = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode = False  # As FlashAttention's and FlashMLA's.
 
@@ -34,10 +34,10 @@ class LatentBuilder(PagedBuilder):
     ) -> Any:
         batch = common_attn_metadata
         rows = batch.num_actual_tokens
-        return LatentMetadata(batch, batch.query_start_loc, rows, rows, batch.num_reqs)
+        return CpuMLAMetadata(batch, batch.query_start_loc, rows, rows, batch.num_reqs)
 
 
-class LatentImpl(MLAAttentionImpl):
+class CpuMLAImpl(MLAAttentionImpl):
     can_return_lse_for_decode = True
 
     def __init__(
@@ -59,7 +59,7 @@ class LatentImpl(MLAAttentionImpl):
         latent: torch.Tensor,
         rotary: torch.Tensor,
         cache: torch.Tensor,
-        slots: torch.Tensor,
+        slot_mapping: torch.Tensor,
         cache_dtype: str,
         scale: torch.Tensor,
         *_: Any,
@@ -69,10 +69,10 @@ class LatentImpl(MLAAttentionImpl):
         latent, rotary = latent[:, None], rotary.view(len(latent), 1, -1)
         if cache_dtype.startswith("fp8"):
             latent, rotary = quantize(latent, scale), quantize(rotary, scale)
-        write_cache(cache[:, None], latent, rotary, slots)
+        write_cache(cache[:, None], latent, rotary, slot_mapping)
 
     def forward_mqa(
-        self, q: Any, cache: torch.Tensor, metadata: LatentMetadata, layer: Any
+        self, q: Any, cache: torch.Tensor, metadata: CpuMLAMetadata, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         query, batch = torch.cat(q, -1) if isinstance(q, tuple) else q, metadata.decode
         out = layer.W_UV.new_empty(*query.shape[:2], self._rank)
@@ -85,7 +85,7 @@ class LatentImpl(MLAAttentionImpl):
             out=out,
             query=query,
             cache=cache[:, None],
-            page_table=batch.block_table_tensor,
+            block_table=batch.block_table_tensor,
             starts=batch.query_start_loc,
             seq_lens=batch.seq_lens,
             scale=self.scale,
@@ -97,18 +97,18 @@ class LatentImpl(MLAAttentionImpl):
         return out, lse
 
 
-class LatentBackend(PagedBackend):
+class CpuMLABackend(PagedBackend):
     @staticmethod
     def get_name() -> str:
         return "CPU_MLA"
 
     @staticmethod
     def get_impl_cls() -> type:
-        return LatentImpl
+        return CpuMLAImpl
 
     @staticmethod
     def get_builder_cls() -> type:
-        return LatentBuilder
+        return CpuMLABuilder
 
     @classmethod
     def is_mla(cls) -> bool:

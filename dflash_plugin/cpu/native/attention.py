@@ -42,18 +42,20 @@ LINE = 32  # 16-bit elements in a cache line.
 @helper
 def _find(
     places: Ints,
-    pages: Ints,
+    kv_blocks: Ints,
     first: int,
     end: int,
-    page_size: int,
-    page_stride: int,
+    kv_block_size: int,
+    kv_block_stride: int,
     token_stride: int,
 ) -> None:
     """Where keys `first` to `end` lie in the cache, without a division for each."""
-    page, offset = divmod(first, page_size)
+    kv_block, offset = divmod(first, kv_block_size)
     for key in range(end - first):
-        places[key] = pages[page] * page_stride + offset * token_stride
-        page, offset = (page + 1, 0) if offset + 1 == page_size else (page, offset + 1)
+        places[key] = kv_blocks[kv_block] * kv_block_stride + offset * token_stride
+        kv_block, offset = (
+            (kv_block + 1, 0) if offset + 1 == kv_block_size else (kv_block, offset + 1)
+        )
 
 
 @helper
@@ -124,11 +126,11 @@ def _attend(
     out: Floats,
     query: Floats,
     cache: Floats,
-    page_table: Ints,
+    block_table: Ints,
     starts: Ints,
     seq_lens: Ints,
     positions: Ints,
-    visible: Ints,
+    tree_mask: Ints,
     sinks: Floats,
     requests: int,
     tokens: Rows,
@@ -139,12 +141,12 @@ def _attend(
     group: int,
     query_stride: int,
     query_head_stride: int,
-    page_size: int,
-    page_stride: int,
+    kv_block_size: int,
+    kv_block_stride: int,
     head_stride: int,
     token_stride: int,
     table_stride: int,
-    width: int,
+    tree_len: int,
     window: int,
     causal: int,
     scale: float,
@@ -177,7 +179,7 @@ def _attend(
         if start >= tokens:
             break
         count = starts[request + 1] - start
-        if count == 0 or (visible and count > width):
+        if count == 0 or (tree_mask and count > tree_len):
             continue
         length = seq_lens[request]
         context = length - count
@@ -186,7 +188,7 @@ def _attend(
             turn = (turn + 1) % threads
             head, last_head = heads * turn // threads, heads * (turn + 1) // threads
             end = min(length, context + first_row + rows) if causal else length
-            oldest = max(context + (0 if visible else first_row) - window + 1, 0) if window else 0
+            oldest = max(context + (0 if tree_mask else first_row) - window + 1, 0) if window else 0
             while head < last_head:
                 together = min(last_head - head, group - head % group, most)
                 for line in range(rows * together):
@@ -207,17 +209,17 @@ def _attend(
                 score_scale *= _scale_of(query_scales, kv_head * query_scales_stride)
                 value_scale = _scale_of(value_scales, kv_head * value_scales_stride)
                 cached = cache + kv_head * head_stride
-                pages = page_table + request * table_stride
+                kv_blocks = block_table + request * table_stride
                 for first in range(oldest - oldest % TILE, end, TILE):
                     present = min(TILE, end - first)
                     found_keys = min(TILE + AHEAD, end - first)
                     _find(
                         places=places,
-                        pages=pages,
+                        kv_blocks=kv_blocks,
                         first=first,
                         end=first + found_keys,
-                        page_size=page_size,
-                        page_stride=page_stride,
+                        kv_block_size=kv_block_size,
+                        kv_block_stride=kv_block_stride,
                         token_stride=token_stride,
                     )
                     # A page before the window may have been reused, so it is not read. The tile
@@ -233,9 +235,9 @@ def _attend(
                         copy(values + key * value_pad, entry + value_offset, value_size)
                     for row in range(rows):
                         token = start + first_row + row
-                        position = positions[token] if visible else context + first_row + row
+                        position = positions[token] if tree_mask else context + first_row + row
                         is_open = first + TILE <= (
-                            context if visible else position if causal else end
+                            context if tree_mask else position if causal else end
                         )
                         if window and (
                             position - first >= window or first + TILE - position > window
@@ -249,8 +251,8 @@ def _attend(
                                 seen = key < present and (
                                     not causal or index <= context + first_row + row
                                 )
-                                if seen and visible and index >= context:
-                                    seen = visible[token * width + index - context] != 0
+                                if seen and tree_mask and index >= context:
+                                    seen = tree_mask[token * tree_len + index - context] != 0
                                     index = positions[start + index - context]
                                 seen = seen and (not window or abs(position - index) < window)
                                 bias[key], reach = (0.0, key + 1) if seen else (NEG_INF, reach)
@@ -291,11 +293,11 @@ def paged_attention(
     out: torch.Tensor,
     query: torch.Tensor,
     cache: torch.Tensor,
-    page_table: torch.Tensor,
+    block_table: torch.Tensor,
     starts: torch.Tensor,
     seq_lens: torch.Tensor,
     positions: torch.Tensor | None = None,
-    visible: torch.Tensor | None = None,
+    tree_mask: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     scale: float = 1.0,
     window: int = 0,
@@ -319,11 +321,11 @@ def paged_attention(
         out=out,
         query=query,
         cache=cache,
-        page_table=page_table,
+        block_table=block_table,
         starts=starts,
         seq_lens=seq_lens,
         positions=positions,
-        visible=visible,
+        tree_mask=tree_mask,
         sinks=sinks,
         requests=requests,
         tokens=query.shape[0],
@@ -334,12 +336,12 @@ def paged_attention(
         group=query.shape[1] // cache.shape[1],
         query_stride=query.stride(0),
         query_head_stride=query.stride(1),
-        page_size=cache.shape[2],
-        page_stride=cache.stride(0),
+        kv_block_size=cache.shape[2],
+        kv_block_stride=cache.stride(0),
         head_stride=cache.stride(1),
         token_stride=cache.stride(2),
-        table_stride=page_table.stride(0),
-        width=0 if visible is None else visible.shape[1],
+        table_stride=block_table.stride(0),
+        tree_len=0 if tree_mask is None else tree_mask.shape[1],
         window=window,
         causal=causal,
         scale=scale,
@@ -358,11 +360,11 @@ def tree_attention(
     out: torch.Tensor,
     query: torch.Tensor,
     cache: torch.Tensor,
-    page_table: torch.Tensor,
+    block_table: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
     positions: torch.Tensor,
-    visible: torch.Tensor,
+    tree_mask: torch.Tensor,
     sinks: torch.Tensor | None,
     scales: Scales | None,
     scale: float,
@@ -374,11 +376,11 @@ def tree_attention(
         out,
         query,
         cache,
-        page_table,
+        block_table,
         query_start_loc,
         seq_lens,
         positions,
-        visible,
+        tree_mask,
         sinks,
         scale,
         window,
@@ -394,7 +396,7 @@ def _write(
     cache: Floats,
     key: Floats,
     value: Floats,
-    slots: Ints,
+    slot_mapping: Ints,
     tokens: Rows,
     heads: int,
     key_size: int,
@@ -403,18 +405,18 @@ def _write(
     key_head_stride: int,
     value_stride: int,
     value_head_stride: int,
-    page_size: int,
-    page_stride: int,
+    kv_block_size: int,
+    kv_block_stride: int,
     head_stride: int,
     token_stride: int,
 ) -> None:
     for token in share(tokens, thread, threads):
-        slot = slots[token]
+        slot = slot_mapping[token]
         for head in range(heads if slot >= 0 else 0):
             entry = cache + (
-                slot // page_size * page_stride
+                slot // kv_block_size * kv_block_stride
                 + head * head_stride
-                + slot % page_size * token_stride
+                + slot % kv_block_size * token_stride
             )
             copy(entry, key + (token * key_stride + head * key_head_stride), key_size)
             copy(
@@ -425,7 +427,7 @@ def _write(
 
 
 def write_cache(
-    cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor
+    cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slot_mapping: torch.Tensor
 ) -> None:
     """A slot of -1 writes nothing."""
     if cache.itemsize == 1:  # Bytes are copied four at a time.
@@ -434,8 +436,8 @@ def write_cache(
         cache=cache,
         key=key,
         value=value,
-        slots=slots,
-        tokens=min(key.shape[0], slots.shape[0]),
+        slot_mapping=slot_mapping,
+        tokens=min(key.shape[0], slot_mapping.shape[0]),
         heads=key.shape[1],
         key_size=key.shape[2],
         value_size=value.shape[2],
@@ -443,8 +445,8 @@ def write_cache(
         key_head_stride=key.stride(1),
         value_stride=value.stride(0),
         value_head_stride=value.stride(1),
-        page_size=cache.shape[2],
-        page_stride=cache.stride(0),
+        kv_block_size=cache.shape[2],
+        kv_block_stride=cache.stride(0),
         head_stride=cache.stride(1),
         token_stride=cache.stride(2),
         serial_rows=64,

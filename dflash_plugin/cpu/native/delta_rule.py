@@ -36,23 +36,23 @@ def _recur(
     decays: Floats,
     rates: Floats,
     states: Floats,
-    slots: Ints,
-    first_slot: int,
+    state_indices: Ints,
+    first_state: int,
     keeps_all: int,
     rows: int,
     channels: int,
     heads: int,
     value_size: int,
     key_size: int,
-    slot_stride: int,
+    state_stride: int,
 ) -> None:
     size, key_width = value_size * key_size, (channels - heads * value_size) // 2
     state = heap_floats(size)
     for head in share(heads, thread, threads):
-        if first_slot < 0:
+        if first_state < 0:
             fill(state, 0, size, 0.0)
         else:
-            copy(state, states + (first_slot * slot_stride + head * size), size)
+            copy(state, states + (first_state * state_stride + head * size), size)
         for row in range(rows):
             query = mixed + (row * channels + head * (key_width // key_size) // heads * key_size)
             key, value = (
@@ -70,7 +70,11 @@ def _recur(
                     line, query, key_size
                 )
             if keeps_all or row == rows - 1:
-                copy(states + (slots[row * keeps_all] * slot_stride + head * size), state, size)
+                copy(
+                    states + (state_indices[row * keeps_all] * state_stride + head * size),
+                    state,
+                    size,
+                )
     release(state)
 
 
@@ -79,8 +83,8 @@ def delta_rule(
     decays: torch.Tensor,  # [rows, heads]
     rates: torch.Tensor,  # [rows, heads]
     states: torch.Tensor,  # [slots, heads, value size, key size]
-    first_slot: int,  # -1 starts from zero.
-    slots: torch.Tensor,
+    first_state: int,  # -1 starts from zero.
+    state_indices: torch.Tensor,
     keeps_all: bool,  # Store each row's state in its slot, not just the last in the first.
 ) -> torch.Tensor:
     out = torch.empty(len(mixed), *states.shape[1:3], dtype=torch.float32)
@@ -90,14 +94,14 @@ def delta_rule(
         decays=decays.contiguous(),
         rates=rates.contiguous(),
         states=states,
-        slots=slots,
-        first_slot=first_slot,
+        state_indices=state_indices,
+        first_state=first_state,
         keeps_all=keeps_all,
         rows=mixed.shape[0],
         channels=mixed.shape[1],
         heads=states.shape[1],
         value_size=states.shape[2],
         key_size=states.shape[3],
-        slot_stride=states.stride(0),
+        state_stride=states.stride(0),
     )
     return out

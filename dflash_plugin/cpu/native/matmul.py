@@ -181,11 +181,11 @@ class _HugePages:
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         size = -(-tensor.nbytes // 64) * 64
         if size > len(self._free):
-            pages = mmap.mmap(-1, max(size, self._CHUNK), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            kv_blocks = mmap.mmap(-1, max(size, self._CHUNK), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             # The kernel may be built without them, and Python without their name.
             with contextlib.suppress(OSError, AttributeError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(pages, dtype=torch.uint8)
+                kv_blocks.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(kv_blocks, dtype=torch.uint8)
         space, self._free = self._free[: tensor.nbytes], self._free[size:]
         return space.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 

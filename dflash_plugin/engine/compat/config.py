@@ -22,7 +22,7 @@ def our_options(config: VllmConfig) -> dict[str, Any]:
     Remove this when the patches that ask have gone.
     """
     spec = config.speculative_config
-    is_ours = hasattr(getattr(spec, "speculator_config", None), "reserve_slots")
+    is_ours = hasattr(getattr(spec, "speculator_config", None), "reserve_spec_tokens")
     return spec.speculator_options if is_ours else {}
 
 
@@ -86,7 +86,7 @@ def patch_engine_configuration() -> None:
     ).wrap
     def verify(original: Callable, config: VllmConfig) -> None:
         if our_options(config):
-            config.speculative_config.speculator_config.reserve_slots(config)
+            config.speculative_config.speculator_config.reserve_spec_tokens(config)
         original(config)
 
     @Patch(
@@ -111,4 +111,4 @@ def patch_engine_configuration() -> None:
         query_lens = original(config, decode_query_len)
         if not our_options(config):
             return query_lens
-        return config.speculative_config.speculator_config.add_graph_widths(config, query_lens)
+        return config.speculative_config.speculator_config.add_graph_query_lens(config, query_lens)

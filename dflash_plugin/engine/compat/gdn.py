@@ -61,7 +61,7 @@ _SPECULATIVE_BLOCKS = Patch(
 )
 
 
-def replace_recurrent_core(layer: MambaBase, core: Callable[..., None] | None) -> None:
+def replace_gdn_core(layer: MambaBase, core: Callable[..., None] | None) -> None:
     """The layer's convolution and recurrence. None restores them."""
     if core is None:
         return _CORE.remove(on=layer)
@@ -70,10 +70,8 @@ def replace_recurrent_core(layer: MambaBase, core: Callable[..., None] | None) -
         _DECODE_KERNEL.replace("triton", on=layer)
 
 
-def run_recurrent_core(
-    layer: MambaBase, mixed_qkv: Tensor, b: Tensor, a: Tensor, out: Tensor
-) -> None:
-    """The layer's own. Remove this when `replace_recurrent_core` goes."""
+def run_gdn_core(layer: MambaBase, mixed_qkv: Tensor, b: Tensor, a: Tensor, out: Tensor) -> None:
+    """The layer's own. Remove this when `replace_gdn_core` goes."""
     type(layer)._forward_core(layer, mixed_qkv, b, a, out)
 
 
@@ -103,6 +101,6 @@ def _patch_state_shape(model_class: type) -> None:
 
 
 def _without_speculative_blocks(layer: MambaBase, config: VllmConfig) -> KVCacheLayerConfig:
-    stock = type(layer).get_kv_cache_config(layer, config)
-    manager = stock.manager_config.replace_params(num_speculative_blocks=0)
-    return replace(stock, manager_config=manager)
+    original = type(layer).get_kv_cache_config(layer, config)
+    manager = original.manager_config.replace_params(num_speculative_blocks=0)
+    return replace(original, manager_config=manager)

@@ -34,15 +34,15 @@ def groups_of(layer_names: Sequence[str], config: KVCacheConfig) -> list[int]:
     return [by_name[name] for name in layer_names]
 
 
-class Paging(NamedTuple):
+class GroupBlocks(NamedTuple):
     """One KV cache group's page table for the batch, as the input kernels take it."""
 
-    page_table: torch.Tensor
-    page_size: int
-    page_stride: int
+    block_table: torch.Tensor
+    kv_block_size: int
+    kv_block_stride: int
 
     @classmethod
-    def of(cls, group: AttentionGroup, tables: BlockTables) -> "Paging":
+    def of(cls, group: AttentionGroup, tables: BlockTables) -> "GroupBlocks":
         size = tables.block_sizes[group.kv_cache_group_id]
         stride = group.kernel_block_stride * (group.kernel_block_size or 0) or size
         return cls(tables.input_block_tables[group.kv_cache_group_id], size, stride)

@@ -62,7 +62,7 @@ def replace_attention(layer: Attention, backend: type, forward: Callable[..., Te
     _FORWARD.replace(forward, on=layer.impl)
 
 
-def replace_latent_attention(layer: MLAAttention, backend: type, decode: Callable) -> None:
+def replace_mla_attention(layer: MLAAttention, backend: type, decode: Callable) -> None:
     _MLA_BACKEND.replace(backend, on=layer)
     _MLA_DECODE.replace(decode, on=layer.impl)
 
@@ -132,13 +132,13 @@ def fused_rotary(rotary: RotaryEmbedding, positions: Tensor, heads: Tensor) -> N
     )
 
 
-def write_latents(layer: MLAAttention, latents: Tensor, keys: Tensor, slots: Tensor) -> None:
+def write_latents(layer: MLAAttention, latents: Tensor, keys: Tensor, slot_mapping: Tensor) -> None:
     """In whatever format its cache has. Remove this when the layer's scale is public."""
     layer.update_kv_cache(
         kv_c_normed=latents,
         k_pe=keys,
         kv_cache=layer.kv_cache,
-        slot_mapping=slots,
+        slot_mapping=slot_mapping,
         attn_metadata=None,
         kv_cache_dtype=layer.kv_cache_dtype,
         k_scale=layer._k_scale,

@@ -15,23 +15,23 @@ if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
     from vllm.model_executor.models.interfaces import EagleModelMixin
 
-_RELAYS_TAPS = "each decoder passes its own taps down a pipeline"
+_FORWARDS_AUX = "each decoder passes its own taps down a pipeline"
 _DECODER_CLASS = Patch(
     "vllm.model_executor.models.deepseek_v2.DeepseekV2Model.__class__",
     cause="This decoder, like those of Qwen3-MoE and Qwen3.5, drops its taps between stages",
-    until=_RELAYS_TAPS,
+    until=_FORWARDS_AUX,
 )
 _FINAL_NORM = Patch(
     "vllm.model_executor.models.deepseek_v2.DeepseekV2Model.norm",
     cause="A stage that poses as the last must not normalise its output",
-    until=_RELAYS_TAPS,
+    until=_FORWARDS_AUX,
 )
-_POSES_AS_LAST_STAGE = Patch(
+_POSES_AS_LAST_RANK = Patch(
     "vllm.model_executor.models.deepseek_v2.get_pp_group",
     cause="Such a decoder returns its taps only on the last stage",
-    until=_RELAYS_TAPS,
+    until=_FORWARDS_AUX,
 )
-_POSES_AS_FIRST_STAGE = Patch(
+_POSES_AS_FIRST_RANK = Patch(
     "vllm.model_executor.models.deepseek_v2.get_pp_group",
     cause="DeepSeek-V3 builds its embedding only on the first stage, and the draft is on the last",
     until="it asks spec_decode_needs_target_embed, as other models do",
@@ -39,11 +39,11 @@ _POSES_AS_FIRST_STAGE = Patch(
 
 
 @cache
-def patch_tap_setting(prepare: Callable[[nn.Module, SpeculativeConfig], None]) -> None:
+def patch_aux_layer_setting(prepare: Callable[[nn.Module, SpeculativeConfig], None]) -> None:
     @Patch(
         "vllm.v1.worker.gpu.model_runner.set_eagle3_aux_hidden_state_layers",
         cause="The loaded target must be adapted before vLLM asks it for taps and sizes buffers",
-        until=f"DeepSeek-V4 can hand out every stream, and {_RELAYS_TAPS}",
+        until=f"DeepSeek-V4 can hand out every stream, and {_FORWARDS_AUX}",
     ).wrap
     def set_layers(
         original: Callable, model: nn.Module, spec_config: SpeculativeConfig, use_pp: bool = False
@@ -58,19 +58,19 @@ def replace_decoder_class(decoder: EagleModelMixin, cls: type, layers: Sequence[
     decoder._set_aux_hidden_state_layers(tuple(layers))
 
 
-def pose_as_last_stage(decoder: nn.Module, module: ModuleType, norm: nn.Module) -> None:
+def pose_as_last_rank(decoder: nn.Module, module: ModuleType, norm: nn.Module) -> None:
     """To the code of `decoder`, which is in `module` and has been built."""
-    stage = SimpleNamespace(is_first_rank=module.get_pp_group().is_first_rank, is_last_rank=True)
-    _POSES_AS_LAST_STAGE.replace(lambda: stage, on=module)
+    pp_group = SimpleNamespace(is_first_rank=module.get_pp_group().is_first_rank, is_last_rank=True)
+    _POSES_AS_LAST_RANK.replace(lambda: pp_group, on=module)
     _FINAL_NORM.replace(norm, on=decoder)
 
 
 @contextmanager
-def embedding_on_last_stage() -> Iterator[None]:
+def embedding_on_last_rank() -> Iterator[None]:
     """While the target is built."""
-    stage = SimpleNamespace(is_first_rank=True, is_last_rank=True)
-    original = _POSES_AS_FIRST_STAGE.replace(lambda: stage)
+    pp_group = SimpleNamespace(is_first_rank=True, is_last_rank=True)
+    original = _POSES_AS_FIRST_RANK.replace(lambda: pp_group)
     try:
         yield
     finally:
-        _POSES_AS_FIRST_STAGE.replace(original)
+        _POSES_AS_FIRST_RANK.replace(original)

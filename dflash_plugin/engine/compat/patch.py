@@ -135,14 +135,14 @@ def find_refused_call(
     ours: Callable[..., Any], theirs: Callable[..., Any], is_method: bool
 ) -> str | None:
     """How `ours` would refuse or misread some call that `theirs` takes, if it would."""
-    own, stock = (
+    own, original = (
         list(inspect.signature(function).parameters.values())[int(is_method) :]
         for function in (ours, theirs)
     )
     kinds = {parameter.kind for parameter in own}
     by_name = {p.name: p for p in own if p.kind not in _VARIADIC}
     positional = [p.name for p in own if p.kind in _POSITIONAL]
-    for index, parameter in enumerate(stock):
+    for index, parameter in enumerate(original):
         name = parameter.name
         if parameter.kind in _VARIADIC:
             if parameter.kind not in kinds:
@@ -156,7 +156,7 @@ def find_refused_call(
         if name not in by_name and _Kind.VAR_KEYWORD not in kinds:
             return f"does not take {name}"
 
-    always_given = {p.name for p in stock if p.default is p.empty}
+    always_given = {p.name for p in original if p.default is p.empty}
     for name, parameter in by_name.items():
         if parameter.default is parameter.empty and name not in always_given:
             return f"needs {name}"

@@ -22,7 +22,7 @@ _SENDS_PARENTS = "a speculator can send each draft token's parent"
 
 
 @cache
-def patch_statistics(tally: type, stats: type, make_logger: Callable[..., Any]) -> None:
+def patch_statistics(collector: type, stats: type, make_logger: Callable[..., Any]) -> None:
     from vllm.v1.engine import EngineCoreOutputs
 
     @Patch(
@@ -35,7 +35,7 @@ def patch_statistics(tally: type, stats: type, make_logger: Callable[..., Any]) 
     ) -> dict:
         if not (scheduler.collect_stats and hasattr(model_runner_output, "dflash")):
             return original(scheduler, scheduler_output, model_runner_output)
-        ours = tally(scheduler, scheduler_output, model_runner_output)
+        ours = collector(scheduler, scheduler_output, model_runner_output)
         by_client = original(scheduler, scheduler_output, model_runner_output)
         for outputs in by_client.values():
             if outputs.scheduler_stats is not None:

@@ -15,7 +15,7 @@ WHILE_INACTIVE = (
     "will fail in vLLM's own words. Any other runs on vLLM's own DFlash: no trees, lookup, budget "
     "or pair check, and fewer accepted tokens if the draft's target_layer_ids are unsorted."
 )
-WAYS_OUT = (
+REMEDIES = (
     f"Upgrade dflash-plugin, or run `pip install 'vllm=={TESTED_VLLM[-1]}.*'`, or set "
     f"{ALLOW_UNTESTED}=1 to try this vLLM regardless."
 )
@@ -62,5 +62,5 @@ def can_attach() -> bool:
             ALLOW_UNTESTED,
         )
         return True
-    logger.warning("%s So it is not active. %s %s", untested, WHILE_INACTIVE, WAYS_OUT)
+    logger.warning("%s So it is not active. %s %s", untested, WHILE_INACTIVE, REMEDIES)
     return False

@@ -16,7 +16,7 @@ from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config.fallback import reason_in_settings
 from dflash_plugin.engine.config.remote_drafts import find_draft, is_remote
 from dflash_plugin.engine.log import logger
-from dflash_plugin.options.schema import asks_for_lookup, is_settled
+from dflash_plugin.options.schema import asks_for_lookup, is_resolved
 
 
 @cache
@@ -67,7 +67,7 @@ def config_without_draft(spec: SpeculativeConfig) -> type:
     from dflash_plugin.engine.config.lookup import LookupConfig
 
     options = spec.speculator_options or {}
-    if not (is_settled(options) or asks_for_lookup(options)):
+    if not (is_resolved(options) or asks_for_lookup(options)):
         raise ValueError(
             'The speculative config has no "model". Give a DFlash draft there, or serve without '
             'one: "speculator_options": {"lookup": true}.'
@@ -88,7 +88,7 @@ def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> N
         return configure()
     if spec.num_speculative_tokens is None:
         set_fields(spec, num_speculative_tokens=inspection.spec.trained_depth)
-    if inspection.built_in_reason or reason_in_settings(spec):
+    if inspection.builtin_reason or reason_in_settings(spec):
         return configure()
     target = spec.target_model_config
     set_fields(spec, target_model_config=copy.copy(target))  # The draft takes its format from this.

@@ -8,18 +8,18 @@ from dflash_plugin.options.schema import MAX_NODES, Options
 
 MOST_ROWS = 1024  # A GPU is bound by compute well before this, so further nodes gain little.
 MOST_REQUESTS = 512  # vLLM's graphs for plain decoding end here.
-_WIDTHS = tuple((1 << power) - 1 for power in range(MAX_NODES.bit_length() + 1))
+_DRAFT_LENS = tuple((1 << power) - 1 for power in range(MAX_NODES.bit_length() + 1))
 
 
-def widths_of(options: Options, nodes: int) -> tuple[int, ...]:
+def cudagraph_draft_lens(options: Options, nodes: int) -> tuple[int, ...]:
     if not options.cuts_proposals:
         return (nodes,)
-    return (*(width for width in _WIDTHS if width < nodes), nodes)
+    return (*(draft_len for draft_len in _DRAFT_LENS if draft_len < nodes), nodes)
 
 
-def count_reach(width: int) -> int:
+def max_num_reqs_for(draft_len: int) -> int:
     """The most requests to which `auto` gives this width."""
-    return MOST_ROWS // (width + 1)
+    return MOST_ROWS // (draft_len + 1)
 
 
 def count_padding(config: VllmConfig, num_reqs: int) -> int:

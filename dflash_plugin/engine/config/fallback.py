@@ -4,7 +4,7 @@ from vllm.config import SpeculativeConfig
 
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.engine.compat.config import changed_settings
-from dflash_plugin.options.presets import reason_for_built_in
+from dflash_plugin.options.presets import reason_for_builtin
 
 
 def reason_in_settings(spec: SpeculativeConfig) -> str | None:
@@ -22,14 +22,14 @@ def reason_in_settings(spec: SpeculativeConfig) -> str | None:
     for reason, holds in reasons.items():
         if holds:
             return reason
-    return reason_for_built_in(changed_settings(spec))
+    return reason_for_builtin(changed_settings(spec))
 
 
-def restate_for_built_in(spec: SpeculativeConfig, draft: DraftSpec) -> None:
+def restate_for_builtin(spec: SpeculativeConfig, draft: DraftSpec) -> None:
     """Spells out what the built-in would take otherwise. The pair check refuses the rest."""
     config = spec.draft_model_config.hf_config
     nested = dict(getattr(config, "dflash_config", None) or {})
-    nested["target_layer_ids"] = list(draft.taps or ())
+    nested["target_layer_ids"] = list(draft.aux_layer_ids or ())
     nested["input_embedding_scale"] = draft.embedding_scale
     nested.pop("causal", None)
     causal = {layer.causal for layer in draft.layers}

@@ -9,13 +9,13 @@ from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config.fallback import reason_in_settings
 from dflash_plugin.engine.config.resolved import deployment_of
 from dflash_plugin.engine.config.speculative import (
-    FitsTheEngine,
     PluginConfig,
+    SpecConfigHooks,
     adopt_options,
-    proof_mode,
+    tree_check_mode,
 )
 from dflash_plugin.engine.log import logger
-from dflash_plugin.options.presets import settle_without_draft
+from dflash_plugin.options.presets import resolve_without_draft
 from dflash_plugin.options.schema import (
     LOOKUP_DEPTH,
     MAX_NODES,
@@ -23,26 +23,26 @@ from dflash_plugin.options.schema import (
 )
 
 
-class LookupConfig(FitsTheEngine, SpeculatorConfig):
+class LookupConfig(SpecConfigHooks, SpeculatorConfig):
     base_method = "dflash"
-    speculator_class = "dflash_plugin.engine.propose.lookup.LookupProposer"
+    speculator_class = "dflash_plugin.engine.propose.lookup.LookupSpeculator"
     supported_options = PluginConfig.supported_options
 
     @classmethod
     @override
     def apply_options(cls, spec: SpeculativeConfig) -> None:
         given = check_options(spec.speculator_options)
-        proof_mode()  # A bad value should not wait for the weights.
+        tree_check_mode()  # A bad value should not wait for the weights.
         if spec.num_speculative_tokens is None:
             set_fields(spec, num_speculative_tokens=LOOKUP_DEPTH)
         if reason := reason_in_settings(spec):
-            return _hand_over(spec, reason)
+            return _fall_back(spec, reason)
         depth = given.get("depth", spec.num_speculative_tokens)
         _check(spec, depth)
 
         SpeculatorConfig.configure(spec)
-        options = settle_without_draft(given, depth, deployment_of(spec))
-        adopt_options(spec, options, narrows_crowds=False)
+        options = resolve_without_draft(given, depth, deployment_of(spec))
+        adopt_options(spec, options, sets_schedule=False)
 
 
 def _check(spec: SpeculativeConfig, depth: int) -> None:
@@ -54,7 +54,7 @@ def _check(spec: SpeculativeConfig, depth: int) -> None:
             raise ValueError(f"{key} is {given!r}, which needs a draft. Leave it out, or add one.")
 
 
-def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
+def _fall_back(spec: SpeculativeConfig, reason: str) -> None:
     logger.warning(
         "dflash-plugin hands over to vLLM's ngram, because %s. speculator_options is ignored.",
         reason,

@@ -12,7 +12,7 @@ GPU_WORKER = "dflash_plugin.engine.runner.worker.TreeWorker"
 
 def is_gpu_path() -> bool:
     """Whether to behave as on a GPU. The CPU platform can ask for that, to rehearse it."""
-    return not current_platform.is_cpu() or hasattr(type(current_platform), "rehearses_gpu")
+    return not current_platform.is_cpu() or hasattr(type(current_platform), "emulates_gpu")
 
 
 def is_recurrent(target: ModelConfig) -> bool:
@@ -30,12 +30,12 @@ def deployment_of(spec: SpeculativeConfig) -> Deployment:
         on_gpu=is_gpu_path(),
         family=target.hf_text_config.model_type,
         has_experts=target.is_moe,
-        is_latent=target.use_mla,
+        is_mla=target.use_mla,
         is_recurrent=is_recurrent(target),
         is_sparse=hasattr(target.hf_text_config, "index_topk")
         or hasattr(target.hf_text_config, "dsa_config"),
-        data_ranks=parallel.data_parallel_size,
-        stages=parallel.pipeline_parallel_size,
+        dp_size=parallel.data_parallel_size,
+        pp_size=parallel.pipeline_parallel_size,
         has_our_worker=can_use_our_worker(parallel),
     )
 

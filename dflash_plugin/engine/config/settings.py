@@ -4,7 +4,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 
-def reason_for_stock_layers(config: VllmConfig) -> str | None:
+def reason_for_vllm_layers(config: VllmConfig) -> str | None:
     model, parallel = config.model_config, config.parallel_config
     is_two_sided = model.is_mm_prefix_lm or model.rswa_window is not None
     offloads = config.cache_config.kv_offloading_size is not None  # It becomes a connector later.

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 from dflash_kernels.tree.build_tree import MAX_CANDIDATES
-from dflash_plugin.checkpoint.errors import BuiltInOnly, DraftError
+from dflash_plugin.checkpoint.errors import BuiltinOnly, DraftError
 from dflash_plugin.checkpoint.inspection import Inspection
 from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.parse import parse_draft
@@ -25,9 +25,9 @@ from dflash_plugin.engine.compat.scheduler import (
 )
 from dflash_plugin.engine.compat.versions import describe_untested_vllm
 from dflash_plugin.engine.config import batch_schedule, cudagraph_sizes, token_limits
-from dflash_plugin.engine.config.aux_layers import ask_for_taps
+from dflash_plugin.engine.config.aux_layers import request_aux_layers
 from dflash_plugin.engine.config.checkpoint import inspection_of
-from dflash_plugin.engine.config.fallback import reason_in_settings, restate_for_built_in
+from dflash_plugin.engine.config.fallback import reason_in_settings, restate_for_builtin
 from dflash_plugin.engine.config.resolved import (
     GPU_WORKER,
     can_use_our_worker,
@@ -36,28 +36,28 @@ from dflash_plugin.engine.config.resolved import (
     is_recurrent,
     target_of,
 )
-from dflash_plugin.engine.config.settings import reason_for_stock_layers
+from dflash_plugin.engine.config.settings import reason_for_vllm_layers
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.plugin import built_in_name
+from dflash_plugin.engine.plugin import builtin_name
 from dflash_plugin.engine.scheduler import hybrid_cache, turns
 from dflash_plugin.engine.scheduler.metrics import Metrics
-from dflash_plugin.engine.scheduler.stats import CountedStats, Tally
+from dflash_plugin.engine.scheduler.stats import DFlashSchedulerStats, StatsCollector
 from dflash_plugin.options.presets import (
-    count_wanted_slots,
-    needs_stock_sampler,
-    settle_with_draft,
+    count_wanted_spec_tokens,
+    needs_vllm_sampler,
+    resolve_with_draft,
 )
 from dflash_plugin.options.schema import (
     MAX_NODES,
     Options,
     check_options,
-    is_settled,
+    is_resolved,
 )
 
 _MOST_TOKENS_ON_DEVICE = 64 << 20  # 256 MiB, which the KV cache loses.
 
 
-def proof_mode() -> str:
+def tree_check_mode() -> str:
     mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
     if mode not in ("enforce", "warn"):
         raise ValueError(f"DFLASH_PLUGIN_TREE_PROOF is {mode!r}; set it to enforce or warn.")
@@ -72,7 +72,7 @@ def options_of(spec: SpeculativeConfig) -> Options:
     return Options(**spec.speculator_options)
 
 
-class FitsTheEngine:
+class SpecConfigHooks:
     """What depends on the engine's limits. `patch_engine_configuration` calls its methods."""
 
     spec_config: SpeculativeConfig
@@ -88,21 +88,21 @@ class FitsTheEngine:
         tokens = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
         return options_of(self.spec_config).lookup and tokens <= _MOST_TOKENS_ON_DEVICE
 
-    def reserve_slots(self, config: VllmConfig) -> None:
+    def reserve_spec_tokens(self, config: VllmConfig) -> None:
         """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
         spec = self.spec_config
         options = options_of(spec)
-        if options.one_state and (reason := reason_for_stock_layers(config)):
+        if options.one_state and (reason := reason_for_vllm_layers(config)):
             logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
             options = replace(options, one_state=False)
         if config.cache_config.use_replayssm:
             _choose_state_scheme(config, options)
-        set_fields(spec, num_speculative_tokens=token_limits.count_slots(config, options))
+        set_fields(spec, num_speculative_tokens=token_limits.count_spec_tokens(config, options))
         if options.tree_nodes and (options.one_state or not is_recurrent(config.model_config)):
             options = replace(options, tree_nodes=spec.num_speculative_tokens)
         set_fields(spec, speculator_options=asdict(options))
         # The scheduler's process comes here too, as it starts.
-        patch_statistics(Tally, CountedStats, Metrics)
+        patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
         if config.model_config.is_hybrid:
             patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
             patch_cache_groups(hybrid_cache.split_groups)
@@ -127,26 +127,28 @@ class FitsTheEngine:
                 compilation, max_decode_cudagraph_capture_requests=cudagraph_sizes.MOST_REQUESTS
             )
         elif self.spec_config.num_speculative_tokens > options.depth:
-            chain_reach = defaults.legacy_max_tokens // (options.depth + 1)
-            set_fields(compilation, max_decode_cudagraph_capture_requests=chain_reach)
+            max_num_reqs = defaults.legacy_max_tokens // (options.depth + 1)
+            set_fields(compilation, max_decode_cudagraph_capture_requests=max_num_reqs)
 
-    def add_graph_widths(self, config: VllmConfig, query_lens: dict[int, int]) -> dict[int, int]:
+    def add_graph_query_lens(
+        self, config: VllmConfig, query_lens: dict[int, int]
+    ) -> dict[int, int]:
         """Both map the rows of each request in a graph to the most requests that it has."""
         options, nodes = options_of(self.spec_config), self.spec_config.num_speculative_tokens
         if not (is_gpu_path() and options.cuts_proposals):
             return query_lens
         max_num_reqs = config.scheduler_config.max_num_seqs
-        reaches = {
-            width + 1: min(cudagraph_sizes.count_reach(width), max_num_reqs)
-            for width in cudagraph_sizes.widths_of(options, nodes)
+        max_reqs = {
+            draft_len + 1: min(cudagraph_sizes.max_num_reqs_for(draft_len), max_num_reqs)
+            for draft_len in cudagraph_sizes.cudagraph_draft_lens(options, nodes)
         }
         if options.budget == "auto":
-            return reaches
-        return reaches | query_lens
+            return max_reqs
+        return max_reqs | query_lens
 
 
-class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
-    speculator_class = "dflash_plugin.engine.propose.dflash.source.Proposer"
+class PluginConfig(SpecConfigHooks, DFlashSpeculatorConfig):
+    speculator_class = "dflash_plugin.engine.propose.dflash.source.DFlashSource"
     supported_options = DFlashSpeculatorConfig.supported_options | {"speculator_options"}
     adaptive_verification_uses_draft_logits = False
 
@@ -154,19 +156,19 @@ class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
     @override
     def apply_options(cls, spec: SpeculativeConfig) -> None:
         given = check_options(spec.speculator_options)
-        proof_mode()  # A bad value should not wait for the weights.
+        tree_check_mode()  # A bad value should not wait for the weights.
         try:
             if reason := reason_in_settings(spec):
-                raise BuiltInOnly(reason)
+                raise BuiltinOnly(reason)
             draft = draft_of(spec)
             if draft.dflash2 and draft.dflash2.selector_top_k > MAX_CANDIDATES:
-                raise BuiltInOnly(f"selector_top_k is above {MAX_CANDIDATES}")
-        except BuiltInOnly as why:
-            return _hand_over(spec, str(why))
-        options = settle_with_draft(given, spec.num_speculative_tokens, deployment_of(spec))
+                raise BuiltinOnly(f"selector_top_k is above {MAX_CANDIDATES}")
+        except BuiltinOnly as why:
+            return _fall_back(spec, str(why))
+        options = resolve_with_draft(given, spec.num_speculative_tokens, deployment_of(spec))
         _check_and_fit(spec, draft, options.depth)
         options = _choose_layout(spec, draft, _restrict(spec, options))
-        adopt_options(spec, options, narrows_crowds="tree_nodes" not in given)
+        adopt_options(spec, options, sets_schedule="tree_nodes" not in given)
 
     @property
     @override
@@ -175,17 +177,17 @@ class PluginConfig(FitsTheEngine, DFlashSpeculatorConfig):
         return depth if self.sample_from_anchor else depth + 1
 
 
-def adopt_options(spec: SpeculativeConfig, options: Options, narrows_crowds: bool) -> None:
+def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool) -> None:
     """Records them, and chooses the worker and the slots that a batch reserves."""
     deployment = deployment_of(spec)
-    nodes = count_wanted_slots(options, deployment)
-    if not is_settled(spec.speculator_options or {}):  # `reserve_slots` may raise it.
+    nodes = count_wanted_spec_tokens(options, deployment)
+    if not is_resolved(spec.speculator_options or {}):  # `reserve_spec_tokens` may raise it.
         set_fields(spec, num_speculative_tokens=min(nodes, options.depth))
     set_fields(spec, speculator_options=asdict(options))
     if getattr(spec, "draft_temperature_scale", None) == 0:
         # It only asks for greedy drafts, and would hide a request's temperature from calibration.
         set_fields(spec, draft_temperature_scale=None)
-    if deployment.stages > 1 and options.lookup:
+    if deployment.pp_size > 1 and options.lookup:
         logger.info_once(
             "dflash-plugin verifies chains on a fixed budget, because pipeline parallelism is on."
         )
@@ -193,9 +195,9 @@ def adopt_options(spec: SpeculativeConfig, options: Options, narrows_crowds: boo
         set_fields(spec, enable_adaptive_verification=False)  # Our budget takes its place.
         _choose_worker(spec.target_parallel_config, options)
     if options.budget == "auto":
-        batch_schedule.reserve_less_in_crowds(spec, nodes, on_gpu=is_gpu_path())
-    elif is_gpu_path() and narrows_crowds:
-        batch_schedule.narrow_in_gpu_crowds(spec, nodes, options.depth)
+        batch_schedule.schedule_auto_budget(spec, nodes, on_gpu=is_gpu_path())
+    elif is_gpu_path() and sets_schedule:
+        batch_schedule.schedule_fixed_budget(spec, nodes, options.depth)
 
 
 def _choose_state_scheme(config: VllmConfig, options: Options) -> None:
@@ -210,17 +212,17 @@ def _choose_state_scheme(config: VllmConfig, options: Options) -> None:
     )
 
 
-def _hand_over(spec: SpeculativeConfig, reason: str) -> None:
+def _fall_back(spec: SpeculativeConfig, reason: str) -> None:
     inspection = inspection_of(spec)
     if inspection and inspection.spec:
         _check_pair(spec, inspection.spec, spec.num_speculative_tokens, inspection, reason)
         draft = fit_to_target(inspection.spec, target_of(spec))
-        ask_for_taps(spec, draft)
-        restate_for_built_in(spec, draft)
+        request_aux_layers(spec, draft)
+        restate_for_builtin(spec, draft)
     ignored = " speculator_options is ignored." if spec.speculator_options else ""
     logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
-    config.update({"architectures": [built_in_name(config.architectures[0])]})
+    config.update({"architectures": [builtin_name(config.architectures[0])]})
     spec.update_arch_()
     set_fields(spec, speculator_options=None)
 
@@ -230,14 +232,14 @@ def _check_pair(
     draft: DraftSpec,
     depth: int,
     inspection: Inspection,
-    hand_over_reason: str | None = None,
+    fallback_reason: str | None = None,
 ) -> None:
     serving = Serving(
         depth=depth,
         ranks=spec.target_parallel_config.tensor_parallel_size,
-        stages=spec.target_parallel_config.pipeline_parallel_size,
+        pp_size=spec.target_parallel_config.pipeline_parallel_size,
         tables=inspection.tables,
-        hand_over_reason=hand_over_reason,
+        fallback_reason=fallback_reason,
     )
     findings = check_pair(draft, target_of(spec), serving)
     if errors := [finding for finding in findings if finding.level == "error"]:
@@ -254,7 +256,7 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
 
     target, config = target_of(spec), spec.draft_model_config
     draft = fit_to_target(draft, target)
-    ask_for_taps(spec, draft)
+    request_aux_layers(spec, draft)
     # vLLM keeps a sampled draft's logits at this width, and samples no id beyond it.
     set_fields(config.model_arch_config, vocab_size=target.vocab_size)
     config.hf_config.update({"dflash_config": draft.to_config()["dflash_config"]})
@@ -264,7 +266,7 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
 
 def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
     """Turn off what would be wrong, or cannot work, with the other settings."""
-    if needs_stock_sampler(spec.draft_sample_method, spec.rejection_sample_method):
+    if needs_vllm_sampler(spec.draft_sample_method, spec.rejection_sample_method):
         if options != options.plain():
             logger.info(
                 "dflash-plugin drafts plain chains: vLLM's sampler judges them, as the sample "
@@ -275,7 +277,7 @@ def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
 
 
 def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) -> Options:
-    if draft.latent:  # Both layouts compute the same, so the layers' own backends decide.
+    if draft.mla:  # Both layouts compute the same, so the layers' own backends decide.
         return options
     layers, layout = draft.with_window(options.draft_window).layers, options.block_layout
     if layout == "auto":  # Left to choose a backend, vLLM takes one that can do `block`.

@@ -2,11 +2,11 @@
 
 from vllm.config import VllmConfig
 
-from dflash_kernels.limits import MAX_RECURRENT_ROWS
+from dflash_kernels.limits import MAX_GDN_ROWS
 from dflash_plugin.engine.config.cudagraph_sizes import MOST_ROWS
 from dflash_plugin.engine.config.resolved import deployment_of
 from dflash_plugin.engine.log import logger
-from dflash_plugin.options.presets import count_wanted_slots
+from dflash_plugin.options.presets import count_wanted_spec_tokens
 from dflash_plugin.options.schema import Options, check_n_min
 
 
@@ -29,27 +29,32 @@ def _find_limits(config: VllmConfig, options: Options) -> dict[str, int]:
         f"--max-model-len is {target.max_model_len}": target.max_model_len - 2,
     }
     if options.one_state:
-        rows = MAX_RECURRENT_ROWS
+        rows = MAX_GDN_ROWS
         limits[f"a recurrent layer verifies up to {rows} rows"] = rows - 1
-    crowd = f"--max-num-seqs {num_reqs} trees must fit --max-num-batched-tokens {num_tokens}"
+    constraint = f"--max-num-seqs {num_reqs} trees must fit --max-num-batched-tokens {num_tokens}"
     if config.lora_config is not None:
-        limits[f"with LoRA, {crowd}"] = num_tokens // num_reqs - 1
-    if options.budget == "auto" and deployment_of(config.speculative_config).runs_in_lockstep:
-        limits[f"with data-parallel experts, {crowd}"] = num_tokens // num_reqs - 1
+        limits[f"with LoRA, {constraint}"] = num_tokens // num_reqs - 1
+    if options.budget == "auto" and deployment_of(config.speculative_config).needs_dp_sync:
+        limits[f"with data-parallel experts, {constraint}"] = num_tokens // num_reqs - 1
     return limits
 
 
-def count_slots(config: VllmConfig, options: Options) -> int:
+def count_spec_tokens(config: VllmConfig, options: Options) -> int:
     """As many as the options want and the engine has room for.
 
     Slots up to the user's own `num_speculative_tokens` are for vLLM to refuse.
     """
-    slots = wanted = count_wanted_slots(options, deployment_of(config.speculative_config))
+    num_spec_tokens = wanted = count_wanted_spec_tokens(
+        options, deployment_of(config.speculative_config)
+    )
     cause, limit = min(_find_limits(config, options).items(), key=lambda entry: entry[1])
     if wanted > max(limit, options.depth):
-        slots = max(limit, options.depth)
+        num_spec_tokens = max(limit, options.depth)
         logger.warning_once(
-            f"dflash-plugin verifies up to {slots} nodes for a request, not {wanted}: {cause}."
+            f"dflash-plugin verifies up to {num_spec_tokens} nodes for a request, "
+            f"not {wanted}: {cause}."
         )
-    check_n_min(options.n_min, slots if options.lookup else min(slots, options.depth))
-    return slots
+    check_n_min(
+        options.n_min, num_spec_tokens if options.lookup else min(num_spec_tokens, options.depth)
+    )
+    return num_spec_tokens

@@ -2,9 +2,9 @@
 
 import torch
 
-from dflash_kernels.calibration.judge_guesses import judge_guesses
+from dflash_kernels.calibration.count_first_token_hits import count_first_token_hits
 from dflash_kernels.calibration.state import NEVER
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 
 _WINDOW = 128  # The fewest first tokens that are judged at a time.
 _LOWEST_RATE = 0.08
@@ -19,58 +19,62 @@ CAUSES = (
 )
 
 
-class AcceptanceAlarm:
+class AcceptanceMonitor:
     """Compares the draft's own first token with the text, so lookup and cuts do not blur it."""
 
-    def __init__(self, texts: Texts) -> None:
-        self._texts = texts
-        device = texts.lengths.device
-        self._guesses = torch.zeros_like(texts.lengths, dtype=torch.int64)
-        self._guessed_at = torch.empty_like(texts.lengths, dtype=torch.int32)
+    def __init__(self, req_tokens: RequestTokens) -> None:
+        self._req_tokens = req_tokens
+        device = req_tokens.total_len.device
+        self._predicted_ids = torch.zeros_like(req_tokens.total_len, dtype=torch.int64)
+        self._predicted_at = torch.empty_like(req_tokens.total_len, dtype=torch.int32)
         self._counts = torch.empty(2, dtype=torch.int64, device=device)  # Hits, guesses.
         self._host_counts = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
         self.reset()
 
     def reset(self) -> None:
-        self._guessed_at.fill_(NEVER)
+        self._predicted_at.fill_(NEVER)
         self._counts.zero_()
-        self._judged_hits = 0
-        self._judged_guesses = 0
+        self._checked_hits = 0
+        self._checked_predictions = 0
         self._pause = 0
-        self._has_sounded = False
+        self._has_warned = False
 
     @property
-    def has_judged(self) -> bool:
-        return self._judged_guesses > 0
+    def has_enough_samples(self) -> bool:
+        return self._checked_predictions > 0
 
     def forget_request(self, req_idx: int) -> None:
-        self._guessed_at[req_idx].fill_(NEVER)  # An assignment would make the host wait for a GPU.
+        self._predicted_at[req_idx].fill_(
+            NEVER
+        )  # An assignment would make the host wait for a GPU.
 
-    def record(self, drafting: torch.Tensor, guesses: torch.Tensor) -> None:
+    def record(self, draft_idx_mapping: torch.Tensor, predicted_ids: torch.Tensor) -> None:
         """Part of the draft pass, and so of its graph."""
-        judge_guesses(
+        count_first_token_hits(
             counts=self._counts,
-            last_guesses=self._guesses,
-            guessed_at=self._guessed_at,
-            guesses=guesses,
-            drafting=drafting,
-            history=self._texts.tokens,
-            lengths=self._texts.lengths,
+            last_predicted_ids=self._predicted_ids,
+            predicted_at=self._predicted_at,
+            predicted_ids=predicted_ids,
+            draft_idx_mapping=draft_idx_mapping,
+            all_token_ids=self._req_tokens.all_token_ids,
+            total_len=self._req_tokens.total_len,
         )
 
     def poll(self) -> float | None:
         """Call after each draft pass. Returns the rate of hits, once, if it is near zero."""
         self._pause -= 1
-        if self._pause > 0 or self._has_sounded:
+        if self._pause > 0 or self._has_warned:
             return None
         # The copy is not awaited, so on a GPU these may be the counts of an earlier poll.
-        all_hits, all_guesses = self._host_counts.copy_(self._counts, non_blocking=True).tolist()
-        guesses = all_guesses - self._judged_guesses
-        if guesses < _WINDOW:
+        all_hits, all_predictions = self._host_counts.copy_(
+            self._counts, non_blocking=True
+        ).tolist()
+        count = all_predictions - self._checked_predictions
+        if count < _WINDOW:
             return None
-        rate = (all_hits - self._judged_hits) / guesses
-        self._judged_hits = all_hits
-        self._judged_guesses = all_guesses
+        rate = (all_hits - self._checked_hits) / count
+        self._checked_hits = all_hits
+        self._checked_predictions = all_predictions
         self._pause = _PAUSE
-        self._has_sounded = rate < _LOWEST_RATE
-        return rate if self._has_sounded else None
+        self._has_warned = rate < _LOWEST_RATE
+        return rate if self._has_warned else None

@@ -11,11 +11,11 @@ from vllm.v1.worker.gpu.states import RequestState
 from dflash_plugin.engine.config.resolved import is_gpu_path
 from dflash_plugin.engine.config.speculative import options_of
 from dflash_plugin.engine.propose import start_up
-from dflash_plugin.engine.propose.speculator import Proposing, texts_of
+from dflash_plugin.engine.propose.speculator import TreeSpeculator, request_tokens_of
 from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 
 
-class LookupProposer(Proposing):
+class LookupSpeculator(TreeSpeculator):
     has_draft = False
     builder: TreeBuilder
 
@@ -27,14 +27,14 @@ class LookupProposer(Proposing):
             start_up.check_kernels(vllm_config, None, self.options, device)
         max_num_reqs = vllm_config.scheduler_config.max_num_seqs
         temperatures = torch.zeros(max_num_reqs, device=device)
-        self.texts = texts_of(req_states, temperatures)
+        self.req_tokens = request_tokens_of(req_states, temperatures)
         self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
-        self.builder = TreeBuilder(self.trees, self.texts, self.options, 1, is_lattice=True)
+        self.builder = TreeBuilder(self.trees, self.req_tokens, self.options, 1, is_lattice=True)
         self.draft_attn_layer_names = set()
         start_up.announce_lookup(self.options, self.trees.nodes)
 
     @property
-    def is_on_trial(self) -> bool:
+    def needs_acceptance_samples(self) -> bool:
         return False
 
     @override
@@ -47,7 +47,7 @@ class LookupProposer(Proposing):
 
     @override
     def reset_state(self) -> None:
-        self.builder.ledger.reset()
+        self.builder.calibration.reset()
 
     @override
     @torch.inference_mode()
@@ -72,10 +72,10 @@ class LookupProposer(Proposing):
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
         if dummy_run or num_speculative_tokens == 0:
-            return self.look_up_rows(input_batch, [])
+            return self.look_up(input_batch, [])
         if self._has_new_requests:  # vLLM moves this buffer when it adds a request.
-            self.texts.temperatures.copy_(temperature)
+            self.req_tokens.temperatures.copy_(temperature)
             self._has_new_requests = False
-        shares = self.plan.share_out(input_batch.req_ids, has_lookup=True)
+        split = self.plan.split_batch(input_batch.req_ids, has_lookup=True)
         with self.plan.timer:
-            return self.look_up_rows(input_batch, [*shares.drafted, *shares.looked_up])
+            return self.look_up(input_batch, [*split.drafted, *split.looked_up])

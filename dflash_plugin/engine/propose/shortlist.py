@@ -17,20 +17,20 @@ class Shortlist:
         size = min(count, max(count // 6, 256))
         fixed = size // 2
         self._entries = torch.arange(size + 1, device=head.device)  # The last takes no part.
-        self.rows = self._entries[:size]
-        row = torch.arange(vocab_size + 1, device=head.device) - first_id
-        is_cached = (row >= fixed) & (row < count)
-        self._place = torch.where(is_cached, fixed + (row - fixed) % (size - fixed), size)
+        self.vocab_idx = self._entries[:size]
+        index = torch.arange(vocab_size + 1, device=head.device) - first_id
+        is_cached = (index >= fixed) & (index < count)
+        self._place = torch.where(is_cached, fixed + (index - fixed) % (size - fixed), size)
 
     def admit(self, tokens: torch.Tensor) -> None:
         tokens = tokens.long().clamp(max=len(self._place) - 1)  # An image's ids may lie beyond.
         self._entries[self._place[tokens]] = tokens - self._first_id
 
     def reset(self) -> None:
-        self.admit(torch.arange(len(self.rows), device=self.rows.device) + self._first_id)
+        self.admit(torch.arange(len(self.vocab_idx), device=self.vocab_idx.device) + self._first_id)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """One column for each of `rows`."""
-        logits = hidden.new_empty((len(hidden), len(self.rows)), dtype=torch.float32)
-        shortlist_logits(logits, hidden.contiguous(), self._head, self.rows)
+        """One column for each of `vocab_idx`."""
+        logits = hidden.new_empty((len(hidden), len(self.vocab_idx)), dtype=torch.float32)
+        shortlist_logits(logits, hidden.contiguous(), self._head, self.vocab_idx)
         return logits

@@ -13,20 +13,20 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.propose.step_plan import StepPlan
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 
 
-def texts_of(req_states: RequestState, temperatures: torch.Tensor) -> Texts:
-    tokens, lengths = req_states.all_token_ids.gpu, req_states.total_len.gpu
-    return Texts(tokens, lengths, temperatures, req_states.vocab_size)
+def request_tokens_of(req_states: RequestState, temperatures: torch.Tensor) -> RequestTokens:
+    tokens, total_len = req_states.all_token_ids.gpu, req_states.total_len.gpu
+    return RequestTokens(tokens, total_len, temperatures, req_states.vocab_size)
 
 
-class Proposing(BaseSpeculator):
+class TreeSpeculator(BaseSpeculator):
     has_draft: ClassVar[bool]
     options: Options
-    texts: Texts
+    req_tokens: RequestTokens
     trees: Trees
     builder: TreeBuilder | None  # None for plain DFlash.
     draft_attn_layer_names: set[str]
@@ -36,7 +36,7 @@ class Proposing(BaseSpeculator):
 
     @property
     @abstractmethod
-    def is_on_trial(self) -> bool:
+    def needs_acceptance_samples(self) -> bool:
         """Whether the draft must run, for the alarm to judge it."""
 
     @override
@@ -52,14 +52,14 @@ class Proposing(BaseSpeculator):
         """vLLM calls `propose`, so the plan cannot be one of its arguments."""
         self.plan = plan
 
-    def look_up_rows(self, batch: InputBatch, rows: list[int]) -> torch.Tensor:
-        """The batch's proposals: lookup's for `rows`, and none for the others."""
-        if len(rows) == batch.num_reqs:
+    def look_up(self, batch: InputBatch, batch_idx: list[int]) -> torch.Tensor:
+        """The batch's proposals: lookup's for `batch_idx`, and none for the others."""
+        if len(batch_idx) == batch.num_reqs:
             assert self.builder is not None
             return self.builder.look_up(batch.idx_mapping)
         tokens = batch.idx_mapping.new_full((batch.num_reqs, self.trees.nodes), -1)
-        if rows:
+        if batch_idx:
             assert self.builder is not None
-            index = async_tensor_h2d(rows, tokens.device, torch.int64)
+            index = async_tensor_h2d(batch_idx, tokens.device, torch.int64)
             tokens.index_copy_(0, index, self.builder.look_up(batch.idx_mapping[index]))
         return tokens

@@ -26,11 +26,11 @@ def check_kernels(
     elif options.one_state:
         ops += (checks.lay_out_tree,)
     if options.one_state:
-        ops += checks.RECURRENT_OPS
+        ops += checks.GDN_OPS
     if options.tree_nodes:
         ops += checks.PATH_OPS
     if options.tree_nodes and config.model_config.use_mla:
-        ops += (checks.merge_latent,)
+        ops += (checks.merge_mla,)
     dtype = config.speculative_config.draft_model_config.dtype
     is_fp8 = config.cache_config.cache_dtype in FP8_CACHES
     faults = checks.replace_faulty(ops, dtype, device, is_fp8)

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 
-class Shares(NamedTuple):
+class BatchSplit(NamedTuple):
     """A batch's rows, by who proposes for them. The rest get no proposal."""
 
     drafted: list[int]
@@ -13,18 +13,18 @@ class Shares(NamedTuple):
 
 class StepPlan(NamedTuple):
     runs_draft: bool = True
-    resting: frozenset[str] = frozenset()  # Requests that stay out of the draft pass.
+    skipped: frozenset[str] = frozenset()  # Requests that stay out of the draft pass.
     opted_out: frozenset[str] = frozenset()
     timer: AbstractContextManager[None] = nullcontext()  # For all of `propose`.
     draft_timer: AbstractContextManager[None] = nullcontext()
 
-    def share_out(self, req_ids: list[str], has_lookup: bool) -> Shares:
+    def split_batch(self, req_ids: list[str], has_lookup: bool) -> BatchSplit:
         drafted, others = [], []
-        for row, req_id in enumerate(req_ids):
+        for batch_idx, req_id in enumerate(req_ids):
             if req_id in self.opted_out:
                 continue
-            if self.runs_draft and req_id not in self.resting:
-                drafted.append(row)
+            if self.runs_draft and req_id not in self.skipped:
+                drafted.append(batch_idx)
             else:
-                others.append(row)
-        return Shares(drafted, others if has_lookup else [])
+                others.append(batch_idx)
+        return BatchSplit(drafted, others if has_lookup else [])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 
-class Texts(NamedTuple):
-    tokens: torch.Tensor  # [max_num_reqs, max length]: the prompt and the output so far
-    lengths: torch.Tensor  # [max_num_reqs]
+class RequestTokens(NamedTuple):
+    all_token_ids: torch.Tensor  # [max_num_reqs, max length]: the prompt and the output so far
+    total_len: torch.Tensor  # [max_num_reqs]
     temperatures: torch.Tensor  # [max_num_reqs]
     vocab_size: int  # A prompt may hold other ids, such as an image's, which cannot be embedded.

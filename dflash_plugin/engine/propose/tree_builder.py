@@ -2,13 +2,13 @@
 
 import torch
 
-from dflash_kernels.calibration.place_bets import place_bets
-from dflash_kernels.calibration.settle_bets import settle_bets
-from dflash_kernels.calibration.state import WAYS, Ledger
-from dflash_kernels.calibration.weigh_rivals import weigh_rivals
+from dflash_kernels.calibration.calibrate_probs import calibrate_probs
+from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
+from dflash_kernels.calibration.state import MAX_NGRAM_BRANCHES, CalibrationState
+from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import lookup
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 from dflash_plugin.options.schema import Options
 
 
@@ -21,117 +21,162 @@ class Trees:
         self.parents = rows[:, :-1].clone(memory_format=torch.contiguous_format)
         self.paths = rows  # The rows that the last verification accepted.
         self.probs = torch.zeros(max_num_reqs, nodes, device=device)
-        self.copied = torch.zeros_like(self.probs, dtype=torch.bool)  # Offered by lookup.
-        self.num_copied = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)  # In `paths`.
+        self.is_ngram = torch.zeros_like(self.probs, dtype=torch.bool)  # Offered by lookup.
+        self.num_ngram_accepted = torch.zeros(
+            max_num_reqs, dtype=torch.int32, device=device
+        )  # In `paths`.
         self.branching = torch.zeros(max_num_reqs, dtype=torch.bool, device=device)
 
 
 class TreeBuilder:
     def __init__(
-        self, trees: Trees, texts: Texts, options: Options, candidates: int, is_lattice: bool
+        self,
+        trees: Trees,
+        req_tokens: RequestTokens,
+        options: Options,
+        candidates: int,
+        is_lattice: bool,
     ) -> None:
         self._trees = trees
-        self._texts = texts
+        self._req_tokens = req_tokens
         self._options = options
-        self.ledger = Ledger(
-            max_num_reqs=len(texts.lengths),
+        self.calibration = CalibrationState(
+            max_num_reqs=len(req_tokens.total_len),
             nodes=trees.nodes,
             depth=options.depth,
             candidates=candidates,
             is_lattice=is_lattice,
-            device=texts.lengths.device,
+            device=req_tokens.total_len.device,
         )
-        self._no_copies = torch.full_like(trees.parents, -1, dtype=torch.int64)
-        self._no_matches = torch.zeros_like(trees.branching, dtype=torch.int64)
+        self._no_ngrams = torch.full_like(trees.parents, -1, dtype=torch.int64)
+        self._no_match_lens = torch.zeros_like(trees.branching, dtype=torch.int64)
 
     def forget_request(self, req_idx: int) -> None:
-        self.ledger.forget_request(req_idx)
+        self.calibration.forget_request(req_idx)
         self._trees.probs[req_idx].zero_()
 
     def build(
         self,
         tokens: torch.Tensor,  # out [requests, nodes]
-        drafting: torch.Tensor,  # [requests]: the req_idx, or -1
+        draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
         ids: torch.Tensor,  # [requests, depth, candidates]
-        edges: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates]: probabilities
+        cond_probs: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates]: probabilities
     ) -> None:
         """With the draft's candidates, lookup adds only its first way."""
-        copies, matches = self._no_copies[None, : len(ids)], self._no_matches[None, : len(ids)]
+        ngram_token_ids, match_lens = (
+            self._no_ngrams[None, : len(ids)],
+            self._no_match_lens[None, : len(ids)],
+        )
         if self._options.lookup:
-            copies, matches = self._find_copies(drafting, ways=1)
-        edge_chances, copy_chances = self._bet(drafting, ids, edges, copies[0], matches[0])
-        self._grow(tokens, drafting, ids, edge_chances, copies[0], copy_chances, False)
+            ngram_token_ids, match_lens = self._find_ngrams(draft_idx_mapping, num_branches=1)
+        calibrated_probs, ngram_probs = self._calibrate(
+            draft_idx_mapping, ids, cond_probs, ngram_token_ids[0], match_lens[0]
+        )
+        self._build_tree(
+            tokens, draft_idx_mapping, ids, calibrated_probs, ngram_token_ids[0], ngram_probs, False
+        )
 
     def look_up(self, req_idx: torch.Tensor) -> torch.Tensor:
         """Trees from lookup alone. Returns their tokens."""
         count, probs = len(req_idx), self._trees.probs
-        drafting = req_idx.long()
-        copies, matches = self._find_copies(drafting, WAYS)
-        no_ids, no_edges = drafting.new_empty(count, 0, 1), probs.new_empty(count, 0, 1, 1)
-        _, copy_chances = self._bet(drafting, no_ids, no_edges, copies[0], matches[0])
-        ids = drafting.new_empty(count, self._trees.nodes, WAYS)
-        edges = probs.new_empty(count, self._trees.nodes, WAYS, WAYS)
-        weigh_rivals(ids, edges, self.ledger, drafting, copies, matches, self._texts.temperatures)
-        tokens = drafting.new_full((count, self._trees.nodes), -1)
-        self._grow(tokens, drafting, ids, edges, copies[0], copy_chances, True)
+        draft_idx_mapping = req_idx.long()
+        ngram_token_ids, match_lens = self._find_ngrams(draft_idx_mapping, MAX_NGRAM_BRANCHES)
+        no_ids, no_probs = draft_idx_mapping.new_empty(count, 0, 1), probs.new_empty(count, 0, 1, 1)
+        _, ngram_probs = self._calibrate(
+            draft_idx_mapping, no_ids, no_probs, ngram_token_ids[0], match_lens[0]
+        )
+        ids = draft_idx_mapping.new_empty(count, self._trees.nodes, MAX_NGRAM_BRANCHES)
+        cond_probs = probs.new_empty(
+            count, self._trees.nodes, MAX_NGRAM_BRANCHES, MAX_NGRAM_BRANCHES
+        )
+        score_ngram_branches(
+            ids,
+            cond_probs,
+            self.calibration,
+            draft_idx_mapping,
+            ngram_token_ids,
+            match_lens,
+            self._req_tokens.temperatures,
+        )
+        tokens = draft_idx_mapping.new_full((count, self._trees.nodes), -1)
+        self._build_tree(
+            tokens, draft_idx_mapping, ids, cond_probs, ngram_token_ids[0], ngram_probs, True
+        )
         return tokens
 
-    def _find_copies(self, drafting: torch.Tensor, ways: int) -> tuple[torch.Tensor, torch.Tensor]:
-        copies = drafting.new_empty(ways, len(drafting), self._trees.nodes)
-        matches = drafting.new_empty(ways, len(drafting))
-        texts = self._texts
-        lookup(copies, matches, drafting, texts.tokens, texts.lengths, texts.vocab_size)
-        return copies, matches
+    def _find_ngrams(
+        self, draft_idx_mapping: torch.Tensor, num_branches: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ngram_token_ids = draft_idx_mapping.new_empty(
+            num_branches, len(draft_idx_mapping), self._trees.nodes
+        )
+        match_lens = draft_idx_mapping.new_empty(num_branches, len(draft_idx_mapping))
+        req_tokens = self._req_tokens
+        lookup(
+            ngram_token_ids,
+            match_lens,
+            draft_idx_mapping,
+            req_tokens.all_token_ids,
+            req_tokens.total_len,
+            req_tokens.vocab_size,
+        )
+        return ngram_token_ids, match_lens
 
-    def _bet(
+    def _calibrate(
         self,
-        drafting: torch.Tensor,
+        draft_idx_mapping: torch.Tensor,
         ids: torch.Tensor,
-        edges: torch.Tensor,
-        copies: torch.Tensor,
-        matches: torch.Tensor,
+        cond_probs: torch.Tensor,
+        ngram_token_ids: torch.Tensor,
+        match_lens: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Settles the last step's bets. Returns the calibrated chances of edges and of copies."""
-        texts = self._texts
-        settle_bets(self.ledger, drafting, texts.tokens, texts.lengths)
-        edge_chances = torch.empty(edges.shape, dtype=torch.float32, device=edges.device)
-        copy_chances = torch.empty(copies.shape, dtype=torch.float32, device=edges.device)
-        place_bets(
-            edge_chances=edge_chances,
-            copy_chances=copy_chances,
-            ledger=self.ledger,
-            drafting=drafting,
-            ids=ids,
-            edges=edges,
-            copies=copies,
-            matches=matches,
-            lengths=texts.lengths,
-            temperatures=texts.temperatures,
+        req_tokens = self._req_tokens
+        update_calibration(
+            self.calibration, draft_idx_mapping, req_tokens.all_token_ids, req_tokens.total_len
         )
-        return edge_chances, copy_chances
+        calibrated_probs = torch.empty(
+            cond_probs.shape, dtype=torch.float32, device=cond_probs.device
+        )
+        ngram_probs = torch.empty(
+            ngram_token_ids.shape, dtype=torch.float32, device=cond_probs.device
+        )
+        calibrate_probs(
+            calibrated_probs=calibrated_probs,
+            ngram_probs=ngram_probs,
+            calibration=self.calibration,
+            draft_idx_mapping=draft_idx_mapping,
+            ids=ids,
+            cond_probs=cond_probs,
+            ngram_token_ids=ngram_token_ids,
+            match_lens=match_lens,
+            total_len=req_tokens.total_len,
+            temperatures=req_tokens.temperatures,
+        )
+        return calibrated_probs, ngram_probs
 
-    def _grow(
+    def _build_tree(
         self,
         tokens: torch.Tensor,
-        drafting: torch.Tensor,
+        draft_idx_mapping: torch.Tensor,
         ids: torch.Tensor,
-        edge_chances: torch.Tensor,
-        copies: torch.Tensor,
-        copy_chances: torch.Tensor,
-        ids_are_copies: bool,
+        calibrated_probs: torch.Tensor,
+        ngram_token_ids: torch.Tensor,
+        ngram_probs: torch.Tensor,
+        ids_are_ngrams: bool,
     ) -> None:
         build_tree(
             tokens=tokens,
             parents=self._trees.parents,
             probs=self._trees.probs,
-            copied=self._trees.copied,
-            drafting=drafting,
+            is_ngram=self._trees.is_ngram,
+            draft_idx_mapping=draft_idx_mapping,
             branching=self._trees.branching,
             ids=ids,
-            edges=edge_chances.expand(-1, -1, ids.shape[2], -1),
-            copies=copies,
-            copy_probs=copy_chances,
+            cond_probs=calibrated_probs.expand(-1, -1, ids.shape[2], -1),
+            ngram_token_ids=ngram_token_ids,
+            ngram_probs=ngram_probs,
             p_min=self._options.p_min,
             n_min=self._options.n_min,
-            ids_are_copies=ids_are_copies,
+            ids_are_ngrams=ids_are_ngrams,
         )

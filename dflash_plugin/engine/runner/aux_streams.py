@@ -7,10 +7,10 @@ from torch import nn
 
 # A layer leaves its last mixing to the next: it returns its output, the streams and two mixes.
 Unmixed = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
-Taps = list[torch.Tensor]
+AuxLayerIds = list[torch.Tensor]
 
 
-class StreamTaps:
+class AuxStreams:
     """Hooks on a decoder that is not compiled. A CUDA graph captures their kernels with its own."""
 
     def __init__(
@@ -19,30 +19,30 @@ class StreamTaps:
         """`mix` gives [tokens, streams, hidden]. `gather` joins the ranks' shares of the tokens."""
         self._mix = mix
         self._gather = gather
-        self._taken: Taps = []
+        self._taken: AuxLayerIds = []
 
-    def attach(self, decoder: nn.Module, tapped: Sequence[nn.Module]) -> None:
-        for layer in tapped:
+    def attach(self, decoder: nn.Module, aux_layers: Sequence[nn.Module]) -> None:
+        for layer in aux_layers:
             layer.register_forward_hook(self._take)
-        decoder.register_forward_hook(self._hand_out)
+        decoder.register_forward_hook(self._return_streams)
 
     def _take(self, layer: nn.Module, inputs: object, output: Unmixed) -> None:
         """The next layer overwrites these, so they are mixed now."""
         self._taken.append(self._mix(*output).flatten(1))
 
-    def _hand_out(
-        self, decoder: nn.Module, inputs: object, output: tuple[torch.Tensor, Taps]
-    ) -> tuple[torch.Tensor, Taps]:
+    def _return_streams(
+        self, decoder: nn.Module, inputs: object, output: tuple[torch.Tensor, AuxLayerIds]
+    ) -> tuple[torch.Tensor, AuxLayerIds]:
         hidden_states, taken = output[0], self._taken
         self._taken = []
         if decoder.use_sequence_parallel:
-            taken = [self._gather(tap)[: len(hidden_states)] for tap in taken]
+            taken = [self._gather(layer_id)[: len(hidden_states)] for layer_id in taken]
         return hidden_states, taken
 
 
-def tap_every_stream(model: nn.Module, taps: Sequence[int]) -> None:
+def return_every_stream(model: nn.Module, aux_layer_ids: Sequence[int]) -> None:
     from vllm.models.deepseek_v4.nvidia import model as deepseek
 
     (decoder,) = (x for x in model.modules() if isinstance(x, deepseek.DeepseekV4Model))
-    hooks = StreamTaps(deepseek.mhc_post_tilelang, deepseek.sp_all_gather)
-    hooks.attach(decoder, [decoder.layers[tap] for tap in sorted(set(taps))])
+    hooks = AuxStreams(deepseek.mhc_post_tilelang, deepseek.sp_all_gather)
+    hooks.attach(decoder, [decoder.layers[layer_id] for layer_id in sorted(set(aux_layer_ids))])

@@ -102,11 +102,13 @@ def finish(runner: GPUModelRunner, requests: Sequence[GivenRequest]) -> None:
     runner.execute_model(step)
 
 
-def recurrent_states(runner: GPUModelRunner, request: GivenRequest) -> Iterator[torch.Tensor]:
+def mamba_states(runner: GPUModelRunner, request: GivenRequest) -> Iterator[torch.Tensor]:
     """Views of those that the request's next step starts from."""
     layers = runner.compilation_config.static_forward_context
-    for group, pages in zip(runner.kv_cache_config.kv_cache_groups, request.block_ids, strict=True):
+    for group, kv_blocks in zip(
+        runner.kv_cache_config.kv_cache_groups, request.block_ids, strict=True
+    ):
         for layer in (layers[name] for name in group.layer_names):
             if isinstance(layer, MambaBase):
-                page = pages[(request.num_computed - 1) // group.block_size]
-                yield from (cache[page] for cache in layer.kv_cache)
+                kv_block = kv_blocks[(request.num_computed - 1) // group.block_size]
+                yield from (cache[kv_block] for cache in layer.kv_cache)

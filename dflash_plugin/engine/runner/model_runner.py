@@ -23,23 +23,28 @@ from dflash_plugin.engine.compat.runner import (
     is_warm_up,
 )
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.propose.speculator import Proposing
+from dflash_plugin.engine.propose.speculator import TreeSpeculator
 from dflash_plugin.engine.propose.step_plan import StepPlan
 from dflash_plugin.engine.runner.planner import Planner
-from dflash_plugin.engine.runner.pp_runner import StageRunner, TablesAndSlots
+from dflash_plugin.engine.runner.pp_runner import PPRunner, TablesAndSlots
 from dflash_plugin.engine.runner.timing import start_copy
-from dflash_plugin.engine.runner.tree_check import find_fault, prove_chains
-from dflash_plugin.engine.scheduler.stats import ChainReason, ReportedOutput, StepReport, extend
+from dflash_plugin.engine.runner.tree_check import check_chains, find_fault
+from dflash_plugin.engine.scheduler.stats import (
+    ChainReason,
+    DFlashRunnerOutput,
+    WorkerStepStats,
+    extend,
+)
 from dflash_plugin.engine.verify.drafts_handler import TreeDraftsHandler
 from dflash_plugin.engine.verify.layers import mamba_state
 from dflash_plugin.engine.verify.layers.base import TargetLayers
 from dflash_plugin.engine.verify.logits_processors import needs_a_chain
-from dflash_plugin.engine.verify.sampler import TreeSampler, needs_stock_sampler
+from dflash_plugin.engine.verify.sampler import TreeSampler, needs_vllm_sampler
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
 
 
-class TreeRunner(RunnerHooks, StageRunner):
-    speculator: Proposing
+class TreeRunner(RunnerHooks, PPRunner):
+    speculator: TreeSpeculator
     rejection_sampler: RejectionSampler
     tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
 
@@ -67,7 +72,7 @@ class TreeRunner(RunnerHooks, StageRunner):
         output = super().sample_tokens(grammar_output)
         self.planner.end_step()
         if pending := find_async_output(output):
-            reported = extend(pending.model_runner_output, ReportedOutput, self._report)
+            reported = extend(pending.model_runner_output, DFlashRunnerOutput, self._report)
             set_fields(pending, model_runner_output=reported)
         return output
 
@@ -86,7 +91,7 @@ class TreeRunner(RunnerHooks, StageRunner):
         self._report.verified_rows = input_batch.num_draft_tokens
         if input_batch.num_draft_tokens and self.speculator.options.lookup:
             # vLLM copies the step's output after this, and waits for that.
-            self._report.num_copied = start_copy(self.speculator.trees.num_copied)
+            self._report.num_ngram_accepted = start_copy(self.speculator.trees.num_ngram_accepted)
             self._report.idx_mapping = input_batch.idx_mapping_np
         return output, num_sampled, num_rejected
 
@@ -127,7 +132,7 @@ class TreeRunner(RunnerHooks, StageRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=device)
-        self._report = StepReport()
+        self._report = WorkerStepStats()
         self._had_proposals = True
         self._chain_reason: ChainReason | None = None  # For every request.
 
@@ -143,14 +148,14 @@ class TreeRunner(RunnerHooks, StageRunner):
             self._attach_layers(self.target_layers())
 
     def make_planner(self) -> Planner:
-        proposer, spec = self.speculator, self.speculative_config
-        if not needs_stock_sampler(self.rejection_sampler, spec):
-            may_branch = proposer.options.tree_nodes > 0
-            sampler = TreeSampler(self.sampler, spec, proposer.trees, may_branch)
+        speculator, spec = self.speculator, self.speculative_config
+        if not needs_vllm_sampler(self.rejection_sampler, spec):
+            may_branch = speculator.options.tree_nodes > 0
+            sampler = TreeSampler(self.sampler, spec, speculator.trees, may_branch)
             REJECTION_SAMPLER.replace(sampler, on=self)
         # An earlier stage does not know which sampler verifies.
         can_pad = isinstance(self.rejection_sampler, TreeSampler) and not self.use_pp
-        return Planner(self.vllm_config, proposer, self.req_states, can_pad)
+        return Planner(self.vllm_config, speculator, self.req_states, can_pad)
 
     def _attach_layers(self, layers: dict[str, AttentionLayerBase]) -> None:
         tree = TreeBatch(self.speculator.trees, self.input_buffers, self.req_states)
@@ -184,13 +189,13 @@ class TreeRunner(RunnerHooks, StageRunner):
         if self.tree_layers:
             self.tree_layers.bind(self)
 
-    def prove_trees(self) -> None:
+    def check_trees(self) -> None:
         """The worker calls this before anything is captured."""
         layers = self.tree_layers
         if layers and layers.verifies_trees and (fault := find_fault(self, layers)):
-            self._serve_chains(ChainReason.PROOF, fault)
+            self._serve_chains(ChainReason.TREE_CHECK, fault)
         if self.tree_layers and not self.tree_layers.verifies_trees:
-            prove_chains(self, self.tree_layers)
+            check_chains(self, self.tree_layers)
 
     @override
     def capture_model(self, *args: Any, **kwargs: Any) -> int:
@@ -208,6 +213,6 @@ class TreeRunner(RunnerHooks, StageRunner):
         return super().prepare_dummy_attn(input_batch, valid_state_slots)
 
 
-def make_runner(config: VllmConfig, device: torch.device) -> StageRunner:
-    runner = TreeRunner if get_pp_group().is_last_rank else StageRunner
+def make_runner(config: VllmConfig, device: torch.device) -> PPRunner:
+    runner = TreeRunner if get_pp_group().is_last_rank else PPRunner
     return runner(config, device)

@@ -13,7 +13,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.states import RequestState
 
-from dflash_plugin.budget.choices import Batch
+from dflash_plugin.budget.choices import DecodeBatchInfo
 from dflash_plugin.budget.policy import Budget, FixedBudget
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.runner import is_warm_up
@@ -22,12 +22,12 @@ from dflash_plugin.engine.config.batch_schedule import GPU_FREE_ROWS
 from dflash_plugin.engine.config.resolved import is_gpu_path
 from dflash_plugin.engine.config.speculative import options_of
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
-from dflash_plugin.engine.propose.speculator import Proposing
+from dflash_plugin.engine.propose.speculator import TreeSpeculator
 from dflash_plugin.engine.propose.step_plan import StepPlan
 from dflash_plugin.engine.runner.opt_out import opts_out
-from dflash_plugin.engine.runner.rank_sync import Decision, Steering
-from dflash_plugin.engine.runner.timing import DeviceMeter, HostMeter, Meter
-from dflash_plugin.engine.scheduler.stats import StepReport
+from dflash_plugin.engine.runner.rank_sync import Decision, RankSync
+from dflash_plugin.engine.runner.timing import DeviceTimer, HostTimer, StepTimer
+from dflash_plugin.engine.scheduler.stats import WorkerStepStats
 
 
 class _Ending(NamedTuple):
@@ -35,25 +35,27 @@ class _Ending(NamedTuple):
     stop_ids: frozenset[int | None]
 
 
-def _make_steering(config: VllmConfig, proposer: Proposing | None) -> Steering | None:
+def _make_rank_sync(config: VllmConfig, speculator: TreeSpeculator | None) -> RankSync | None:
     """None where every step verifies all that the scheduler offers."""
-    if proposer is None or config.parallel_config.pipeline_parallel_size > 1:
+    if speculator is None or config.parallel_config.pipeline_parallel_size > 1:
         return None
-    options, trees = proposer.options, proposer.trees
-    if proposer.builder is None or (is_gpu_path() and not options.cuts_proposals):
+    options, trees = speculator.options, speculator.trees
+    if speculator.builder is None or (is_gpu_path() and not options.cuts_proposals):
         return None
-    buffers = (trees.probs, proposer.builder.ledger.copy_chances)
-    meter: Meter = DeviceMeter(*buffers) if is_gpu_path() else HostMeter(*buffers, proposer.texts)
+    buffers = (trees.probs, speculator.builder.calibration.ngram_probs)
+    timer: StepTimer = (
+        DeviceTimer(*buffers) if is_gpu_path() else HostTimer(*buffers, speculator.req_tokens)
+    )
     kind = Budget if options.budget == "auto" else FixedBudget
-    budget = kind(len(trees.probs), trees.nodes, proposer.has_draft, options.lookup)
-    return Steering(config, budget, meter)
+    budget = kind(len(trees.probs), trees.nodes, speculator.has_draft, options.lookup)
+    return RankSync(config, budget, timer)
 
 
 class Planner:
     def __init__(
         self,
         config: VllmConfig,
-        proposer: Proposing | None,
+        speculator: TreeSpeculator | None,
         req_states: RequestState,
         can_pad: bool,
     ) -> None:
@@ -62,19 +64,21 @@ class Planner:
         A pipeline's earlier stages have no proposer.
         """
         self._config = config
-        self._proposer = proposer
+        self._speculator = speculator
         self._req_states = req_states
         self._can_pad = can_pad
-        self._steering = _make_steering(config, proposer)
+        self._rank_sync = _make_rank_sync(config, speculator)
         spec = config.speculative_config
-        options = proposer.options if proposer else options_of(spec)
+        options = speculator.options if speculator else options_of(spec)
         self._has_draft = spec.uses_aux_hidden_states
         self._has_lookup = options.lookup
         self._is_auto = options.budget == "auto"
         self._max_nodes = spec.num_speculative_tokens
         if not options.builds_trees:
             self._max_nodes = min(options.depth, self._max_nodes)
-        self._ladder = cudagraph_sizes.widths_of(options, self._max_nodes) if is_gpu_path() else ()
+        self._graph_draft_lens = (
+            cudagraph_sizes.cudagraph_draft_lens(options, self._max_nodes) if is_gpu_path() else ()
+        )
         self._max_rows = count_recorded_rows(config) if options.one_state else None
         self._endings: dict[int, _Ending] = {}  # By req_idx.
         self._opted_out: frozenset[str] = frozenset()
@@ -86,29 +90,31 @@ class Planner:
                 max_length=int(self._req_states.prompt_len.np[req_idx]) + room,
                 stop_ids=frozenset({params.eos_token_id, *(params.stop_token_ids or ())}),
             )
-        if self._steering:
-            self._steering.budget.add_request(req_idx)
+        if self._rank_sync:
+            self._rank_sync.budget.add_request(req_idx)
 
     def ignore_this_step(self) -> None:
         """Its time is not what such a step costs."""
-        if self._steering:
-            self._steering.meter.ignore_step()
+        if self._rank_sync:
+            self._rank_sync.timer.ignore_step()
 
     def end_step(self) -> None:
-        if self._steering:
-            self._steering.end_step()
+        if self._rank_sync:
+            self._rank_sync.end_step()
 
     def plan_dummy(self, step: SchedulerOutput) -> tuple[SchedulerOutput, StepPlan]:
         """An idle rank takes the width of the busy ones, or they would all leave their graphs."""
-        decision = self._steering.follow_busy_ranks() if self._steering else None
+        decision = self._rank_sync.follow_busy_ranks() if self._rank_sync else None
         if decision is None:
             return step, StepPlan()
-        if self._ladder:
-            counts = dict.fromkeys(step.num_scheduled_tokens, decision.width + 1)
+        if self._graph_draft_lens:
+            counts = dict.fromkeys(step.num_scheduled_tokens, decision.draft_len + 1)
             step = _rescheduled(step, counts, step.scheduled_spec_decode_tokens)
         return step, StepPlan(runs_draft=decision.runs_draft)
 
-    def plan(self, step: SchedulerOutput, report: StepReport) -> tuple[SchedulerOutput, StepPlan]:
+    def plan(
+        self, step: SchedulerOutput, report: WorkerStepStats
+    ) -> tuple[SchedulerOutput, StepPlan]:
         self._note_opt_outs(step)
         drafts, counts = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
         if not counts:
@@ -122,34 +128,34 @@ class Planner:
         decoding = [r for r, n in counts.items() if (r in drafts or n == 1) and r not in arriving]
         batch = self._describe(step, decoding, [known[req_id] for req_id in decoding])
         decision = self._decide(batch, report)
-        widths = dict(zip(decoding, decision.widths, strict=True))
+        draft_lens = dict(zip(decoding, decision.draft_lens, strict=True))
         for request in (each for each in step.scheduled_new_reqs if each.req_id in drafts):
             # It has no proposal yet. On a GPU its rows keep the batch on its graph, unless it has
             # no context: vLLM then reads every row as prompt, into any recurrent state.
-            is_padded = self._ladder and request.num_computed_tokens
-            widths[request.req_id] = decision.width if is_padded else 0
+            is_padded = self._graph_draft_lens and request.num_computed_tokens
+            draft_lens[request.req_id] = decision.draft_len if is_padded else 0
         opted_out = self._opted_out.intersection(counts)
-        if opted_out and not self._pads_opted_out(batch, decision.width * len(opted_out)):
-            widths |= dict.fromkeys(opted_out & widths.keys(), 0)
+        if opted_out and not self._pads_opted_out(batch, decision.draft_len * len(opted_out)):
+            draft_lens |= dict.fromkeys(opted_out & draft_lens.keys(), 0)
 
         report.opted_out = opted_out
-        step = _cut(step, widths)
+        step = _cut(step, draft_lens)
         is_needed = len(decoding) < len(counts) or any(batch.speculates.tolist())
         runs_draft = decision.runs_draft
         if not is_needed or not (runs_draft or self._has_lookup):
             set_fields(step, skip_drafts=True)  # Data-parallel ranks skip only if all want to.
-        resting = frozenset(decoding[place] for place in decision.resting)
+        skipped = frozenset(decoding[place] for place in decision.skipped)
         if self._has_draft and is_needed:
-            report.has_rested = not runs_draft or counts.keys() <= resting | opted_out
-        if not (self._steering and self._is_auto):
-            return step, StepPlan(runs_draft, resting, opted_out)
-        meter = self._steering.meter
+            report.skipped_draft = not runs_draft or counts.keys() <= skipped | opted_out
+        if not (self._rank_sync and self._is_auto):
+            return step, StepPlan(runs_draft, skipped, opted_out)
+        timer = self._rank_sync.timer
         return step, StepPlan(
             runs_draft=runs_draft,
-            resting=resting,
+            skipped=skipped,
             opted_out=opted_out,
-            timer=meter.timing("proposing"),
-            draft_timer=meter.timing("draft"),
+            timer=timer.timing("proposing"),
+            draft_timer=timer.timing("draft"),
         )
 
     def _note_opt_outs(self, step: SchedulerOutput) -> None:
@@ -159,7 +165,9 @@ class Planner:
             if request.sampling_params is None or opts_out(request.sampling_params):
                 self._opted_out |= {request.req_id}
 
-    def _describe(self, step: SchedulerOutput, decoding: list[str], req_idx: list[int]) -> Batch:
+    def _describe(
+        self, step: SchedulerOutput, decoding: list[str], req_idx: list[int]
+    ) -> DecodeBatchInfo:
         drafts = step.scheduled_spec_decode_tokens
         rooms = list(map(self._count_room, decoding, req_idx))
         offered = [len(drafts.get(req_id, ())) for req_id in decoding]
@@ -167,17 +175,17 @@ class Planner:
         rows = step.total_num_scheduled_tokens - sum(map(len, drafts.values()))
         if self._max_rows is not None:
             limits = _share(limits, self._max_rows - len(step.num_scheduled_tokens))
-        prompt_rows = rows - len(decoding)
-        is_padded = bool(self._ladder) and not prompt_rows
+        num_prefill_tokens = rows - len(decoding)
+        is_padded = bool(self._graph_draft_lens) and not num_prefill_tokens
         proposes = not step.skip_drafts and step.num_spec_tokens_to_schedule > 0
         indices = np.array(req_idx, dtype=np.intp)
-        return Batch(
+        return DecodeBatchInfo(
             req_idx=indices,
             contexts=self._req_states.num_computed_tokens_np[indices] / 1000,
             limits=np.array(limits, dtype=np.int64),
             speculates=np.array([proposes and room > 0 for room in rooms], dtype=bool),
-            prompt_rows=prompt_rows,
-            ladder=self._rungs_for(step) if self._ladder else None,
+            num_prefill_tokens=num_prefill_tokens,
+            graph_draft_lens=self._graph_draft_lens_for(step) if self._graph_draft_lens else None,
             padding=cudagraph_sizes.count_padding(self._config, len(decoding)) if is_padded else 0,
         )
 
@@ -185,7 +193,7 @@ class Planner:
         """Asynchronous scheduling runs a step beyond a text's end, and no node pays there."""
         if req_id in self._opted_out:
             return 0
-        end = self._steering.meter.text_end(req_idx) if self._steering and self._is_auto else None
+        end = self._rank_sync.timer.text_end(req_idx) if self._rank_sync and self._is_auto else None
         if end is None:
             return self._max_nodes
         length, last_token = end
@@ -194,49 +202,54 @@ class Planner:
             return 0
         return max(min(self._max_nodes, ending.max_length - length - 1), 0)
 
-    def _rungs_for(self, step: SchedulerOutput) -> tuple[int, ...]:
+    def _graph_draft_lens_for(self, step: SchedulerOutput) -> tuple[int, ...]:
         num_reqs = len(step.num_scheduled_tokens)
         offered = max(map(len, step.scheduled_spec_decode_tokens.values()), default=0)
-        widest = min(offered, self._max_nodes)
+        longest = min(offered, self._max_nodes)
         if self._max_rows is not None:
-            widest = min(widest, self._max_rows // num_reqs - 1)
+            longest = min(longest, self._max_rows // num_reqs - 1)
         if self._is_auto:
-            in_reach = (
-                w for w in self._ladder if w <= 1 or num_reqs <= cudagraph_sizes.count_reach(w)
+            allowed = (
+                w
+                for w in self._graph_draft_lens
+                if w <= 1 or num_reqs <= cudagraph_sizes.max_num_reqs_for(w)
             )
-            return tuple(width for width in in_reach if width <= widest)
-        return (*(width for width in self._ladder if width < widest), widest)
+            return tuple(draft_len for draft_len in allowed if draft_len <= longest)
+        return (
+            *(draft_len for draft_len in self._graph_draft_lens if draft_len < longest),
+            longest,
+        )
 
-    def _decide(self, batch: Batch, report: StepReport) -> Decision:
-        if self._steering and self._proposer:
-            return self._steering.decide(batch, self._proposer.is_on_trial, report)
-        if batch.ladder is None:
+    def _decide(self, batch: DecodeBatchInfo, report: WorkerStepStats) -> Decision:
+        if self._rank_sync and self._speculator:
+            return self._rank_sync.decide(batch, self._speculator.needs_acceptance_samples, report)
+        if batch.graph_draft_lens is None:
             return Decision(batch.limits.tolist(), 0, self._has_draft, [])
-        width = batch.ladder[-1]
-        return Decision([width] * len(batch.req_idx), width, self._has_draft, [])
+        draft_len = batch.graph_draft_lens[-1]
+        return Decision([draft_len] * len(batch.req_idx), draft_len, self._has_draft, [])
 
-    def _pads_opted_out(self, batch: Batch, rows: int) -> bool:
+    def _pads_opted_out(self, batch: DecodeBatchInfo, rows: int) -> bool:
         """Their rows are wasted, but keep the batch on its graph. `auto` has priced them."""
         has_graphs = self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        if not (has_graphs and self._can_pad) or batch.prompt_rows:
+        if not (has_graphs and self._can_pad) or batch.num_prefill_tokens:
             return False
         return self._is_auto or rows <= GPU_FREE_ROWS
 
 
-def _share(widths: list[int], total: int) -> list[int]:
+def _share(draft_lens: list[int], total: int) -> list[int]:
     """Equal shares, if `total` is too few for all."""
-    if sum(widths) <= total:
-        return widths
-    share = total // np.count_nonzero(widths)
-    return [min(width, int(share)) for width in widths]
+    if sum(draft_lens) <= total:
+        return draft_lens
+    share = total // np.count_nonzero(draft_lens)
+    return [min(draft_len, int(share)) for draft_len in draft_lens]
 
 
-def _cut(step: SchedulerOutput, widths: dict[str, int]) -> SchedulerOutput:
-    """With each request's first `width` drafts."""
+def _cut(step: SchedulerOutput, draft_lens: dict[str, int]) -> SchedulerOutput:
+    """With each request's first `draft_len` drafts."""
     counts = dict(step.num_scheduled_tokens)
     drafts = {}
     for req_id, offered in step.scheduled_spec_decode_tokens.items():
-        kept = offered[: widths[req_id]]
+        kept = offered[: draft_lens[req_id]]
         counts[req_id] -= len(offered) - len(kept)
         if kept:
             drafts[req_id] = kept

@@ -16,14 +16,14 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.checkpoint.target import reads_every_stream
-from dflash_plugin.engine.compat.models import embedding_on_last_stage, patch_tap_setting
+from dflash_plugin.engine.compat.models import embedding_on_last_rank, patch_aux_layer_setting
 from dflash_plugin.engine.config.resolved import target_of
 from dflash_plugin.engine.config.speculative import PluginConfig, draft_of
 from dflash_plugin.engine.propose.step_plan import StepPlan
-from dflash_plugin.engine.runner.aux_pp import relay_taps
-from dflash_plugin.engine.runner.aux_streams import tap_every_stream
+from dflash_plugin.engine.runner.aux_pp import forward_aux_hidden_states
+from dflash_plugin.engine.runner.aux_streams import return_every_stream
 from dflash_plugin.engine.runner.planner import Planner
-from dflash_plugin.engine.scheduler.stats import StepReport
+from dflash_plugin.engine.scheduler.stats import WorkerStepStats
 from dflash_plugin.engine.verify.layers import mla_padding
 
 TablesAndSlots = tuple[tuple[torch.Tensor, ...], torch.Tensor]
@@ -34,12 +34,14 @@ def _adapt_target(model: nn.Module, spec: SpeculativeConfig) -> None:
         return
     draft = draft_of(spec)
     if spec.target_parallel_config.pipeline_parallel_size > 1:
-        relay_taps(model, spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids)
+        forward_aux_hidden_states(
+            model, spec.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids
+        )
     if reads_every_stream(draft, target_of(spec)):
-        tap_every_stream(model, draft.taps or ())
+        return_every_stream(model, draft.aux_layer_ids or ())
 
 
-class StageRunner(GPUModelRunner):
+class PPRunner(GPUModelRunner):
     """An earlier stage runs this as it is. All stages must cut a step alike."""
 
     @override
@@ -51,7 +53,7 @@ class StageRunner(GPUModelRunner):
         *args: Any,
         **kwargs: Any,
     ) -> ModelRunnerOutput | AsyncModelRunnerOutput | IntermediateTensors | None:
-        self._report = StepReport()
+        self._report = WorkerStepStats()
         if dummy_run:
             step, plan = self.planner.plan_dummy(scheduler_output)
         else:
@@ -75,11 +77,11 @@ class StageRunner(GPUModelRunner):
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        patch_tap_setting(_adapt_target)
+        patch_aux_layer_setting(_adapt_target)
         needs_embedding = spec_decode_needs_target_embed(self.vllm_config)
-        with embedding_on_last_stage() if needs_embedding else nullcontext():
+        with embedding_on_last_rank() if needs_embedding else nullcontext():
             super().load_model(*args, **kwargs)
-        for layer in filter(mla_padding.takes_one_width, self.target_layers().values()):
+        for layer in filter(mla_padding.needs_uniform_batch, self.target_layers().values()):
             mla_padding.pad_rows(layer)
         self.planner = self.make_planner()
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from dflash_plugin.budget.acceptance import Proposals
-from dflash_plugin.budget.policy import Plan, Timing
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.budget.policy import BudgetPlan, Timing
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 
 
 class Event(Protocol):
@@ -46,7 +46,7 @@ def _seconds(span: _Span | None) -> float:
 
 @dataclass
 class _Step:
-    plan: Plan
+    plan: BudgetPlan
     start: Event
     planned: Event
     spans: dict[_Part, _Span] = field(default_factory=dict)
@@ -57,7 +57,7 @@ def start_copy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.to("cpu", non_blocking=True, copy=True).numpy()
 
 
-class Meter(ABC):
+class StepTimer(ABC):
     """A step lasts until the next one starts, so that the host's share counts where it shows."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Meter(ABC):
     def _mark(self) -> Event:
         """The time at which the device gets through all that has been launched."""
 
-    def timings(self) -> Iterator[tuple[Plan, Timing]]:
+    def timings(self) -> Iterator[tuple[BudgetPlan, Timing]]:
         """Call as a step begins. Those of earlier steps that the device has finished."""
         self._now = self._mark()
         if self._running:
@@ -80,11 +80,11 @@ class Meter(ABC):
             whole = _seconds((step.start, end))
             planning = _seconds((step.start, step.planned))
             draft = _seconds(step.spans.get("draft"))
-            upkeep = planning + _seconds(step.spans.get("proposing")) - draft
+            overhead = planning + _seconds(step.spans.get("proposing")) - draft
             if whole > draft >= 0:  # The fit divides by these.
-                yield step.plan, Timing(whole, draft, upkeep)
+                yield step.plan, Timing(whole, draft, overhead)
 
-    def time_step(self, plan: Plan) -> None:
+    def time_step(self, plan: BudgetPlan) -> None:
         assert self._now is not None
         self._running = _Step(plan, self._now, self._mark())
 
@@ -104,11 +104,11 @@ class Meter(ABC):
         """Those that the coming step will verify, if they can be read."""
 
     @abstractmethod
-    def earlier_proposals(self) -> Iterator[tuple[Plan, Proposals]]:
+    def earlier_proposals(self) -> Iterator[tuple[BudgetPlan, Proposals]]:
         """Those that have arrived since the last call."""
 
     @abstractmethod
-    def fetch_proposals(self, plan: Plan) -> None:
+    def fetch_proposals(self, plan: BudgetPlan) -> None:
         """The step of `plan` has launched its proposals."""
 
     @abstractmethod
@@ -116,12 +116,14 @@ class Meter(ABC):
         """The text's length and its last token, if they can be read."""
 
 
-class HostMeter(Meter):
-    def __init__(self, probs: torch.Tensor, copy_chances: torch.Tensor, texts: Texts) -> None:
+class HostTimer(StepTimer):
+    def __init__(
+        self, probs: torch.Tensor, ngram_probs: torch.Tensor, req_tokens: RequestTokens
+    ) -> None:
         super().__init__()
-        self._proposals = Proposals(probs.numpy(), copy_chances.numpy())
-        self._lengths = texts.lengths.numpy()
-        self._tokens = texts.tokens.numpy()
+        self._proposals = Proposals(probs.numpy(), ngram_probs.numpy())
+        self._total_len = req_tokens.total_len.numpy()
+        self._tokens = req_tokens.all_token_ids.numpy()
 
     def _mark(self) -> Event:
         return HostEvent()
@@ -129,24 +131,24 @@ class HostMeter(Meter):
     def current_proposals(self) -> Proposals:
         return self._proposals
 
-    def earlier_proposals(self) -> Iterator[tuple[Plan, Proposals]]:
+    def earlier_proposals(self) -> Iterator[tuple[BudgetPlan, Proposals]]:
         return iter(())
 
-    def fetch_proposals(self, plan: Plan) -> None:
+    def fetch_proposals(self, plan: BudgetPlan) -> None:
         """They are in the host's memory."""
 
     def text_end(self, req_idx: int) -> tuple[int, int]:
-        length = self._lengths.item(req_idx)
+        length = self._total_len.item(req_idx)
         return length, self._tokens.item(req_idx, min(length, self._tokens.shape[1]) - 1)
 
 
-class DeviceMeter(Meter):
+class DeviceTimer(StepTimer):
     """The host plans a step while the device runs the one before, so readings are two steps old."""
 
-    def __init__(self, probs: torch.Tensor, copy_chances: torch.Tensor) -> None:
+    def __init__(self, probs: torch.Tensor, ngram_probs: torch.Tensor) -> None:
         super().__init__()
-        self._buffers = (probs, copy_chances)
-        self._in_flight: deque[tuple[Plan, Proposals, Event]] = deque()
+        self._buffers = (probs, ngram_probs)
+        self._in_flight: deque[tuple[BudgetPlan, Proposals, Event]] = deque()
 
     def _mark(self) -> Event:
         event = torch.cuda.Event(enable_timing=True)
@@ -156,12 +158,12 @@ class DeviceMeter(Meter):
     def current_proposals(self) -> None:
         return None
 
-    def earlier_proposals(self) -> Iterator[tuple[Plan, Proposals]]:
+    def earlier_proposals(self) -> Iterator[tuple[BudgetPlan, Proposals]]:
         while self._in_flight and self._in_flight[0][2].query():
             plan, proposals, _ = self._in_flight.popleft()
             yield plan, proposals
 
-    def fetch_proposals(self, plan: Plan) -> None:
+    def fetch_proposals(self, plan: BudgetPlan) -> None:
         proposals = Proposals(*map(start_copy, self._buffers))
         self._in_flight.append((plan, proposals, self._mark()))
 

@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.engine.compat.runner import count_blocks
 from dflash_plugin.engine.compat.versions import describe_untested_vllm
-from dflash_plugin.engine.config.speculative import proof_mode
+from dflash_plugin.engine.config.speculative import tree_check_mode
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.start_up import on_any_rank
@@ -85,36 +85,36 @@ class Difference(NamedTuple):
 def _long_prompts(runner: GPUModelRunner) -> list[int]:
     """Lengths after which a tree crosses into a new page. The first also fills any window."""
     cache = runner.cache_config
-    page = max(cache.block_size, (cache.enable_prefix_caching and cache.mamba_block_size) or 0)
+    kv_block = max(cache.block_size, (cache.enable_prefix_caching and cache.mamba_block_size) or 0)
     windows = [getattr(layer, "sliding_window", None) for layer in runner.target_layers().values()]
     window = max((each for each in windows if each and each <= _LONGEST_WINDOW), default=0)
-    return [round_up(max(least, _SHORT_PROMPT) + 2, page) - 2 for least in (window, 0)]
+    return [round_up(max(least, _SHORT_PROMPT) + 2, kv_block) - 2 for least in (window, 0)]
 
 
-class TreeProof:
+class TreeCheck:
     def __init__(self, runner: GPUModelRunner, layers: TargetLayers) -> None:
         self._runner = runner
         self._layers = layers
         make = _make_tree if layers.verifies_trees else _make_chain
-        self._tree = make(layers.tree.width - 1)
+        self._tree = make(layers.tree.tree_len - 1)
         self._rows = len(self._tree.parents) + 1
         self._random = random.Random(0)
         self.batches = self._choose_batches()  # Each one's prompt lengths.
 
-    def _count_pages(self, prompt_length: int) -> list[int]:
+    def _count_kv_blocks(self, prompt_length: int) -> list[int]:
         return count_blocks(self._runner, prompt_length + _ROUNDS * self._rows)
 
     def _find_need(self, prompt_lengths: list[int]) -> str | None:
         """What the engine lacks for such a batch. Ranks that share experts must run the same."""
         runner, rows = self._runner, self._rows * len(prompt_lengths)
         length = max(prompt_lengths) + _ROUNDS * self._rows
-        pages = 1 + sum(sum(self._count_pages(each)) for each in prompt_lengths)
+        kv_blocks = 1 + sum(sum(self._count_kv_blocks(each)) for each in prompt_lengths)
         needs = {
             f"a max_model_len of {length}": length > runner.max_model_len,
             f"{rows} tokens in a batch": rows > count_recorded_rows(runner.vllm_config),
             "two requests in a batch": len(prompt_lengths) > runner.max_num_reqs,
-            f"{pages} pages of KV cache": _on_any_rank(
-                runner, pages > num_committable_kv_blocks(runner)
+            f"{kv_blocks} pages of KV cache": _on_any_rank(
+                runner, kv_blocks > num_committable_kv_blocks(runner)
             ),
         }
         return next((need for need, is_lacking in needs.items() if is_lacking), None)
@@ -133,12 +133,14 @@ class TreeProof:
         return self._random.choices(range(self._runner.vocab_size), k=num_tokens)
 
     def _make_requests(self, prompt_lengths: list[int]) -> list[GivenRequest]:
-        pages = count(1)  # Page 0 is the null page.
+        kv_blocks = count(1)  # Page 0 is the null page.
         requests = []
         for index, length in enumerate(prompt_lengths):
-            block_ids = tuple(list(islice(pages, each)) for each in self._count_pages(length))
+            block_ids = tuple(
+                list(islice(kv_blocks, each)) for each in self._count_kv_blocks(length)
+            )
             requests.append(GivenRequest(f"_tree_proof_{index}_", self._draw(length), block_ids))
-        ensure_kv_cache_blocks(self._runner, next(pages))
+        ensure_kv_cache_blocks(self._runner, next(kv_blocks))
         return requests
 
     def _path_tokens(self, tokens: list[int]) -> list[int]:
@@ -150,7 +152,7 @@ class TreeProof:
         for index in req_idx:
             tree.parents[index, : self._rows - 1] = torch.tensor(self._tree.parents)
             tree.paths[index, : len(path)] = torch.tensor(path)
-        num_emitted = tree.paths.new_full((len(requests),), len(path))
+        num_sampled = tree.paths.new_full((len(requests),), len(path))
         accepted = [place * self._rows + row for place in range(len(requests)) for row in path]
 
         recorded = []
@@ -163,14 +165,14 @@ class TreeProof:
             batch = steps.forward(runner, requests, self._rows, has_drafts=True)
             recorded.append(_Step(probe, batch.positions[accepted].tolist()))
             probe.start_comparing(accepted)
-            self._layers.commit(batch, runner.block_tables.slot_mappings, num_emitted)
-            emitted = [
+            self._layers.commit(batch, runner.block_tables.slot_mappings, num_sampled)
+            sampled = [
                 [*self._path_tokens(tokens)[1:], later[0]]
                 for tokens, later in zip(trees, following, strict=True)
             ]
-            steps.emit(runner, requests, batch, emitted, num_kept=len(path))
+            steps.emit(runner, requests, batch, sampled, num_kept=len(path))
 
-        chain = torch.arange(tree.width)
+        chain = torch.arange(tree.tree_len)
         for index in req_idx:
             tree.parents[index] = chain[:-1]
             tree.paths[index] = chain
@@ -212,7 +214,7 @@ class TreeProof:
         rounds = [[self._draw(self._rows) for _ in requests] for _ in range(_ROUNDS)]
         for request, tokens in zip(requests, rounds[0], strict=True):
             steps.read_prompt(runner, request, first_token=tokens[0])
-        states = [state for each in requests for state in steps.recurrent_states(runner, each)]
+        states = [state for each in requests for state in steps.mamba_states(runner, each)]
         after_prompts = [state.clone() for state in states]
         recorded = self._run_as_trees(requests, rounds)
 
@@ -243,7 +245,7 @@ def _on_any_rank(runner: GPUModelRunner, holds: bool) -> bool:
 def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     """Why this engine must not verify trees. Its ranks all find one, or none does."""
     try:
-        worst = TreeProof(runner, layers).measure()
+        worst = TreeCheck(runner, layers).measure()
     except TooSmall as need:
         return f"their proof at start-up has no room: {need}"
     reason = layers.unsupported(runner.vllm_config)  # Some reasons show only in a run.
@@ -253,21 +255,21 @@ def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     difference = f"a tree differs from its chain {worst}"
     if not _on_any_rank(runner, worst.share_of_limit > 1):
         logger.info("dflash-plugin has proved trees on this device: %s.", difference)
-    elif proof_mode() == "warn":
+    elif tree_check_mode() == "warn":
         logger.warning("dflash-plugin keeps trees as asked, though %s.", difference)
     else:
         logger.warning(
             "dflash-plugin: trees failed their proof on this device. Please report this."
         )
         return difference if worst.share_of_limit > 1 else "they failed it on another rank"
-    layers.tree.is_proved = True
+    layers.tree.is_checked = True
     return None
 
 
-def prove_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
+def check_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
     """With one recurrent state, the cache has no room for vLLM's own kernels to fall back on."""
     try:
-        worst = TreeProof(runner, layers).measure()
+        worst = TreeCheck(runner, layers).measure()
     except TooSmall as need:
         if describe_untested_vllm():
             raise RuntimeError(
@@ -279,7 +281,7 @@ def prove_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
     difference = f"a chain differs from its prompt {worst}"
     if not _on_any_rank(runner, worst.share_of_limit > 1):
         logger.info("dflash-plugin has proved chains on one state: %s.", difference)
-    elif proof_mode() == "warn":
+    elif tree_check_mode() == "warn":
         logger.warning("dflash-plugin keeps one state as asked, though %s.", difference)
     else:
         raise RuntimeError(

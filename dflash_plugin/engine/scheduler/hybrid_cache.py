@@ -33,8 +33,8 @@ def stop_where_a_hit_can_land(
     landing = (request.num_prompt_tokens - 1) // scheduler.block_size * scheduler.block_size
     if start < landing:
         return min(landing, end)
-    state_page = scheduler.cache_config.mamba_block_size
-    can_finish = start % state_page == 0 and end < request.num_tokens <= limit
+    state_block = scheduler.cache_config.mamba_block_size
+    can_finish = start % state_block == 0 and end < request.num_tokens <= limit
     return request.num_tokens if can_finish and end % scheduler.block_size else end
 
 

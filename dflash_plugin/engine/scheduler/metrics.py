@@ -1,7 +1,7 @@
 """The `dflash:` metrics and log line. This runs in the API server."""
 
+import collections
 import math
-from collections import Counter as Tallies
 from functools import cache
 
 from prometheus_client import Counter, Gauge
@@ -72,7 +72,7 @@ class Metrics(AggregateStatLoggerBase):
         self._engines = {index: _EngineMetrics(name, index) for index in engine_indexes}
         self._logs = logs
         self._unlogged: dict[str, float] = dict.fromkeys(_COUNTERS, 0)
-        self._unlogged_chains: Tallies[str] = Tallies()
+        self._unlogged_chains: collections.Counter[str] = collections.Counter()
 
     @override
     def record(
@@ -94,7 +94,7 @@ class Metrics(AggregateStatLoggerBase):
     def log(self) -> None:
         sums, chains = self._unlogged, self._unlogged_chains
         self._unlogged = dict.fromkeys(_COUNTERS, 0)
-        self._unlogged_chains = Tallies()
+        self._unlogged_chains = collections.Counter()
         if not (self._logs and sums["steps"]):
             return
         parts = [

@@ -27,19 +27,21 @@ class ChainReason(StrEnum):
     OPTIONS = "options"
     SAMPLER = "sampler"
     TARGET = "target"
-    PROOF = "proof"
+    TREE_CHECK = "proof"
     LOGITS_PROCESSOR = "logits_processor"
 
 
 @dataclass
-class StepReport:
+class WorkerStepStats:
     """The worker's. Its times are of earlier steps, as the device reports them."""
 
-    has_rested: bool = False
+    skipped_draft: bool = False
     verified_rows: int = 0
     chain_reasons: list[str] = field(default_factory=list)  # One for each new request on chains.
     opted_out: frozenset[str] = frozenset()
-    num_copied: np.ndarray | None = None  # By req_idx: the accepted tokens that lookup offered.
+    num_ngram_accepted: np.ndarray | None = (
+        None  # By req_idx: the accepted tokens that lookup offered.
+    )
     idx_mapping: np.ndarray | None = None
     seconds: float = 0.0
     plain_seconds: float = 0.0
@@ -66,31 +68,33 @@ class Counts:
 
 
 @dataclass(slots=True, repr=False, eq=False)
-class ReportedOutput(ModelRunnerOutput):
-    dflash: StepReport | None = None
+class DFlashRunnerOutput(ModelRunnerOutput):
+    dflash: WorkerStepStats | None = None
 
 
 @dataclass(slots=True, repr=False, eq=False)
-class CountedStats(SchedulerStats):
+class DFlashSchedulerStats(SchedulerStats):
     dflash: Counts | None = None
 
 
-_Extended = TypeVar("_Extended", ReportedOutput, CountedStats)
-_STOCK_FIELDS = {
-    ReportedOutput: attrgetter(*(each.name for each in fields(ModelRunnerOutput))),
-    CountedStats: attrgetter(*(each.name for each in fields(SchedulerStats))),
+_Extended = TypeVar("_Extended", DFlashRunnerOutput, DFlashSchedulerStats)
+_VLLM_FIELDS = {
+    DFlashRunnerOutput: attrgetter(*(each.name for each in fields(ModelRunnerOutput))),
+    DFlashSchedulerStats: attrgetter(*(each.name for each in fields(SchedulerStats))),
 }
 
 
-def extend(stock: object, kind: type[_Extended], ours: StepReport | Counts) -> _Extended:
+def extend(original: object, kind: type[_Extended], ours: WorkerStepStats | Counts) -> _Extended:
     """vLLM's records have slots, so ours goes in a copy."""
-    return kind(*_STOCK_FIELDS[kind](stock), ours)
+    return kind(*_VLLM_FIELDS[kind](original), ours)
 
 
-class Tally:
+class StatsCollector:
     """Made before the scheduler takes in a step's output, since requests then finish."""
 
-    def __init__(self, scheduler: Scheduler, step: SchedulerOutput, output: ReportedOutput) -> None:
+    def __init__(
+        self, scheduler: Scheduler, step: SchedulerOutput, output: DFlashRunnerOutput
+    ) -> None:
         assert output.dflash is not None
         self._report = report = output.dflash
 
@@ -101,29 +105,29 @@ class Tally:
             return is_running and req_id in step.scheduled_spec_decode_tokens
 
         self._opted_out = sum(map(is_counted, report.opted_out))
-        self._copied = 0
-        if report.num_copied is not None:
-            copied = report.num_copied[report.idx_mapping].tolist()
-            for req_id, count in zip(output.req_ids, copied, strict=True):
+        self._num_ngram = 0
+        if report.num_ngram_accepted is not None:
+            num_ngram = report.num_ngram_accepted[report.idx_mapping].tolist()
+            for req_id, count in zip(output.req_ids, num_ngram, strict=True):
                 if count > 0 and is_counted(req_id):
-                    self._copied += count
+                    self._num_ngram += count
 
-    def add_to(self, stats: SchedulerStats) -> CountedStats:
+    def add_to(self, stats: SchedulerStats) -> DFlashSchedulerStats:
         report, accepted = self._report, 0
         if speculation := stats.spec_decoding_stats:
             accepted = speculation.num_accepted_tokens
             set_fields(speculation, num_drafts=speculation.num_drafts - self._opted_out)
             if speculation.num_drafts <= 0:
                 set_fields(stats, spec_decoding_stats=None)
-        copied = min(self._copied, accepted)
+        num_ngram = min(self._num_ngram, accepted)
         counts = Counts(
-            draft_tokens=accepted - copied,
-            lookup_tokens=copied,
+            draft_tokens=accepted - num_ngram,
+            lookup_tokens=num_ngram,
             steps=1,
-            rested_steps=int(report.has_rested),
+            rested_steps=int(report.skipped_draft),
             verified_rows=report.verified_rows,
             seconds=report.seconds,
             plain_seconds=report.plain_seconds + accepted * report.token_seconds,
             chain_requests=dict(Counter(report.chain_reasons)) if report.chain_reasons else {},
         )
-        return extend(stats, CountedStats, counts)
+        return extend(stats, DFlashSchedulerStats, counts)

@@ -50,9 +50,9 @@ class LayerProbe:
         given: list[Rows] = [tensor[: self.num_rows].unbind() for tensor in inputs]
         given += [cache_entries] if cache_entries else []
         if self._accepted is None:
-            copies: list[Rows] = [[row.clone() for row in rows] for rows in given]
+            ngram_token_ids: list[Rows] = [[row.clone() for row in rows] for rows in given]
             output = attend()
-            self._records[name] = _Record(copies, output[: self.num_rows].clone().unbind())
+            self._records[name] = _Record(ngram_token_ids, output[: self.num_rows].clone().unbind())
             return output
 
         record = self._records[name]

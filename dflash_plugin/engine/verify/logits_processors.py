@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 from dflash_kernels.logits.end_thinking import Thinking, end_thinking
 from dflash_kernels.logits.forbid_words import BadWords, forbid_words
 from dflash_kernels.logits.penalise_paths import Penalties, penalise_paths
-from dflash_kernels.logits.row_texts import RowTexts
+from dflash_kernels.logits.row_tokens import RowTokens
 from dflash_kernels.logits.trace_paths import trace_paths
 from dflash_plugin.engine.compat.patch import set_fields
 
@@ -32,24 +32,24 @@ class _OnPaths:
         self._tokens = tokens  # vLLM's `input_ids` lose nodes that it mistakes for the prompt's.
         self._parents = parents
 
-    def _trace(self, ctx: LogitsContext) -> RowTexts:
+    def _trace(self, ctx: LogitsContext) -> RowTokens:
         rows = len(ctx.expanded_idx_mapping)
-        texts = RowTexts(
+        row_tokens = RowTokens(
             expanded_idx_mapping=ctx.expanded_idx_mapping,
-            committed=self._state.req_states.all_token_ids.gpu,
-            num_committed=self._state.req_states.total_len.gpu,
+            all_token_ids=self._state.req_states.all_token_ids.gpu,
+            total_len=self._state.req_states.total_len.gpu,
             paths=self._parents.new_empty(rows, self._parents.shape[1]),
             depths=self._parents.new_empty(rows),
         )
         trace_paths(
-            paths=texts.paths,
-            depths=texts.depths,
+            paths=row_tokens.paths,
+            depths=row_tokens.depths,
             expanded_idx_mapping=ctx.expanded_idx_mapping,
             expanded_local_pos=ctx.expanded_local_pos,
             tokens=self._tokens,
             parents=self._parents,
         )
-        return texts
+        return row_tokens
 
 
 class _PathPenalties(_OnPaths):
@@ -63,7 +63,7 @@ class _PathPenalties(_OnPaths):
                 prompt_bits=state.prompt_bin_mask,
                 counts=state.output_bin_counts,
             )
-            penalise_paths(logits=logits, texts=self._trace(ctx), penalties=penalties)
+            penalise_paths(logits=logits, row_tokens=self._trace(ctx), penalties=penalties)
         return logits
 
 
@@ -75,9 +75,9 @@ class _PathBadWords(_OnPaths):
                 tokens=state.bad_word_token_ids.gpu,
                 offsets=state.bad_word_offsets.gpu,
                 num_words=state.num_bad_words.gpu,
-                prompt_lens=state.req_states.prompt_len.gpu,
+                prompt_len=state.req_states.prompt_len.gpu,
             )
-            forbid_words(logits=logits, texts=self._trace(ctx), words=words)
+            forbid_words(logits=logits, row_tokens=self._trace(ctx), words=words)
         return logits
 
 
@@ -95,7 +95,7 @@ class _PathThinking(_OnPaths):
             closing=state.natural_reasoning_end_token_ids,
             ending=state.reasoning_end_token_ids,
         )
-        end_thinking(logits=logits, texts=self._trace(ctx), thinking=thinking)
+        end_thinking(logits=logits, row_tokens=self._trace(ctx), thinking=thinking)
 
 
 _ON_PATHS = {PenaltiesState: _PathPenalties, BadWordsState: _PathBadWords}

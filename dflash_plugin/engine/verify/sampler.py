@@ -19,12 +19,12 @@ from dflash_plugin.engine.verify.logits_processors import on_paths
 _GATHERED_ROWS = 64
 
 
-def needs_stock_sampler(stock: RejectionSampler, spec: SpeculativeConfig) -> bool:
+def needs_vllm_sampler(original: RejectionSampler, spec: SpeculativeConfig) -> bool:
     """Whether the settings ask for something other than the target's own samples."""
     return (
-        type(stock) is not RejectionSampler
-        or stock.watermark_key is not None
-        or stock.sampler.trace_replay_state is not None
+        type(original) is not RejectionSampler
+        or original.watermark_key is not None
+        or original.sampler.trace_replay_state is not None
         or spec.rejection_sample_method != "standard"
         or spec.draft_sample_method != "greedy"
     )
@@ -81,21 +81,21 @@ class TreeSampler(SamplerHooks, RejectionSampler):
             is_drafting=False,
             use_fp64=sampler.use_fp64_gumbel,
         )
-        emitted = samples.new_empty(len(idx_mapping), trees.nodes + 1)
-        num_emitted = cu_num_logits.new_empty(len(idx_mapping))
+        sampled = samples.new_empty(len(idx_mapping), trees.nodes + 1)
+        num_sampled = cu_num_logits.new_empty(len(idx_mapping))
         walk_tree(
-            emitted=emitted,
-            num_emitted=num_emitted,
+            sampled=sampled,
+            num_sampled=num_sampled,
             paths=trees.paths,
-            num_copied=trees.num_copied,
+            num_ngram_accepted=trees.num_ngram_accepted,
             samples=samples,
             positions=positions,
             cu_num_logits=cu_num_logits,
             idx_mapping=idx_mapping,
-            prompt_lens=sampler.req_states.prefill_len.gpu,
+            prefill_len=sampler.req_states.prefill_len.gpu,
             tokens=sampler.req_states.draft_tokens,
             parents=trees.parents,
-            copied=trees.copied,
+            is_ngram=trees.is_ngram,
         )
 
         if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):
@@ -105,4 +105,4 @@ class TreeSampler(SamplerHooks, RejectionSampler):
             gather_in_place(logits, rows)
             if processed is not logits:
                 gather_in_place(processed, rows)
-        return processed, emitted, num_emitted
+        return processed, sampled, num_sampled

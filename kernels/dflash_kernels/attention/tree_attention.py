@@ -24,11 +24,11 @@ def reference(
     out: torch.Tensor,  # [tokens, heads, head size], contiguous
     query: torch.Tensor,  # [tokens, heads, head size]
     cache: torch.Tensor,  # [pages, KV heads, page size, 2 * head size], with the new rows in it
-    page_table: torch.Tensor,  # [requests, pages]
+    block_table: torch.Tensor,  # [requests, pages]
     query_start_loc: torch.Tensor,  # [requests + 1]
     seq_lens: torch.Tensor,  # [requests]
     positions: torch.Tensor,  # [tokens]: windows are measured with these, not by slot
-    visible: torch.Tensor,  # [tokens, rows of a tree]
+    tree_mask: torch.Tensor,  # [tokens, rows of a tree]
     sinks: torch.Tensor | None,  # [heads]
     scales: Scales | None,  # For a cache in fp8
     scale: float,
@@ -41,10 +41,10 @@ def reference(
     query_scale, key_scale, value_scale = scales or (None, None, None)
     for request, length in enumerate(seq_lens.tolist()):
         start, end = query_start_loc[request : request + 2].tolist()
-        if not 0 < end - start <= min(visible.shape[1], length):
+        if not 0 < end - start <= min(tree_mask.shape[1], length):
             continue
         index = torch.arange(length, device=out.device)
-        entries = cache[page_table[request, index // cache.shape[2]], :, index % cache.shape[2]]
+        entries = cache[block_table[request, index // cache.shape[2]], :, index % cache.shape[2]]
         keys, values = entries.chunk(2, -1)
         keys = fp8.dequantize(keys, key_scale).repeat_interleave(group, 1)
         values = fp8.dequantize(values, value_scale).repeat_interleave(group, 1)
@@ -53,7 +53,7 @@ def reference(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         seen = torch.ones_like(scores[0], dtype=torch.bool)
-        seen[:, start - end :] = visible[start:end, : end - start]
+        seen[:, start - end :] = tree_mask[start:end, : end - start]
         if window:
             index[start - end :] = positions[start:end]
             seen &= positions[start:end, None] - index < window
@@ -65,31 +65,35 @@ def reference(
 
 
 @triton.jit
-def _count_blocks(count, length, WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr):
+def _count_blocks(count, length, TREE_LEN: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr):
     """A request's part of the line. Padding and long prompts have none."""
     context = length - count
     if WINDOW:
         context = tl.minimum(context, WINDOW - 1)
-    is_tree = (count > 0) & (count <= WIDTH) & (count <= length)
+    is_tree = (count > 0) & (count <= TREE_LEN) & (count <= length)
     return tl.where(is_tree, tl.cdiv(context, KEYS) + 1, 0)
 
 
 @triton.jit
 def _load_block(
     cache,
-    page_stride,
+    kv_block_stride,
     token_stride,
-    pages,
+    kv_blocks,
     index,
     exists,
-    PAGE: tl.constexpr,
+    KV_BLOCK_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ):
     """Keys and values. Those that do not exist are zero, since a stale slot may hold NaN."""
     channel = tl.arange(0, BLOCK_SIZE)[None, :]
-    page = tl.load(pages + index // PAGE, exists, 0).to(tl.int64)
-    entries = cache + (page * page_stride + index % PAGE * token_stride)[:, None] + channel
+    kv_block = tl.load(kv_blocks + index // KV_BLOCK_SIZE, exists, 0).to(tl.int64)
+    entries = (
+        cache
+        + (kv_block * kv_block_stride + index % KV_BLOCK_SIZE * token_stride)[:, None]
+        + channel
+    )
     loaded = exists[:, None] & (channel < SIZE)
     return tl.load(entries, loaded, 0), tl.load(entries + SIZE, loaded, 0)
 
@@ -134,15 +138,15 @@ def _attend(
     query,
     query_stride,
     cache,
-    page_stride,
+    kv_block_stride,
     head_stride,
     token_stride,
-    page_table,
+    block_table,
     table_stride,
     query_start_loc,
     seq_lens,
     positions,
-    visible,
+    tree_mask,
     sinks,
     scale,
     requests,
@@ -155,8 +159,8 @@ def _attend(
     HAS_FP8: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    KV_BLOCK_SIZE: tl.constexpr,
+    TREE_LEN: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WIDEN: tl.constexpr,
@@ -180,7 +184,7 @@ def _attend(
     counts = tl.load(query_start_loc + everyone + 1, exists, 0)
     counts -= tl.load(query_start_loc + everyone, exists, 0)
     lengths = tl.load(seq_lens + everyone, exists, 0)
-    blocks = _count_blocks(counts, lengths, WIDTH, WINDOW, BLOCK_KEYS)
+    blocks = _count_blocks(counts, lengths, TREE_LEN, WINDOW, BLOCK_KEYS)
     ends = tl.cumsum(blocks, 0)
     stretch = tl.maximum(tl.cdiv(tl.sum(blocks, 0), tl.num_programs(2)), LEAST_BLOCKS)
     begin, end = program * stretch, (program + 1) * stretch
@@ -193,7 +197,7 @@ def _attend(
         start = tl.load(query_start_loc + request)
         count = tl.load(query_start_loc + request + 1) - start
         length = tl.load(seq_lens + request)
-        own_blocks = _count_blocks(count, length, WIDTH, WINDOW, BLOCK_KEYS)
+        own_blocks = _count_blocks(count, length, TREE_LEN, WINDOW, BLOCK_KEYS)
         if (own_blocks > 0) & (tile * BLOCK_ROWS < count * GROUP):
             has_start, has_end = offset >= begin, offset + own_blocks <= end
             line = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # A row, times a query head.
@@ -204,7 +208,7 @@ def _attend(
             place = (row * query_stride + head * SIZE)[:, None] + channel
             q = tl.load(query + root * query_stride + place, inside, 0)
             q = widen(q, out.dtype.element_ty, HAS_FP8)
-            pages = page_table + request * table_stride
+            kv_blocks = block_table + request * table_stride
             context, oldest = length - count, 0
             if WINDOW:
                 oldest = tl.maximum(context - WINDOW + 1, 0)
@@ -223,12 +227,12 @@ def _attend(
                 index = first + tl.arange(0, BLOCK_KEYS)
                 keys, values = _load_block(
                     cache=cache,
-                    page_stride=page_stride,
+                    kv_block_stride=kv_block_stride,
                     token_stride=token_stride,
-                    pages=pages,
+                    kv_blocks=kv_blocks,
                     index=index,
                     exists=index < context,
-                    PAGE=PAGE,
+                    KV_BLOCK_SIZE=KV_BLOCK_SIZE,
                     SIZE=SIZE,
                     BLOCK_SIZE=BLOCK_SIZE,
                 )
@@ -243,17 +247,17 @@ def _attend(
                 new = first + tl.arange(0, BLOCK_NEW)
                 keys, values = _load_block(
                     cache=cache,
-                    page_stride=page_stride,
+                    kv_block_stride=kv_block_stride,
                     token_stride=token_stride,
-                    pages=pages,
+                    kv_blocks=kv_blocks,
                     index=context + new,
                     exists=new < count,
-                    PAGE=PAGE,
+                    KV_BLOCK_SIZE=KV_BLOCK_SIZE,
                     SIZE=SIZE,
                     BLOCK_SIZE=BLOCK_SIZE,
                 )
-                flags = visible + root * WIDTH + (row[:, None] * WIDTH + new[None, :])
-                is_visible = tl.load(flags, real[:, None] & (new < WIDTH)[None, :], 0) != 0
+                flags = tree_mask + root * TREE_LEN + (row[:, None] * TREE_LEN + new[None, :])
+                is_visible = tl.load(flags, real[:, None] & (new < TREE_LEN)[None, :], 0) != 0
                 if WINDOW:
                     is_visible &= tl.load(positions + root + new, new < count, 0)[None, :] > horizon
                 top, total, mixed = _accumulate(
@@ -271,7 +275,7 @@ def _attend(
                 tl.store(out + root * heads * SIZE + place, result, inside)
             else:  # A stretch has at most two parts: one that it continues, and one that it opens.
                 part = 2 * program + has_start.to(tl.int32)
-                slot = (part * tl.num_programs(1) + kv_head) * (WIDTH * GROUP) + line
+                slot = (part * tl.num_programs(1) + kv_head) * (TREE_LEN * GROUP) + line
                 tl.store(totals + slot, top + tl.log2(total), real)
                 tl.store(partials + (slot[:, None] * SIZE + channel), result, inside)
             if has_start & (tile == 0) & (kv_head == 0):
@@ -292,7 +296,7 @@ def _merge(
     seq_lens,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    TREE_LEN: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -301,7 +305,7 @@ def _merge(
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
     first_program, parts = tl.load(spans + 2 * request), tl.load(spans + 2 * request + 1)
-    is_tree = _count_blocks(count, tl.load(seq_lens + request), WIDTH, 0, 1) > 0
+    is_tree = _count_blocks(count, tl.load(seq_lens + request), TREE_LEN, 0, 1) > 0
     if (not is_tree) | (parts == 1) | (tile * BLOCK_ROWS >= count * GROUP):
         return
 
@@ -314,7 +318,7 @@ def _merge(
         for step in tl.static_range(BLOCK_PARTS):  # Unrolled, so that the loads overlap.
             nth = first + step
             part = 2 * (first_program + nth) + tl.where(nth == 0, 1, 0)
-            slot = (part * tl.num_programs(1) + kv_head) * (WIDTH * GROUP) + line
+            slot = (part * tl.num_programs(1) + kv_head) * (TREE_LEN * GROUP) + line
             used = real & (nth < parts)
             log_total = tl.load(totals + slot, used, -float("inf"))
             result = tl.load(partials + slot * SIZE + channel, used & (channel < SIZE), 0.0)
@@ -333,7 +337,7 @@ class Tiling(NamedTuple):
     rows: int  # Of a tree, times the query heads that share a key. Each tile reads the cache once.
     keys: int
     warps: int
-    stages: int
+    num_stages: int
     programs_per_multiprocessor: int = 1
     least_blocks: int = 2  # A shorter stretch would cost more to merge than it saves.
     merge_parts: int = 8
@@ -342,27 +346,29 @@ class Tiling(NamedTuple):
 
 def choose_tiling(lines: int, key_bytes: int, architecture: int) -> Tiling:
     if architecture == 0:  # The interpreter pays for each operation, whatever its size.
-        return Tiling(rows=128, keys=64, warps=8, stages=1, merge_parts=2, merge_rows=128)
+        return Tiling(rows=128, keys=64, warps=8, num_stages=1, merge_parts=2, merge_rows=128)
     if key_bytes > 512:
-        return Tiling(rows=16, keys=16, warps=4, stages=2)
+        return Tiling(rows=16, keys=16, warps=4, num_stages=2)
     if key_bytes > 256:
-        return Tiling(rows=64, keys=32, warps=8, stages=2)
+        return Tiling(rows=64, keys=32, warps=8, num_stages=2)
     keys = 64 if architecture == 90 else 32  # Elsewhere, 64 would spill registers.
     if lines <= 64:
-        stages = 3 if architecture == 90 else 4
-        return Tiling(rows=64, keys=keys, warps=4, stages=stages, programs_per_multiprocessor=2)
-    return Tiling(rows=128, keys=keys, warps=8, stages=5)
+        num_stages = 3 if architecture == 90 else 4
+        return Tiling(
+            rows=64, keys=keys, warps=4, num_stages=num_stages, programs_per_multiprocessor=2
+        )
+    return Tiling(rows=128, keys=keys, warps=8, num_stages=5)
 
 
 def launch(
     out: torch.Tensor,
     query: torch.Tensor,
     cache: torch.Tensor,
-    page_table: torch.Tensor,
+    block_table: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
     positions: torch.Tensor,
-    visible: torch.Tensor,
+    tree_mask: torch.Tensor,
     sinks: torch.Tensor | None,
     scales: Scales | None,
     scale: float,
@@ -371,9 +377,9 @@ def launch(
     max_query_len: int,
 ) -> None:
     _, heads, size = query.shape
-    _, kv_heads, page_size, _ = cache.shape
-    requests, width, group = len(seq_lens), visible.shape[1], heads // kv_heads
-    lines = min(max_query_len, width) * group
+    _, kv_heads, kv_block_size, _ = cache.shape
+    requests, tree_len, group = len(seq_lens), tree_mask.shape[1], heads // kv_heads
+    lines = min(max_query_len, tree_len) * group
     block_size = max(16, triton.next_power_of_2(size))
     limits = device.limits(out.device)
     tiling = choose_tiling(lines, block_size * out.itemsize, limits.architecture)
@@ -381,10 +387,10 @@ def launch(
     resident = limits.multiprocessors * tiling.programs_per_multiprocessor
     programs = max(resident // (tiles * kv_heads), 2)
 
-    partials = out.new_empty((2 * programs, kv_heads, width * group, size))
+    partials = out.new_empty((2 * programs, kv_heads, tree_len * group, size))
     totals = out.new_empty(partials.shape[:3], dtype=torch.float32)
     spans = seq_lens.new_empty((requests, 2))  # Each one's first program, and how many it has.
-    sizes = {"GROUP": group, "SIZE": size, "WIDTH": width, "BLOCK_SIZE": block_size}
+    sizes = {"GROUP": group, "SIZE": size, "TREE_LEN": tree_len, "BLOCK_SIZE": block_size}
     query, cache = fp8.as_bytes(query), fp8.as_bytes(cache)
     _attend[tiles, kv_heads, programs](
         out=out,
@@ -394,22 +400,22 @@ def launch(
         query=query,
         query_stride=query.stride(0),
         cache=cache,
-        page_stride=cache.stride(0),
+        kv_block_stride=cache.stride(0),
         head_stride=cache.stride(1),
         token_stride=cache.stride(2),
-        page_table=page_table,
-        table_stride=page_table.stride(0),
+        block_table=block_table,
+        table_stride=block_table.stride(0),
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
         positions=positions,
-        visible=visible,
+        tree_mask=tree_mask,
         sinks=sinks,
         scale=scale,
         requests=requests,
         **fp8.scale_arguments(scales),
         **sizes,
         HAS_FP8=limits.architecture >= fp8.FIRST_ARCHITECTURE,
-        PAGE=page_size,
+        KV_BLOCK_SIZE=kv_block_size,
         WINDOW=window,
         SOFTCAP=softcap,
         WIDEN=triton.knobs.runtime.interpret and out.dtype == torch.bfloat16,  # It has no such dot.
@@ -419,7 +425,7 @@ def launch(
         BLOCK_KEYS=tiling.keys,
         BLOCK_NEW=min(32, tiling.keys),
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=tiling.num_stages,
     )
     _merge[triton.cdiv(lines, tiling.merge_rows), kv_heads, requests](
         out=out,

@@ -19,8 +19,8 @@ def reference(
     weights = base.float() + deltas.float().repeat_interleave(x.shape[1] // deltas.shape[2], -1)
     place = torch.arange(len(x), device=x.device)[:, None] % block
     total = torch.zeros_like(x, dtype=torch.float32)
-    for tap in range(len(base)):
-        total += torch.where(place >= tap, weights[:, tap] * x.roll(tap, 0), 0)
+    for offset in range(len(base)):
+        total += torch.where(place >= offset, weights[:, offset] * x.roll(offset, 0), 0)
     out.copy_(total)
 
 
@@ -33,7 +33,7 @@ def _kernel(
     deltas_stride,
     block,
     CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -42,11 +42,11 @@ def _kernel(
     inside = channel < CHANNELS
     delta = deltas + row * deltas_stride + channel // (CHANNELS // GROUPS)
     total = tl.zeros([BLOCK], tl.float32)
-    for tap in tl.static_range(TAPS):
-        weight = tl.load(base + tap * CHANNELS + channel, inside, 0.0).to(tl.float32)
-        weight += tl.load(delta + tap * GROUPS, inside, 0.0).to(tl.float32)
-        source = x + (row - tap) * CHANNELS + channel
-        total += weight * tl.load(source, inside & (row % block >= tap), 0.0).to(tl.float32)
+    for offset in tl.static_range(KERNEL_SIZE):
+        weight = tl.load(base + offset * CHANNELS + channel, inside, 0.0).to(tl.float32)
+        weight += tl.load(delta + offset * GROUPS, inside, 0.0).to(tl.float32)
+        source = x + (row - offset) * CHANNELS + channel
+        total += weight * tl.load(source, inside & (row % block >= offset), 0.0).to(tl.float32)
     tl.store(out + row * CHANNELS + channel, total, inside)
 
 

@@ -12,25 +12,29 @@ _BLOCK = 256
 def reference(
     rows: torch.Tensor,  # out [tokens]: the target row that holds each context token
     positions: torch.Tensor,  # out [tokens]
-    slots: torch.Tensor,  # out [tokens]: -1 for a rejected row, and for the null page
+    slot_mapping: torch.Tensor,  # out [tokens]: -1 for a rejected row, and for the null page
     query_start_loc: torch.Tensor,  # [requests + 1]: the target's first row of each request
     seq_lens: torch.Tensor,  # [requests]: the target's, with this step's rows
     idx_mapping: torch.Tensor,  # [requests]: each request's req_idx
     num_sampled: torch.Tensor,  # [requests]
     num_rejected: torch.Tensor,  # [requests]
     paths: torch.Tensor,  # [max_num_reqs, rows of a tree]: the accepted rows, if any were
-    page_table: torch.Tensor,  # [requests, pages]
-    page_size: int,
-    page_stride: int,  # Slots from one page to the next.
+    block_table: torch.Tensor,  # [requests, pages]
+    kv_block_size: int,
+    kv_block_stride: int,  # Slots from one page to the next.
     max_position: int,
 ) -> None:
     for request, req_idx in enumerate(idx_mapping.tolist()):
         start, end = query_start_loc[request : request + 2].tolist()
         local = torch.arange(end - start, device=rows.device)
         position = seq_lens[request] - (end - start) + local
-        page = page_table[request, (position // page_size).clamp(max=page_table.shape[1] - 1)]
-        kept = (local < end - start - num_rejected[request]) & (page > 0)
-        slots[start:end] = torch.where(kept, page.long() * page_stride + position % page_size, -1)
+        kv_block = block_table[
+            request, (position // kv_block_size).clamp(max=block_table.shape[1] - 1)
+        ]
+        kept = (local < end - start - num_rejected[request]) & (kv_block > 0)
+        slot_mapping[start:end] = torch.where(
+            kept, kv_block.long() * kv_block_stride + position % kv_block_size, -1
+        )
         positions[start:end] = position.clamp(max=max_position)
         rows[start:end] = start + local
         if (accepted := int(num_sampled[request])) > 1:
@@ -41,18 +45,18 @@ def reference(
 def _kernel(
     rows,
     positions,
-    slots,
+    slot_mapping,
     query_start_loc,
     seq_lens,
     idx_mapping,
     num_sampled,
     num_rejected,
     paths,
-    path_width,
-    page_table,
+    paths_stride,
+    block_table,
     table_stride,
-    page_size,
-    page_stride,
+    kv_block_size,
+    kv_block_stride,
     max_position,
     BLOCK: tl.constexpr,
 ):
@@ -62,16 +66,16 @@ def _kernel(
     first_position = tl.load(seq_lens + request) - count
     kept_count = count - tl.load(num_rejected + request)
     accepted = tl.load(num_sampled + request)
-    path = paths + tl.load(idx_mapping + request) * path_width
+    path = paths + tl.load(idx_mapping + request) * paths_stride
     for chunk in range(0, count, BLOCK):
         local = chunk + tl.arange(0, BLOCK)
         inside, position = local < count, first_position + local
-        entry = page_table + request * table_stride + position // page_size
-        page = tl.load(entry, local < kept_count, 0).to(tl.int64)
-        slot = tl.where(page > 0, page * page_stride + position % page_size, -1)
+        entry = block_table + request * table_stride + position // kv_block_size
+        kv_block = tl.load(entry, local < kept_count, 0).to(tl.int64)
+        slot = tl.where(kv_block > 0, kv_block * kv_block_stride + position % kv_block_size, -1)
         on_path = (local < accepted) & (accepted > 1)
         row = tl.where(on_path, tl.load(path + local, on_path, 0), local)
-        tl.store(slots + start + local, slot, inside)
+        tl.store(slot_mapping + start + local, slot, inside)
         tl.store(positions + start + local, tl.minimum(position, max_position), inside)
         tl.store(rows + start + local, start + row, inside)
 
@@ -79,33 +83,33 @@ def _kernel(
 def launch(
     rows: torch.Tensor,
     positions: torch.Tensor,
-    slots: torch.Tensor,
+    slot_mapping: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
     idx_mapping: torch.Tensor,
     num_sampled: torch.Tensor,
     num_rejected: torch.Tensor,
     paths: torch.Tensor,
-    page_table: torch.Tensor,
-    page_size: int,
-    page_stride: int,
+    block_table: torch.Tensor,
+    kv_block_size: int,
+    kv_block_stride: int,
     max_position: int,
 ) -> None:
     _kernel[(len(idx_mapping),)](
         rows=rows,
         positions=positions,
-        slots=slots,
+        slot_mapping=slot_mapping,
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
         idx_mapping=idx_mapping,
         num_sampled=num_sampled,
         num_rejected=num_rejected,
         paths=paths,
-        path_width=paths.stride(0),
-        page_table=page_table,
-        table_stride=page_table.stride(0),
-        page_size=page_size,
-        page_stride=page_stride,
+        paths_stride=paths.stride(0),
+        block_table=block_table,
+        table_stride=block_table.stride(0),
+        kv_block_size=kv_block_size,
+        kv_block_stride=kv_block_stride,
         max_position=max_position,
         BLOCK=_BLOCK,
     )

@@ -13,7 +13,7 @@ def reference(
     key_norms: torch.Tensor,  # [layers, head size]
     cos_sin: torch.Tensor,  # [positions, rotary width]
     positions: torch.Tensor,  # [tokens]
-    slots: torch.Tensor,  # [groups, tokens]; -1 writes nothing
+    slot_mapping: torch.Tensor,  # [groups, tokens]; -1 writes nothing
     caches: PagedCaches | None,  # None leaves the results in `kv`
     eps: float,
     value_scale: float,
@@ -33,8 +33,8 @@ def reference(
         return
     entries = torch.cat([keys, values], -1).to(kv.dtype)
     for layer, (cache, group) in enumerate(zip(caches.tensors, caches.groups, strict=True)):
-        kept = slots[group, : len(kv)] >= 0
-        slot = slots[group, : len(kv)][kept]
+        kept = slot_mapping[group, : len(kv)] >= 0
+        slot = slot_mapping[group, : len(kv)][kept]
         cache[slot // cache.shape[2], :, slot % cache.shape[2]] = entries[kept, layer]
 
 
@@ -44,8 +44,8 @@ def _kernel(
     key_norms,
     cos_sin,
     positions,
-    slots,
-    slots_stride,
+    slot_mapping,
+    slot_mapping_stride,
     table,
     eps,
     value_scale,
@@ -64,7 +64,7 @@ def _kernel(
         key_out, value_out = keys, keys + HEADS * SIZE
     else:
         row = table + layer * 8
-        slot = tl.load(slots + tl.load(row + 1) * slots_stride + token)
+        slot = tl.load(slot_mapping + tl.load(row + 1) * slot_mapping_stride + token)
         if slot < 0:
             return
         key_out = entry_pointer(row, slot, kv) + head * tl.load(row + 6)
@@ -97,7 +97,7 @@ def launch(
     key_norms: torch.Tensor,
     cos_sin: torch.Tensor,
     positions: torch.Tensor,
-    slots: torch.Tensor,
+    slot_mapping: torch.Tensor,
     caches: PagedCaches | None,
     eps: float,
     value_scale: float,
@@ -109,8 +109,8 @@ def launch(
         key_norms=key_norms,
         cos_sin=cos_sin,
         positions=positions,
-        slots=slots,
-        slots_stride=slots.stride(0),
+        slot_mapping=slot_mapping,
+        slot_mapping_stride=slot_mapping.stride(0),
         table=None if caches is None else caches.table,
         eps=eps,
         value_scale=value_scale,

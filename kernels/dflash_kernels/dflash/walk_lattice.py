@@ -20,23 +20,23 @@ def reference(
     tokens: torch.Tensor,  # out [requests, at least depth]
     scores: torch.Tensor,  # [requests, depth, predecessor, candidate]
     ids: torch.Tensor,  # [requests, depth, candidates]
-    drafting: torch.Tensor,  # [requests]: the req_idx, or -1
+    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
     temperatures: torch.Tensor,  # [max_num_reqs]
     seeds: torch.Tensor,  # [max_num_reqs]
-    lengths: torch.Tensor,  # [max_num_reqs]: tokens so far
+    total_len: torch.Tensor,  # [max_num_reqs]: tokens so far
     draft_logits: torch.Tensor
     | None,  # in/out [max_num_reqs, steps, vocabulary]; None walks greedily
     written_ids: torch.Tensor
     | None,  # in/out [max_num_reqs, depth, candidates]: its finite entries
 ) -> None:
-    for request, req_idx in enumerate(drafting.tolist()):
+    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
         choice = 0
         for step in range(ids.shape[1]):
             row = scores[request, step, choice]
             choice = int(row.argmax())
             if draft_logits is not None and written_ids is not None and req_idx >= 0:
                 if temperatures[req_idx] > 0:
-                    draw = _uniform(int(seeds[req_idx]), int(lengths[req_idx]) + step)
+                    draw = _uniform(int(seeds[req_idx]), int(total_len[req_idx]) + step)
                     below = (row / temperatures[req_idx]).softmax(0).cumsum(0) <= draw
                     choice = min(int(below.sum()), len(row) - 1)
                 draft_logits[req_idx, step, written_ids[req_idx, step]] = -torch.inf
@@ -51,10 +51,10 @@ def _kernel(
     tokens_stride,
     scores,
     ids,
-    drafting,
+    draft_idx_mapping,
     temperatures,
     seeds,
-    lengths,
+    total_len,
     draft_logits,
     req_stride,
     step_stride,
@@ -64,7 +64,7 @@ def _kernel(
     BLOCK: tl.constexpr,
 ):
     request = tl.program_id(0)
-    req_idx = tl.load(drafting + request).to(tl.int64)
+    req_idx = tl.load(draft_idx_mapping + request).to(tl.int64)
     lane = tl.arange(0, BLOCK)
     inside = lane < COUNT
     choice = tl.zeros([], tl.int32)
@@ -76,7 +76,7 @@ def _kernel(
             if req_idx >= 0:
                 temperature = tl.load(temperatures + req_idx)
                 if temperature > 0:
-                    seed, position = tl.load(seeds + req_idx), tl.load(lengths + req_idx) + step
+                    seed, position = tl.load(seeds + req_idx), tl.load(total_len + req_idx) + step
                     bits = (seed ^ seed >> 32) & 0x7FFFFFFF
                     for _ in tl.static_range(3):
                         bits = (bits + position) * 0x2C1B3C6D & 0x7FFFFFFF
@@ -99,10 +99,10 @@ def launch(
     tokens: torch.Tensor,
     scores: torch.Tensor,
     ids: torch.Tensor,
-    drafting: torch.Tensor,
+    draft_idx_mapping: torch.Tensor,
     temperatures: torch.Tensor,
     seeds: torch.Tensor,
-    lengths: torch.Tensor,
+    total_len: torch.Tensor,
     draft_logits: torch.Tensor | None,
     written_ids: torch.Tensor | None,
 ) -> None:
@@ -113,10 +113,10 @@ def launch(
         tokens_stride=tokens.stride(0),
         scores=scores,
         ids=ids,
-        drafting=drafting,
+        draft_idx_mapping=draft_idx_mapping,
         temperatures=temperatures,
         seeds=seeds,
-        lengths=lengths,
+        total_len=total_len,
         draft_logits=draft_logits,
         req_stride=strides[0],
         step_stride=strides[1],

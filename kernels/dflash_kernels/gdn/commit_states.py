@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from dflash_kernels import device
-from dflash_kernels.gdn.records import NORM_EPS, Records, RecurrentCaches, next_state
+from dflash_kernels.gdn.records import NORM_EPS, GDNCaches, Records, next_state
 from dflash_kernels.op import Op
 
 _EPS = tl.constexpr(NORM_EPS)
@@ -26,36 +26,36 @@ class Accepted(NamedTuple):
     requests: torch.Tensor  # [trees]: each one's place in the batch
     query_start_loc: torch.Tensor  # [requests + 1]
     idx_mapping: torch.Tensor  # [requests]
-    num_emitted: torch.Tensor  # [requests]: a root inside the prompt emits none, and is kept
+    num_sampled: torch.Tensor  # [requests]: a root inside the prompt emits none, and is kept
     paths: torch.Tensor  # [max_num_reqs, rows of a tree]
 
 
 def reference(
-    caches: RecurrentCaches,
+    caches: GDNCaches,
     records: Records,  # Of all layers.
     accepted: Accepted,
-    slots: torch.Tensor,  # [groups, tokens]: a row's page times `page_size`, plus its place there
-    page_size: int,  # No tree has more rows.
+    slot_mapping: torch.Tensor,  # [groups, tokens]
+    kv_block_size: int,  # No tree has more rows.
 ) -> None:
     for tree, request in enumerate(accepted.requests.tolist()):
         start, end = accepted.start_loc[tree : tree + 2].tolist()
         if end > records.inputs.shape[1]:
             continue
-        length = max(int(accepted.num_emitted[request]), 1)
+        length = max(int(accepted.num_sampled[request]), 1)
         path = accepted.paths[accepted.idx_mapping[request], :length].tolist()
         for layer, group in enumerate(caches.groups):
-            own = slots[group, accepted.query_start_loc[request] :][: end - start].tolist()
+            own = slot_mapping[group, accepted.query_start_loc[request] :][: end - start].tolist()
             windows, states = caches.windows[layer], caches.states[layer]
-            home = own[-1] // page_size
+            home = own[-1] // kv_block_size
             if home <= 0:
                 continue
             window, state = windows[home].clone(), states[home].double()
             for depth, row in enumerate(path):
                 window = torch.cat([window[1:], records.inputs[layer, start + row, None]])
                 state = next_state(state, records.of_layer(layer), start + row)
-                page, place = divmod(own[depth], page_size)
-                if place == page_size - 1 and page not in (0, home):
-                    windows[page], states[page] = window, state
+                kv_block, place = divmod(own[depth], kv_block_size)
+                if place == kv_block_size - 1 and kv_block not in (0, home):
+                    windows[kv_block], states[kv_block] = window, state
             windows[home], states[home] = window, state
 
 
@@ -96,12 +96,12 @@ def _kernel(
     requests,
     query_start_loc,
     idx_mapping,
-    num_emitted,
+    num_sampled,
     paths,
     path_stride,
-    slots,
-    slots_stride,
-    page_size,
+    slot_mapping,
+    slot_mapping_stride,
+    kv_block_size,
     KEY_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -118,15 +118,17 @@ def _kernel(
     start = tl.load(start_loc + tree)
     count = tl.load(start_loc + tree + 1) - start
     request = tl.load(requests + tree)
-    slots += tl.load(table + 3 * layer + 2) * slots_stride + tl.load(query_start_loc + request)
-    home = tl.load(slots + count - 1) // page_size
+    slot_mapping += tl.load(table + 3 * layer + 2) * slot_mapping_stride + tl.load(
+        query_start_loc + request
+    )
+    home = tl.load(slot_mapping + count - 1) // kv_block_size
     if (home <= 0) | (start + count > capacity):
         return
-    length = tl.maximum(tl.load(num_emitted + request), 1)
+    length = tl.maximum(tl.load(num_sampled + request), 1)
     path = paths + tl.load(idx_mapping + request) * path_stride
-    root = tl.load(slots)
-    filled = root // page_size
-    to_fill = (page_size - root % page_size).to(tl.int32)
+    root = tl.load(slot_mapping)
+    filled = root // kv_block_size
+    to_fill = (kv_block_size - root % kv_block_size).to(tl.int32)
     fills = (to_fill <= length) & (filled != home) & (filled > 0)
     start += layer.to(tl.int64) * capacity
 
@@ -171,11 +173,11 @@ def _kernel(
 
 
 def launch(
-    caches: RecurrentCaches,
+    caches: GDNCaches,
     records: Records,
     accepted: Accepted,
-    slots: torch.Tensor,
-    page_size: int,
+    slot_mapping: torch.Tensor,
+    kv_block_size: int,
 ) -> None:
     windows, states = caches.windows[0], caches.states[0]
     layers, capacity, key_heads, key_size = records.keys.shape
@@ -201,12 +203,12 @@ def launch(
         requests=accepted.requests,
         query_start_loc=accepted.query_start_loc,
         idx_mapping=accepted.idx_mapping,
-        num_emitted=accepted.num_emitted,
+        num_sampled=accepted.num_sampled,
         paths=accepted.paths,
         path_stride=accepted.paths.stride(0),
-        slots=slots,
-        slots_stride=slots.stride(0),
-        page_size=page_size,
+        slot_mapping=slot_mapping,
+        slot_mapping_stride=slot_mapping.stride(0),
+        kv_block_size=kv_block_size,
         KEY_HEADS=key_heads,
         KEY_SIZE=key_size,
         HEADS=heads,

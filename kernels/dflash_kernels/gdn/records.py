@@ -14,7 +14,7 @@ import triton.language as tl
 
 NORM_EPS = 1e-6
 # The alignment of these varies from step to step, and must not make a serving engine compile.
-PER_STEP = ("start_loc", "batch_rows", "slots", "slots_stride")
+PER_STEP = ("start_loc", "batch_rows", "state_indices", "state_indices_stride")
 
 
 class TreeRows(NamedTuple):
@@ -22,8 +22,8 @@ class TreeRows(NamedTuple):
 
     start_loc: torch.Tensor  # [trees + 1]: in the records. Padding has no rows.
     batch_rows: torch.Tensor  # [records]: each one's row in the batch
-    slots: torch.Tensor  # [trees], with any stride: where the state is, or 0 in a dummy
-    visible: torch.Tensor  # [tokens, rows of a tree]: a row itself and its ancestors
+    state_indices: torch.Tensor  # [trees], with any stride: where the state is, or 0 in a dummy
+    tree_mask: torch.Tensor  # [tokens, rows of a tree]: a row itself and its ancestors
     max_rows: int
 
     @property
@@ -62,7 +62,7 @@ class Records(NamedTuple):
         return Records(*(tensor[layer] for tensor in self))
 
 
-class RecurrentCaches:
+class GDNCaches:
     """The caches of layers that are all alike, so that one launch can reach them all.
 
     A window is [slots, past inputs, channels], oldest first, with any strides. A state is
@@ -94,18 +94,18 @@ class Tree(NamedTuple):
 
     start: int  # In the records.
     first: int  # In the batch.
-    slot: int  # 0 if it has no state, or its records do not fit.
+    state_idx: int  # 0 if it has no state, or its records do not fit.
     paths: list[list[int]]  # For each row, the rows from the root to itself.
 
 
 def each_tree(trees: TreeRows, capacity: int) -> Iterator[Tree]:
-    for index, slot in enumerate(trees.slots.tolist()):
+    for index, state_idx in enumerate(trees.state_indices.tolist()):
         start, end = trees.start_loc[index : index + 2].tolist()
         if start < end:
             first = int(trees.batch_rows[start])
-            masks = trees.visible[first : first + end - start]
+            masks = trees.tree_mask[first : first + end - start]
             paths = [mask[: row + 1].nonzero().flatten().tolist() for row, mask in enumerate(masks)]
-            yield Tree(start, first, slot if end <= capacity else 0, paths)
+            yield Tree(start, first, state_idx if end <= capacity else 0, paths)
 
 
 def unit_length(x: torch.Tensor) -> torch.Tensor:
@@ -123,8 +123,8 @@ def next_state(state: torch.Tensor, records: Records, row: int) -> torch.Tensor:
 
 
 @triton.jit
-def load_ancestry(visible, first, count, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+def load_ancestry(tree_mask, first, count, TREE_LEN: tl.constexpr, ROWS: tl.constexpr):
     """[row, column]: whether the column is the row or its ancestor. Padding rows have none."""
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
     inside = (row < count) & (column <= row)
-    return tl.load(visible + (first + row) * WIDTH + column, inside, 0) != 0
+    return tl.load(tree_mask + (first + row) * TREE_LEN + column, inside, 0) != 0

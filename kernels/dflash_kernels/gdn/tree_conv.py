@@ -20,13 +20,13 @@ def reference(
     windows: torch.Tensor,  # [slots, taps - 1, channels]: the inputs before each root
     trees: TreeRows,
 ) -> None:
-    taps, key_width = weight.shape[1], queries[0].numel()
+    kernel_size, key_width = weight.shape[1], queries[0].numel()
     for tree in each_tree(trees, len(queries)):
-        if tree.slot == 0:
+        if tree.state_idx == 0:
             continue
         for row, path in enumerate(tree.paths):
-            past = torch.cat([windows[tree.slot].float(), x[tree.first :][path].float()])
-            mixed = F.silu((past[-taps:].T * weight.float()).sum(1))
+            past = torch.cat([windows[tree.state_idx].float(), x[tree.first :][path].float()])
+            mixed = F.silu((past[-kernel_size:].T * weight.float()).sum(1))
             record = tree.start + row
             records.inputs[record] = x[tree.first + row]
             queries[record].view(-1).copy_(mixed[:key_width])
@@ -45,47 +45,51 @@ def _kernel(
     x_stride,
     weight,
     windows,
-    slot_stride,
+    state_stride,
     past_stride,
     channel_stride,
     start_loc,
     batch_rows,
-    slots,
-    slots_stride,
-    visible,
+    state_indices,
+    state_indices_stride,
+    tree_mask,
     KEY_WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
+    TREE_LEN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     tree = tl.program_id(1)
     start = tl.load(start_loc + tree)
     count = tl.load(start_loc + tree + 1) - start
-    slot = tl.load(slots + tree * slots_stride).to(tl.int64)
-    if (count == 0) | (slot == 0) | (start + count > capacity):
+    state_idx = tl.load(state_indices + tree * state_indices_stride).to(tl.int64)
+    if (count == 0) | (state_idx == 0) | (start + count > capacity):
         return
     first = tl.load(batch_rows + start).to(tl.int64)
-    ancestry = load_ancestry(visible, first, count, WIDTH, ROWS)
+    ancestry = load_ancestry(tree_mask, first, count, TREE_LEN, ROWS)
     depths = tl.sum(ancestry.to(tl.int32), 1) - 1
     rows = tl.arange(0, ROWS)
     channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (rows < count)[:, None] & (channel < CHANNELS)
     x += first * x_stride + channel
-    windows += slot * slot_stride + channel * channel_stride
-    weight += channel * TAPS
+    windows += state_idx * state_stride + channel * channel_stride
+    weight += channel * KERNEL_SIZE
 
     own = tl.load(x + rows[:, None] * x_stride, inside, 0.0)
-    total = own.to(tl.float32) * tl.load(weight + TAPS - 1, channel < CHANNELS, 0.0).to(tl.float32)
-    for back in tl.static_range(1, TAPS):
+    total = own.to(tl.float32) * tl.load(weight + KERNEL_SIZE - 1, channel < CHANNELS, 0.0).to(
+        tl.float32
+    )
+    for back in tl.static_range(1, KERNEL_SIZE):
         depth = depths[:, None] - back  # Below 0, it lies in the window.
         is_source = ancestry & (depths[None, :] == depth)
         source = tl.sum(tl.where(is_source, rows[None, :], 0), 1)[:, None]
         in_tree = tl.load(x + source * x_stride, inside & (depth >= 0), 0.0)
-        in_window = tl.load(windows + (TAPS - 1 + depth) * past_stride, inside & (depth < 0), 0.0)
-        tap = tl.load(weight + TAPS - 1 - back, channel < CHANNELS, 0.0)
-        total += (in_tree.to(tl.float32) + in_window.to(tl.float32)) * tap.to(tl.float32)
+        in_window = tl.load(
+            windows + (KERNEL_SIZE - 1 + depth) * past_stride, inside & (depth < 0), 0.0
+        )
+        offset = tl.load(weight + KERNEL_SIZE - 1 - back, channel < CHANNELS, 0.0)
+        total += (in_tree.to(tl.float32) + in_window.to(tl.float32)) * offset.to(tl.float32)
     mixed = total * tl.sigmoid(total)
 
     record = start + rows[:, None]
@@ -106,10 +110,10 @@ def launch(
     windows: torch.Tensor,
     trees: TreeRows,
 ) -> None:
-    channels, taps = weight.shape
+    channels, kernel_size = weight.shape
     is_interpreted = device.limits(x.device).architecture == 0  # It pays for each program.
     block = triton.next_power_of_2(channels) if is_interpreted else _BLOCK
-    _kernel[triton.cdiv(channels, block), len(trees.slots)](
+    _kernel[triton.cdiv(channels, block), len(trees.state_indices)](
         queries=queries,
         inputs=records.inputs,
         keys=records.keys,
@@ -119,18 +123,18 @@ def launch(
         x_stride=x.stride(0),
         weight=weight,
         windows=windows,
-        slot_stride=windows.stride(0),
+        state_stride=windows.stride(0),
         past_stride=windows.stride(1),
         channel_stride=windows.stride(2),
         start_loc=trees.start_loc,
         batch_rows=trees.batch_rows,
-        slots=trees.slots,
-        slots_stride=trees.slots.stride(0),
-        visible=trees.visible,
+        state_indices=trees.state_indices,
+        state_indices_stride=trees.state_indices.stride(0),
+        tree_mask=trees.tree_mask,
         KEY_WIDTH=queries.stride(0),
         CHANNELS=channels,
-        TAPS=taps,
-        WIDTH=trees.visible.shape[1],
+        KERNEL_SIZE=kernel_size,
+        TREE_LEN=trees.tree_mask.shape[1],
         ROWS=trees.tile,
         BLOCK=block,
         num_warps=trees.tile // 4,

@@ -56,13 +56,13 @@ def reference(
     gates = torch.stack([log_decays, gating.beta_scale * gating.b.float().sigmoid()], 1)
     heads, _, key_size = states.shape[1:]
     for tree in each_tree(trees, len(queries)):
-        if tree.slot == 0:
+        if tree.state_idx == 0:
             out[tree.first : tree.first + len(tree.paths)] = 0
             continue
         after: list[torch.Tensor] = []
         for row, path in enumerate(tree.paths):
             records.gates[tree.start + row] = gates[tree.first + row]
-            before = after[path[-2]] if row else states[tree.slot].double()
+            before = after[path[-2]] if row else states[tree.state_idx].double()
             after.append(next_state(before, records, tree.start + row))
             query = unit_length(queries[tree.start + row].double()) * key_size**-0.5
             query = query.repeat_interleave(heads // len(query), 0)
@@ -122,17 +122,17 @@ def _kernel(
     dt_bias,
     beta_scale,
     states,
-    slot_stride,
+    state_stride,
     start_loc,
     batch_rows,
-    slots,
-    slots_stride,
-    visible,
+    state_indices,
+    state_indices_stride,
+    tree_mask,
     KEY_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    TREE_LEN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
@@ -144,9 +144,9 @@ def _kernel(
     count = tl.load(start_loc + tree + 1) - start
     if count == 0:
         return
-    slot = tl.load(slots + tree * slots_stride).to(tl.int64)
+    state_idx = tl.load(state_indices + tree * state_indices_stride).to(tl.int64)
     first = tl.load(batch_rows + start).to(tl.int64)
-    has_state = (slot != 0) & (start + count <= capacity)
+    has_state = (state_idx != 0) & (start + count <= capacity)
     rows = tl.arange(0, ROWS)
     is_live = (rows < count) & has_state  # Other rows load zeros, and so come out as zeros.
     record = start + rows
@@ -158,7 +158,7 @@ def _kernel(
     rates = beta_scale * tl.sigmoid(rates)
     tl.store(gates + 2 * record * HEADS + head, log_decays, is_live)
     tl.store(gates + (2 * record + 1) * HEADS + head, rates, is_live)
-    ancestry = load_ancestry(visible, first, count, WIDTH, ROWS)
+    ancestry = load_ancestry(tree_mask, first, count, TREE_LEN, ROWS)
     from_state, decays = _decays(log_decays, ancestry)
 
     # Products of the stored values are exact, so their norms are applied afterwards.
@@ -186,7 +186,7 @@ def _kernel(
     mix = tl.trans(mix)
 
     # Transposed, so that the state is the operand with enough rows for a large tensor core.
-    states += slot * slot_stride + head * VALUE_SIZE * KEY_SIZE + key_channel
+    states += state_idx * state_stride + head * VALUE_SIZE * KEY_SIZE + key_channel
     values += (record[None, :] * HEADS + head) * VALUE_SIZE
     out += ((first + rows[None, :]) * HEADS + head) * VALUE_SIZE
     for block in range(0, VALUE_SIZE, BLOCK_VALUES):
@@ -211,7 +211,7 @@ def launch(
     capacity, key_heads, key_size = queries.shape
     heads, value_size = out.shape[1:]
     is_float32 = out.dtype == torch.float32
-    _kernel[heads, len(trees.slots)](
+    _kernel[heads, len(trees.state_indices)](
         out=out,
         queries=queries,
         keys=records.keys,
@@ -226,17 +226,17 @@ def launch(
         dt_bias=gating.dt_bias,
         beta_scale=gating.beta_scale,
         states=states,
-        slot_stride=states.stride(0),
+        state_stride=states.stride(0),
         start_loc=trees.start_loc,
         batch_rows=trees.batch_rows,
-        slots=trees.slots,
-        slots_stride=trees.slots.stride(0),
-        visible=trees.visible,
+        state_indices=trees.state_indices,
+        state_indices_stride=trees.state_indices.stride(0),
+        tree_mask=trees.tree_mask,
         KEY_HEADS=key_heads,
         KEY_SIZE=key_size,
         HEADS=heads,
         VALUE_SIZE=value_size,
-        WIDTH=trees.visible.shape[1],
+        TREE_LEN=trees.tree_mask.shape[1],
         ROWS=trees.tile,
         BLOCK_KEYS=max(triton.next_power_of_2(key_size), 16),
         BLOCK_VALUES=_BLOCK_VALUES,

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.logits.row_texts import RowTexts, tokens_at
+from dflash_kernels.logits.row_tokens import RowTokens, tokens_at
 from dflash_kernels.op import Op
 
 FORCED = 1e9  # The logit that vLLM gives a token that must come next.
@@ -31,12 +31,12 @@ def _find_last_in_path(text: list[int], depth: int, phrase: list[int]) -> int:
 
 def reference(
     logits: torch.Tensor,  # [rows, vocabulary]
-    texts: RowTexts,
+    row_tokens: RowTokens,
     thinking: Thinking,
 ) -> None:
     opening, closing, ending = (phrase.tolist() for phrase in thinking[3:])
-    for row, req_idx in enumerate(texts.expanded_idx_mapping.tolist()):
-        text, depth = texts.text(row), int(texts.depths[row])
+    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping.tolist()):
+        text, depth = row_tokens.text(row), int(row_tokens.depths[row])
         opened = max(int(thinking.opened_at[req_idx]), _find_last_in_path(text, depth, opening))
         closed = max(int(thinking.closed_at[req_idx]), _find_last_in_path(text, depth, closing))
         spent = len(text) - opened - len(opening)
@@ -46,11 +46,11 @@ def reference(
 
 
 @triton.jit
-def _find_last(phrase, size, committed, known, path, length, BLOCK: tl.constexpr):
+def _find_last(phrase, size, all_token_ids, known, path, length, BLOCK: tl.constexpr):
     starts = known - size + 1 + tl.arange(0, BLOCK)
     matches = starts >= 0
     for i in range(size):
-        matches &= tokens_at(starts + i, committed, known, path, length) == tl.load(phrase + i)
+        matches &= tokens_at(starts + i, all_token_ids, known, path, length) == tl.load(phrase + i)
     return tl.max(tl.where(matches, starts, -1), 0)
 
 
@@ -59,9 +59,9 @@ def _kernel(
     logits,
     logits_stride,
     expanded_idx_mapping,
-    committed,
-    committed_stride,
-    num_committed,
+    all_token_ids,
+    all_token_ids_stride,
+    total_len,
     paths,
     nodes,
     depths,
@@ -83,13 +83,13 @@ def _kernel(
     budget = tl.load(budgets + req_idx)
     if budget < 0:
         return
-    known = tl.load(num_committed + req_idx)
+    known = tl.load(total_len + req_idx)
     length = known + tl.load(depths + row)
-    committed += req_idx * committed_stride
+    all_token_ids += req_idx * all_token_ids_stride
     path = paths + row * nodes
 
-    opened = _find_last(opening, OPENING, committed, known, path, length, BLOCK_NODES)
-    closed = _find_last(closing, CLOSING, committed, known, path, length, BLOCK_NODES)
+    opened = _find_last(opening, OPENING, all_token_ids, known, path, length, BLOCK_NODES)
+    closed = _find_last(closing, CLOSING, all_token_ids, known, path, length, BLOCK_NODES)
     opened = tl.maximum(opened, tl.load(opened_at + req_idx))
     closed = tl.maximum(closed, tl.load(closed_at + req_idx))
     if (opened <= closed) | (length - opened - OPENING < budget):
@@ -98,23 +98,23 @@ def _kernel(
     sizes = tl.arange(0, BLOCK_ENDING)  # How much of the ending the text may already end with.
     matches = sizes < ENDING
     for i in range(ENDING - 1):
-        found = tokens_at(length - sizes + i, committed, known, path, length)
+        found = tokens_at(length - sizes + i, all_token_ids, known, path, length)
         matches &= (i >= sizes) | (found == tl.load(ending + i))
     written = tl.max(tl.where(matches, sizes, 0), 0)
     tl.store(logits + row * logits_stride + tl.load(ending + written), FORCED)
 
 
-def launch(logits: torch.Tensor, texts: RowTexts, thinking: Thinking) -> None:
+def launch(logits: torch.Tensor, row_tokens: RowTokens, thinking: Thinking) -> None:
     _kernel[(len(logits),)](
         logits=logits,
         logits_stride=logits.stride(0),
-        **texts.arguments(),
+        **row_tokens.arguments(),
         **thinking._asdict(),
         OPENING=len(thinking.opening),
         CLOSING=len(thinking.closing),
         ENDING=len(thinking.ending),
         FORCED=FORCED,
-        BLOCK_NODES=triton.next_power_of_2(texts.paths.shape[1]),
+        BLOCK_NODES=triton.next_power_of_2(row_tokens.paths.shape[1]),
         BLOCK_ENDING=triton.next_power_of_2(len(thinking.ending)),
         num_warps=1,
     )

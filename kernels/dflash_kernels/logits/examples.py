@@ -6,7 +6,7 @@ from dflash_kernels.examples import Arguments, Examples
 from dflash_kernels.logits.end_thinking import Thinking
 from dflash_kernels.logits.forbid_words import BadWords
 from dflash_kernels.logits.penalise_paths import Penalties
-from dflash_kernels.logits.row_texts import RowTexts
+from dflash_kernels.logits.row_tokens import RowTokens
 from dflash_kernels.logits.trace_paths import reference as trace
 
 _LETTERS = 2  # So few that phrases often match.
@@ -19,20 +19,20 @@ class PathExamples(Examples):
         dtype = torch.int32 if isinstance(choices[0], int) else torch.float32
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def _texts_and_logits(self, letters: int) -> Arguments:
+    def _tokens_and_logits(self, letters: int) -> Arguments:
         traced = self.trace_paths()
         traced["tokens"] %= letters
         trace(**traced)
         context, vocabulary = self.shape.context, self.shape.vocabulary
-        texts = RowTexts(
+        row_tokens = RowTokens(
             expanded_idx_mapping=traced["expanded_idx_mapping"],
-            committed=self._below(letters, self.max_num_reqs, context + 2).int(),
-            num_committed=self._each_request(context, 1, 2),
+            all_token_ids=self._below(letters, self.max_num_reqs, context + 2).int(),
+            total_len=self._each_request(context, 1, 2),
             paths=traced["paths"],
             depths=traced["depths"],
         )
-        logits = self._normal(len(texts.depths), vocabulary + 16, dtype=torch.float32)
-        return dict(logits=logits[:, :vocabulary], texts=texts)
+        logits = self._normal(len(row_tokens.depths), vocabulary + 16, dtype=torch.float32)
+        return dict(logits=logits[:, :vocabulary], row_tokens=row_tokens)
 
     def trace_paths(self) -> Arguments:
         nodes = self.shape.nodes
@@ -58,7 +58,7 @@ class PathExamples(Examples):
             prompt_bits=bits.int() & bits.int().roll(1),
             counts=counts.clamp(min=0).int(),
         )
-        return self._texts_and_logits(self._vary(vocabulary, 5)) | dict(penalties=penalties)
+        return self._tokens_and_logits(self._vary(vocabulary, 5)) | dict(penalties=penalties)
 
     def forbid_words(self) -> Arguments:
         sizes = 1 + self._below(4, self.max_num_reqs, _MOST_WORDS)
@@ -69,9 +69,9 @@ class PathExamples(Examples):
             tokens=tokens.int(),
             offsets=offsets.int(),
             num_words=self._each_request(_MOST_WORDS, 3, 0),
-            prompt_lens=self._each_request(0, 1),
+            prompt_len=self._each_request(0, 1),
         )
-        return self._texts_and_logits(_LETTERS) | dict(words=words)
+        return self._tokens_and_logits(_LETTERS) | dict(words=words)
 
     def end_thinking(self) -> Arguments:
         thinking = Thinking(
@@ -82,4 +82,4 @@ class PathExamples(Examples):
             closing=self._below(_LETTERS, self._vary(3, 1, 2)).int(),
             ending=self._below(_LETTERS, self._vary(3, 1, 5)).int(),
         )
-        return self._texts_and_logits(_LETTERS) | dict(thinking=thinking)
+        return self._tokens_and_logits(_LETTERS) | dict(thinking=thinking)

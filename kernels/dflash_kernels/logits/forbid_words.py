@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.logits.row_texts import RowTexts, tokens_at
+from dflash_kernels.logits.row_tokens import RowTokens, tokens_at
 from dflash_kernels.op import Op
 
 
@@ -14,16 +14,16 @@ class BadWords(NamedTuple):
     tokens: torch.Tensor  # [max_num_reqs, most tokens]: the words, one after another
     offsets: torch.Tensor  # [max_num_reqs, most words + 1]
     num_words: torch.Tensor  # [max_num_reqs]
-    prompt_lens: torch.Tensor  # [max_num_reqs]: no word starts inside the prompt
+    prompt_len: torch.Tensor  # [max_num_reqs]: no word starts inside the prompt
 
 
 def reference(
     logits: torch.Tensor,  # [rows, vocabulary]
-    texts: RowTexts,
+    row_tokens: RowTokens,
     words: BadWords,
 ) -> None:
-    for row, req_idx in enumerate(texts.expanded_idx_mapping.tolist()):
-        answer = texts.text(row)[words.prompt_lens[req_idx] :]
+    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping.tolist()):
+        answer = row_tokens.text(row)[words.prompt_len[req_idx] :]
         for word in range(words.num_words[req_idx]):
             start, end = words.offsets[req_idx, word : word + 2].tolist()
             *opening, last = words.tokens[req_idx, start:end].tolist()
@@ -36,9 +36,9 @@ def _kernel(
     logits,
     logits_stride,
     expanded_idx_mapping,
-    committed,
-    committed_stride,
-    num_committed,
+    all_token_ids,
+    all_token_ids_stride,
+    total_len,
     paths,
     nodes,
     depths,
@@ -47,15 +47,15 @@ def _kernel(
     offsets,
     offsets_stride,
     num_words,
-    prompt_lens,
+    prompt_len,
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     req_idx = tl.load(expanded_idx_mapping + row).to(tl.int64)
-    known = tl.load(num_committed + req_idx)
+    known = tl.load(total_len + req_idx)
     length = known + tl.load(depths + row)
-    answer_length = length - tl.load(prompt_lens + req_idx)
-    committed += req_idx * committed_stride
+    answer_length = length - tl.load(prompt_len + req_idx)
+    all_token_ids += req_idx * all_token_ids_stride
     offsets += req_idx * offsets_stride
     tokens += req_idx * tokens_stride
 
@@ -65,18 +65,18 @@ def _kernel(
     opening = last - tl.load(offsets + word, exists, 0)  # The tokens before the last.
     matches = exists & (opening <= answer_length)
     for back in range(1, tl.max(tl.where(matches, opening, 0), 0) + 1):
-        found = tokens_at(length - back, committed, known, paths + row * nodes, length)
+        found = tokens_at(length - back, all_token_ids, known, paths + row * nodes, length)
         is_within = matches & (back <= opening)
         matches &= tl.load(tokens + last - back, is_within, found) == found
     forbidden = tl.load(tokens + last, matches, 0)
     tl.store(logits + row * logits_stride + forbidden, -float("inf"), matches)
 
 
-def launch(logits: torch.Tensor, texts: RowTexts, words: BadWords) -> None:
+def launch(logits: torch.Tensor, row_tokens: RowTokens, words: BadWords) -> None:
     _kernel[(len(logits),)](
         logits=logits,
         logits_stride=logits.stride(0),
-        **texts.arguments(),
+        **row_tokens.arguments(),
         **words._asdict(),
         tokens_stride=words.tokens.stride(0),
         offsets_stride=words.offsets.stride(0),

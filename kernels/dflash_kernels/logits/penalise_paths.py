@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.logits.row_texts import RowTexts
+from dflash_kernels.logits.row_tokens import RowTokens
 from dflash_kernels.op import Op
 
 _BLOCK = 2048
@@ -22,13 +22,13 @@ class Penalties(NamedTuple):
 
 def reference(
     logits: torch.Tensor,  # [rows, vocabulary], in float32
-    texts: RowTexts,
+    row_tokens: RowTokens,
     penalties: Penalties,
 ) -> None:
     tokens = torch.arange(logits.shape[1], device=logits.device)
-    for row, req_idx in enumerate(texts.expanded_idx_mapping.tolist()):
+    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping.tolist()):
         counts = penalties.counts[req_idx, tokens]
-        for token in texts.path(row):
+        for token in row_tokens.path(row):
             counts += tokens == token
         in_prompt = penalties.prompt_bits[req_idx, tokens // 32] >> tokens % 32 & 1
         repetition = penalties.repetition[req_idx]
@@ -81,19 +81,19 @@ def _kernel(
     tl.store(places, values, was_seen)
 
 
-def launch(logits: torch.Tensor, texts: RowTexts, penalties: Penalties) -> None:
+def launch(logits: torch.Tensor, row_tokens: RowTokens, penalties: Penalties) -> None:
     rows, vocabulary = logits.shape
     _kernel[rows, triton.cdiv(vocabulary, _BLOCK)](
         logits=logits,
         logits_stride=logits.stride(0),
-        expanded_idx_mapping=texts.expanded_idx_mapping,
-        paths=texts.paths,
-        depths=texts.depths,
+        expanded_idx_mapping=row_tokens.expanded_idx_mapping,
+        paths=row_tokens.paths,
+        depths=row_tokens.depths,
         **penalties._asdict(),
         bits_stride=penalties.prompt_bits.stride(0),
         counts_stride=penalties.counts.stride(0),
         vocabulary=vocabulary,
-        NODES=texts.paths.shape[1],
+        NODES=row_tokens.paths.shape[1],
         BLOCK=_BLOCK,
     )
 

@@ -10,44 +10,44 @@ _BLOCK_ROWS = 16
 
 
 def reference(
-    visible: torch.Tensor,  # out [tokens, rows of a tree]: itself and its ancestors
+    tree_mask: torch.Tensor,  # out [tokens, rows of a tree]: itself and its ancestors
     positions: torch.Tensor,  # out [tokens]
-    stock_seq_lens: torch.Tensor,  # out [padded requests]: `seq_lens`, less each tree's context
+    backend_seq_lens: torch.Tensor,  # out [padded requests]: `seq_lens`, less each tree's context
     query_start_loc: torch.Tensor,  # [padded requests + 1]: padding has no rows
     seq_lens: torch.Tensor,  # [padded requests]
     idx_mapping: torch.Tensor,  # [requests]
-    prompt_lens: torch.Tensor,  # [max_num_reqs]: rows that start inside the prompt are a chain
+    prefill_len: torch.Tensor,  # [max_num_reqs]: rows that start inside the prompt are a chain
     parents: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
     """A request with more rows than a tree has is left alone."""
-    stock_seq_lens.copy_(seq_lens)
+    backend_seq_lens.copy_(seq_lens)
     for request, req_idx in enumerate(idx_mapping.tolist()):
         start, end = query_start_loc[request : request + 2].tolist()
-        if end - start > visible.shape[1]:
+        if end - start > tree_mask.shape[1]:
             continue
         if end - start > 1:
-            stock_seq_lens[request] = end - start
+            backend_seq_lens[request] = end - start
         root = int(seq_lens[request]) - (end - start)
-        links = parents[req_idx].tolist() if root >= prompt_lens[req_idx] else range(end - start)
-        visible[start:end] = 0
+        links = parents[req_idx].tolist() if root >= prefill_len[req_idx] else range(end - start)
+        tree_mask[start:end] = 0
         for row in range(end - start):
             if row:
-                visible[start + row] = visible[start + links[row - 1]]
-            visible[start + row, row] = 1
-        positions[start:end] = root + visible[start:end].sum(1) - 1
+                tree_mask[start + row] = tree_mask[start + links[row - 1]]
+            tree_mask[start + row, row] = 1
+        positions[start:end] = root + tree_mask[start:end].sum(1) - 1
 
 
 @triton.jit
 def _kernel(
-    visible,
+    tree_mask,
     positions,
-    stock_seq_lens,
+    backend_seq_lens,
     query_start_loc,
     seq_lens,
     idx_mapping,
-    prompt_lens,
+    prefill_len,
     parents,
-    WIDTH: tl.constexpr,
+    TREE_LEN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -55,48 +55,48 @@ def _kernel(
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
     length = tl.load(seq_lens + request)
-    tl.store(stock_seq_lens + request, tl.where((count > 1) & (count <= WIDTH), count, length))
-    if (count > WIDTH) | (first >= count):
+    tl.store(backend_seq_lens + request, tl.where((count > 1) & (count <= TREE_LEN), count, length))
+    if (count > TREE_LEN) | (first >= count):
         return
     req_idx = tl.load(idx_mapping + request)
     root = length - count
     row, column = first + tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     seen = column <= row
-    if root >= tl.load(prompt_lens + req_idx):
+    if root >= tl.load(prefill_len + req_idx):
         ancestor = tl.where(row < count, row, 0)
         seen = column == ancestor
         while tl.max(ancestor) > 0:
-            ancestor = tl.load(parents + req_idx * (WIDTH - 1) + ancestor - 1, ancestor > 0, 0)
+            ancestor = tl.load(parents + req_idx * (TREE_LEN - 1) + ancestor - 1, ancestor > 0, 0)
             seen |= column == ancestor
     depth = tl.sum(seen.to(tl.int32), 1)[:, None] - 1
-    out = visible + (start + row) * WIDTH + column
-    tl.store(out, seen.to(tl.uint8), (row < count) & (column < WIDTH))
+    out = tree_mask + (start + row) * TREE_LEN + column
+    tl.store(out, seen.to(tl.uint8), (row < count) & (column < TREE_LEN))
     tl.store(positions + start + row, root + depth, row < count)
 
 
 def launch(
-    visible: torch.Tensor,
+    tree_mask: torch.Tensor,
     positions: torch.Tensor,
-    stock_seq_lens: torch.Tensor,
+    backend_seq_lens: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
     idx_mapping: torch.Tensor,
-    prompt_lens: torch.Tensor,
+    prefill_len: torch.Tensor,
     parents: torch.Tensor,
 ) -> None:
-    width = visible.shape[1]
-    _kernel[len(seq_lens), triton.cdiv(width, _BLOCK_ROWS)](
-        visible=visible,
+    tree_len = tree_mask.shape[1]
+    _kernel[len(seq_lens), triton.cdiv(tree_len, _BLOCK_ROWS)](
+        tree_mask=tree_mask,
         positions=positions,
-        stock_seq_lens=stock_seq_lens,
+        backend_seq_lens=backend_seq_lens,
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
         idx_mapping=idx_mapping,
-        prompt_lens=prompt_lens,
+        prefill_len=prefill_len,
         parents=parents,
-        WIDTH=width,
+        TREE_LEN=tree_len,
         BLOCK_ROWS=_BLOCK_ROWS,
-        BLOCK=triton.next_power_of_2(width),
+        BLOCK=triton.next_power_of_2(tree_len),
     )
 
 

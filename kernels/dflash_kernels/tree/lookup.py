@@ -18,51 +18,53 @@ _SPLITS, _BLOCK = 8, 1024
 
 
 def reference(
-    copies: torch.Tensor,  # out [ways, requests, count]
-    matches: torch.Tensor,  # out [ways, requests]: tokens matched; with 0, `copies` holds -1
-    drafting: torch.Tensor,  # [requests]: the req_idx, or -1
-    history: torch.Tensor,  # [max_num_reqs, max length]
-    lengths: torch.Tensor,  # [max_num_reqs]
+    ngram_token_ids: torch.Tensor,  # out [ways, requests, count]
+    match_lens: torch.Tensor,  # out [branches, requests]: 0 for no match
+    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
+    all_token_ids: torch.Tensor,  # [max_num_reqs, max length]
+    total_len: torch.Tensor,  # [max_num_reqs]
     vocab_size: int,
 ) -> None:
-    copies.fill_(-1)
-    matches.zero_()
-    steps = torch.arange(copies.shape[2], device=copies.device)
-    for request, req_idx in enumerate(drafting.tolist()):
-        text = history[req_idx, : lengths[req_idx] if req_idx >= 0 else 0]
+    ngram_token_ids.fill_(-1)
+    match_lens.zero_()
+    steps = torch.arange(ngram_token_ids.shape[2], device=ngram_token_ids.device)
+    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+        text = all_token_ids[req_idx, : total_len[req_idx] if req_idx >= 0 else 0]
         tokens, best = text.tolist(), {}  # By next token, the match's size and end.
         for size in range(1, min(MAX_MATCH, len(text) - 1) + 1):
             found = (text[:-1].unfold(0, size, 1) == text[-size:]).all(1).nonzero()
             for start in found.flatten().tolist():
                 if 0 <= tokens[start + size] < vocab_size:
                     best[tokens[start + size]] = (size, start + size)
-        for way, (size, end) in enumerate(sorted(best.values(), reverse=True)[: len(copies)]):
+        for branch, (size, end) in enumerate(
+            sorted(best.values(), reverse=True)[: len(ngram_token_ids)]
+        ):
             usable = list(takewhile(lambda token: 0 <= token < vocab_size, tokens[end:]))
-            copies[way, request] = text[end + steps % len(usable)]
-            matches[way, request] = size
+            ngram_token_ids[branch, request] = text[end + steps % len(usable)]
+            match_lens[branch, request] = size
 
 
 @triton.jit
 def _search(
     best,
-    drafting,
-    history,
+    draft_idx_mapping,
+    all_token_ids,
     stride,
-    lengths,
+    total_len,
     vocab_size,
     MAX_MATCH: tl.constexpr,
-    WAYS: tl.constexpr,
-    BLOCK_WAYS: tl.constexpr,
+    NUM_BRANCHES: tl.constexpr,
+    BLOCK_BRANCHES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Each program's best ways within its share of the text, as `match << 32 | end`."""
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    req_idx = tl.load(drafting + request).to(tl.int64)
-    length = tl.minimum(tl.load(lengths + req_idx, req_idx >= 0, 0), stride)
-    text = history + req_idx * stride
-    ways = tl.arange(0, BLOCK_WAYS)
-    keys, taken = tl.zeros([BLOCK_WAYS], tl.int64), tl.full([BLOCK_WAYS], -1, tl.int32)
-    for way in range(WAYS):
+    req_idx = tl.load(draft_idx_mapping + request).to(tl.int64)
+    length = tl.minimum(tl.load(total_len + req_idx, req_idx >= 0, 0), stride)
+    text = all_token_ids + req_idx * stride
+    branches = tl.arange(0, BLOCK_BRANCHES)
+    keys, taken = tl.zeros([BLOCK_BRANCHES], tl.int64), tl.full([BLOCK_BRANCHES], -1, tl.int32)
+    for branch in range(NUM_BRANCHES):
         top = tl.zeros([BLOCK], tl.int64)
         for first in range(split * BLOCK, length, splits * BLOCK):
             end = first + tl.arange(0, BLOCK)
@@ -78,61 +80,71 @@ def _search(
                 back += 1
             top = tl.maximum(top, tl.where(size > 0, size << 32 | end, 0))
         key = tl.max(top, 0)
-        keys = tl.where(ways == way, key, keys)
-        taken = tl.where(ways == way, tl.load(text + (key & 0x7FFFFFFF), key > 0, -1), taken)
-    tl.store(best + (request * splits + split) * BLOCK_WAYS + ways, keys)
+        keys = tl.where(branches == branch, key, keys)
+        taken = tl.where(branches == branch, tl.load(text + (key & 0x7FFFFFFF), key > 0, -1), taken)
+    tl.store(best + (request * splits + split) * BLOCK_BRANCHES + branches, keys)
 
 
 @triton.jit
-def _copy(
-    copies,
-    matches,
+def _continue_matches(
+    ngram_token_ids,
+    match_lens,
     best,
-    drafting,
-    history,
+    draft_idx_mapping,
+    all_token_ids,
     stride,
-    lengths,
+    total_len,
     vocab_size,
     COUNT: tl.constexpr,
-    WAYS: tl.constexpr,
+    NUM_BRANCHES: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     request, requests = tl.program_id(0), tl.num_programs(0)
-    req_idx = tl.load(drafting + request).to(tl.int64)
-    text = history + req_idx * stride
-    length = tl.minimum(tl.load(lengths + req_idx, req_idx >= 0, 0), stride)
+    req_idx = tl.load(draft_idx_mapping + request).to(tl.int64)
+    text = all_token_ids + req_idx * stride
+    length = tl.minimum(tl.load(total_len + req_idx, req_idx >= 0, 0), stride)
     keys = tl.load(best + request * KEYS + tl.arange(0, KEYS))
     following = tl.load(text + (keys & 0x7FFFFFFF), keys > 0, -1)
     step = tl.arange(0, BLOCK)
-    for way in range(WAYS):
+    for branch in range(NUM_BRANCHES):
         top = tl.max(keys, 0)
         size, end = top >> 32, top & 0x7FFFFFFF
         ahead = tl.load(text + end + step, end + step < length, -1)
         is_usable = (ahead >= 0) & (ahead < vocab_size)
         period = tl.maximum(tl.min(tl.where(is_usable, BLOCK, step), 0), 1)
         tokens = tl.load(text + end + step % period, (step < COUNT) & (size > 0), -1)
-        tl.store(copies + (way * requests + request) * COUNT + step, tokens, step < COUNT)
-        tl.store(matches + way * requests + request, size)
+        tl.store(
+            ngram_token_ids + (branch * requests + request) * COUNT + step, tokens, step < COUNT
+        )
+        tl.store(match_lens + branch * requests + request, size)
         keys = tl.where(following == tl.load(text + end, size > 0, -1), 0, keys)
 
 
 def launch(
-    copies: torch.Tensor,
-    matches: torch.Tensor,
-    drafting: torch.Tensor,
-    history: torch.Tensor,
-    lengths: torch.Tensor,
+    ngram_token_ids: torch.Tensor,
+    match_lens: torch.Tensor,
+    draft_idx_mapping: torch.Tensor,
+    all_token_ids: torch.Tensor,
+    total_len: torch.Tensor,
     vocab_size: int,
 ) -> None:
-    ways, requests, count = copies.shape
-    block_ways = triton.next_power_of_2(ways)
-    keys = _SPLITS * block_ways
-    best = torch.empty(requests, keys, dtype=torch.int64, device=copies.device)
-    text = (drafting, history, history.stride(0), lengths, vocab_size)
-    _search[requests, _SPLITS](best, *text, MAX_MATCH, ways, block_ways, _BLOCK)
-    _copy[(requests,)](
-        copies, matches, best, *text, count, ways, keys, triton.next_power_of_2(count), num_warps=1
+    num_branches, requests, count = ngram_token_ids.shape
+    block_branches = triton.next_power_of_2(num_branches)
+    keys = _SPLITS * block_branches
+    best = torch.empty(requests, keys, dtype=torch.int64, device=ngram_token_ids.device)
+    text = (draft_idx_mapping, all_token_ids, all_token_ids.stride(0), total_len, vocab_size)
+    _search[requests, _SPLITS](best, *text, MAX_MATCH, num_branches, block_branches, _BLOCK)
+    _continue_matches[(requests,)](
+        ngram_token_ids,
+        match_lens,
+        best,
+        *text,
+        count,
+        num_branches,
+        keys,
+        triton.next_power_of_2(count),
+        num_warps=1,
     )
 
 

@@ -8,23 +8,23 @@ from dflash_kernels.op import Op
 
 
 def reference(
-    emitted: torch.Tensor,  # out [requests, rows of a tree]: -1 past the last
-    num_emitted: torch.Tensor,  # out [requests]
+    sampled: torch.Tensor,  # out [requests, rows of a tree]: -1 past the last
+    num_sampled: torch.Tensor,  # out [requests]
     paths: torch.Tensor,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
-    num_copied: torch.Tensor,  # out [max_num_reqs]: the accepted nodes that lookup offered
+    num_ngram_accepted: torch.Tensor,  # out [max_num_reqs]: the accepted nodes that lookup offered
     samples: torch.Tensor,  # [rows]: the target's token after each row
     positions: torch.Tensor,  # [rows]
     cu_num_logits: torch.Tensor,  # [requests + 1]
     idx_mapping: torch.Tensor,  # [requests]
-    prompt_lens: torch.Tensor,  # [max_num_reqs]: drafts after a root inside the prompt are padding
+    prefill_len: torch.Tensor,  # [max_num_reqs]: drafts after a root inside the prompt are padding
     tokens: torch.Tensor,  # [max_num_reqs, nodes]
     parents: torch.Tensor,  # [max_num_reqs, nodes]
-    copied: torch.Tensor,  # [max_num_reqs, nodes]
+    is_ngram: torch.Tensor,  # [max_num_reqs, nodes]
 ) -> None:
-    emitted.fill_(-1)
+    sampled.fill_(-1)
     for request, req_idx in enumerate(idx_mapping.tolist()):
         start, end = cu_num_logits[request : request + 2].tolist()
-        nodes = end - start - 1 if positions[start] >= prompt_lens[req_idx] else 0
+        nodes = end - start - 1 if positions[start] >= prefill_len[req_idx] else 0
         path = [0]
         for node in range(nodes):
             if (
@@ -32,27 +32,27 @@ def reference(
                 and tokens[req_idx, node] == samples[start + path[-1]]
             ):
                 path.append(node + 1)
-        num_emitted[request] = len(path)
-        num_copied[req_idx] = sum(int(copied[req_idx, row - 1]) for row in path[1:])
-        emitted[request, : len(path)] = samples[start:end][path]
+        num_sampled[request] = len(path)
+        num_ngram_accepted[req_idx] = sum(int(is_ngram[req_idx, row - 1]) for row in path[1:])
+        sampled[request, : len(path)] = samples[start:end][path]
         paths[req_idx] = torch.tensor([*path, *range(len(path), paths.shape[1])])
 
 
 @triton.jit
 def _kernel(
-    emitted,
-    num_emitted,
+    sampled,
+    num_sampled,
     paths,
-    num_copied,
+    num_ngram_accepted,
     samples,
     positions,
     cu_num_logits,
     idx_mapping,
-    prompt_lens,
+    prefill_len,
     tokens,
     parents,
-    copied,
-    WIDTH: tl.constexpr,
+    is_ngram,
+    TREE_LEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     request = tl.program_id(0)
@@ -60,9 +60,9 @@ def _kernel(
     count = tl.load(cu_num_logits + request + 1) - start
     rows = tl.arange(0, BLOCK)
     is_node = (rows > 0) & (rows < count)
-    is_node &= tl.load(positions + start) >= tl.load(prompt_lens + req_idx)
-    parent = tl.load(parents + req_idx * (WIDTH - 1) + rows - 1, is_node, 0)
-    token = tl.load(tokens + req_idx * (WIDTH - 1) + rows - 1, is_node, -1)
+    is_node &= tl.load(positions + start) >= tl.load(prefill_len + req_idx)
+    parent = tl.load(parents + req_idx * (TREE_LEN - 1) + rows - 1, is_node, 0)
+    token = tl.load(tokens + req_idx * (TREE_LEN - 1) + rows - 1, is_node, -1)
     chosen = is_node & (token == tl.load(samples + start + parent, is_node, 0))
     path, row, length = rows, tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     while row < BLOCK:
@@ -70,43 +70,45 @@ def _kernel(
         length += 1
         row = tl.min(tl.where(chosen & (parent == row), rows, BLOCK), 0)
     sample = tl.load(samples + start + path, rows < length, -1)
-    tl.store(emitted + request * WIDTH + rows, sample, rows < WIDTH)
-    tl.store(paths + req_idx * WIDTH + rows, path, rows < WIDTH)
-    tl.store(num_emitted + request, length)
-    is_copy = tl.load(copied + req_idx * (WIDTH - 1) + path - 1, (rows > 0) & (rows < length), 0)
-    tl.store(num_copied + req_idx, tl.sum(is_copy.to(tl.int32), 0))
+    tl.store(sampled + request * TREE_LEN + rows, sample, rows < TREE_LEN)
+    tl.store(paths + req_idx * TREE_LEN + rows, path, rows < TREE_LEN)
+    tl.store(num_sampled + request, length)
+    on_ngram = tl.load(
+        is_ngram + req_idx * (TREE_LEN - 1) + path - 1, (rows > 0) & (rows < length), 0
+    )
+    tl.store(num_ngram_accepted + req_idx, tl.sum(on_ngram.to(tl.int32), 0))
 
 
 def launch(
-    emitted: torch.Tensor,
-    num_emitted: torch.Tensor,
+    sampled: torch.Tensor,
+    num_sampled: torch.Tensor,
     paths: torch.Tensor,
-    num_copied: torch.Tensor,
+    num_ngram_accepted: torch.Tensor,
     samples: torch.Tensor,
     positions: torch.Tensor,
     cu_num_logits: torch.Tensor,
     idx_mapping: torch.Tensor,
-    prompt_lens: torch.Tensor,
+    prefill_len: torch.Tensor,
     tokens: torch.Tensor,
     parents: torch.Tensor,
-    copied: torch.Tensor,
+    is_ngram: torch.Tensor,
 ) -> None:
-    requests, width = emitted.shape
+    requests, tree_len = sampled.shape
     _kernel[(requests,)](
-        emitted=emitted,
-        num_emitted=num_emitted,
+        sampled=sampled,
+        num_sampled=num_sampled,
         paths=paths,
-        num_copied=num_copied,
+        num_ngram_accepted=num_ngram_accepted,
         samples=samples,
         positions=positions,
         cu_num_logits=cu_num_logits,
         idx_mapping=idx_mapping,
-        prompt_lens=prompt_lens,
+        prefill_len=prefill_len,
         tokens=tokens,
         parents=parents,
-        copied=copied,
-        WIDTH=width,
-        BLOCK=triton.next_power_of_2(width),
+        is_ngram=is_ngram,
+        TREE_LEN=tree_len,
+        BLOCK=triton.next_power_of_2(tree_len),
         num_warps=1,
     )
 

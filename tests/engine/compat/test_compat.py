@@ -21,13 +21,13 @@ OWN_SIGNATURES = {"__init__", "forward", "__call__"}
 def our_subclasses():
     import dflash_plugin.cpu.worker  # Its stand-ins for streams must come first.
     from dflash_plugin.cpu.layers.attention import PagedBackend
-    from dflash_plugin.cpu.layers.mla import LatentBackend
+    from dflash_plugin.cpu.layers.mla import CpuMLABackend
     from dflash_plugin.engine.verify.layers import attention, mla, mla_padding
 
     backends = [
         attention._tree_backend(PagedBackend),
-        mla._tree_backend(LatentBackend),
-        mla_padding._even_backend(LatentBackend),
+        mla._tree_backend(CpuMLABackend),
+        mla_padding._padded_backend(CpuMLABackend),
     ]
     found = [backend.get_builder_cls() for backend in backends]
     for module in pkgutil.walk_packages([str(ENGINE)], "dflash_plugin.engine."):
@@ -74,17 +74,19 @@ def breaches(cls):
 
 def test_every_override_has_its_original_and_takes_its_calls():
     classes = our_subclasses()
-    assert {"TreeWorker", "TreeSampler", "Proposer", "PluginConfig"} < {c.__name__ for c in classes}
+    assert {"TreeWorker", "TreeSampler", "DFlashSource", "PluginConfig"} < {
+        c.__name__ for c in classes
+    }
     assert [(cls.__name__, breach) for cls in classes for breach in breaches(cls)] == []
 
 
 @pytest.mark.parametrize("name", ["prepare_attn", "_get_num_drafted_and_verified"])
 def test_a_change_in_vllm_breaks_the_contract(name, monkeypatch):
     (runner,) = (cls for cls in our_subclasses() if cls.__name__ == "TreeRunner")
-    stock = next(filter(is_vllms, runner.__mro__))
-    monkeypatch.setattr(stock, name, lambda self, input_batch, more=None: None)
+    original = next(filter(is_vllms, runner.__mro__))
+    monkeypatch.setattr(original, name, lambda self, input_batch, more=None: None)
     assert set(breaches(runner)) == {f"{name} does not take more by position"}
-    monkeypatch.delattr(stock, name)
+    monkeypatch.delattr(original, name)
     assert set(breaches(runner)) == {f"{name} is gone"}
 
 

@@ -9,7 +9,7 @@ import dflash_plugin
 from dflash_plugin.cli import main
 from dflash_plugin.engine.compat import versions
 from dflash_plugin.engine.compat.patch import Patch
-from dflash_plugin.engine.config.speculative import proof_mode
+from dflash_plugin.engine.config.speculative import tree_check_mode
 from dflash_plugin.porting import changes
 from harness.engine import TREES, dflash, vllm_log
 from harness.oracles import assert_greedy
@@ -72,15 +72,15 @@ def test_a_registration_that_fails_is_taken_back_and_stops_no_server(register, m
     assert VllmConfig.__post_init__ is before and "so it is not active" in log[0]
 
 
-def test_the_proof_cannot_be_waived(monkeypatch):
+def test_the_check_cannot_be_waived(monkeypatch):
     monkeypatch.setenv("DFLASH_PLUGIN_TREE_PROOF", "warn")
-    assert proof_mode() == "warn"
+    assert tree_check_mode() == "warn"
     plant_version(monkeypatch, NEWER)
-    assert proof_mode() == "enforce"
+    assert tree_check_mode() == "enforce"
 
 
 @pytest.mark.newer_only
-def test_with_the_variable_it_serves_proved_trees(tmp_path):
+def test_with_the_variable_it_serves_checked_trees(tmp_path):
     (planted := tmp_path / f"vllm-{NEWER}.dist-info").mkdir()
     (planted / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {NEWER}\n")
     variables = {"PYTHONPATH": f"{tmp_path}:{PYTHONPATH}", versions.ALLOW_UNTESTED: "1"}

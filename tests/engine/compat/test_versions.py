@@ -12,7 +12,7 @@ from dflash_plugin.porting.changes import recorded_versions
 from harness import checkpoints
 from harness.engine import PLAIN, TREES, configure, dflash, engine, greedy, no_draft, vllm_log
 from harness.oracles import assert_greedy
-from harness.pairs import for_the_built_in, tiny_pair, weak_draft
+from harness.pairs import for_builtin, tiny_pair, weak_draft
 from harness.tiny_models import DEPTH, DRAFT, prompts
 from tests.support.proposals import record_families
 from tests.support.warm import ENV, ROOT
@@ -82,7 +82,7 @@ def test_draft_temperature_scale_scales_the_drafts_temperature_alone(kind):
     scaled = proposals(draft, 0.5, 4.0)
     assert scaled == proposals(draft, 2.0, None) != proposals(draft, 0.5, None)
     if kind == "dflash":  # Our DFlash2 draws with noise of its own.
-        assert scaled == proposals(for_the_built_in(draft), 0.5, 4.0)
+        assert scaled == proposals(for_builtin(draft), 0.5, 4.0)
 
 
 def test_a_draft_temperature_scale_of_zero_keeps_trees():
@@ -99,11 +99,11 @@ def test_we_know_every_speculative_option():
 
 
 @pytest.mark.parametrize("has_draft", [True, False])
-def test_an_option_that_we_do_not_know_hands_over(has_draft, tmp_path, monkeypatch):
+def test_an_option_that_we_do_not_know_falls_back(has_draft, tmp_path, monkeypatch):
     known = KNOWN_SETTINGS - {"enforce_eager"}
     monkeypatch.setattr("dflash_plugin.options.presets.KNOWN_SETTINGS", known)
     pair = tiny_pair("dense")
-    spec = replace(DRAFT, taps=(0, 2))  # The built-in would sort them.
+    spec = replace(DRAFT, aux_layer_ids=(0, 2))  # The built-in would sort them.
     draft = checkpoints.save(tmp_path, spec.to_config(), checkpoints.random_tensors(spec))
     speculative = dflash(draft, TREES) if has_draft else no_draft()
     with vllm_log() as log:

@@ -11,25 +11,25 @@ from dflash_plugin.cli import main
 from harness import checkpoints
 from harness.engine import TINY, configure, dflash, engine, greedy
 from harness.oracles import TorchOracle, assert_proposals
-from harness.pairs import latent_draft, tiny_pair
+from harness.pairs import mla_draft, tiny_pair
 from harness.tiny_models import DRAFT, prompts
 
 HANDED_OVER = {"enable_adaptive_verification": True}
-ASCENDING = replace(DRAFT, taps=(0, 2))
+ASCENDING = replace(DRAFT, aux_layer_ids=(0, 2))
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"taps": (2, 0)}, "would read target_layer_ids [2, 0] as [0, 2]"),
-        ({"taps": (1, 1)}, "would read target_layer_ids [1, 1] as [1]"),
+        ({"aux_layer_ids": (2, 0)}, "would read target_layer_ids [2, 0] as [0, 2]"),
+        ({"aux_layer_ids": (1, 1)}, "would read target_layer_ids [1, 1] as [1]"),
         ({"embedding_scale": 3.0}, "would leave out the embedding's scale of 3"),
         ({"activation": "gelu"}, "has only silu"),
         (None, "has no latent attention"),
     ],
 )
 def test_the_server_and_doctor_refuse_by_name(changes, cause, tmp_path, capsys):
-    pair, draft = tiny_pair("dense"), latent_draft()
+    pair, draft = tiny_pair("dense"), mla_draft()
     if changes:
         spec = replace(ASCENDING, **changes)
         draft = checkpoints.save(tmp_path, spec.to_config(), checkpoints.random_tensors(spec))
@@ -48,7 +48,7 @@ def as_its_trainer_writes_it(spec):
     return checkpoints.as_speculators(config, sliding_window_non_causal=False)
 
 
-def without_taps(spec):
+def without_aux_layers(spec):
     config = spec.to_config()
     del config["dflash_config"]["target_layer_ids"]
     return config
@@ -59,12 +59,12 @@ def without_taps(spec):
     [
         ({"layers": (Layer(6, True), Layer(None, False))}, as_its_trainer_writes_it),
         (
-            {"layers": DRAFT.layers[:1], "taps": (2,), "dflash2": DFlash2(2, 16, 16, 8)},
-            without_taps,
+            {"layers": DRAFT.layers[:1], "aux_layer_ids": (2,), "dflash2": DFlash2(2, 16, 16, 8)},
+            without_aux_layers,
         ),
     ],
 )
-def test_what_the_built_in_would_take_otherwise_is_spelt_out(changes, write, tmp_path, monkeypatch):
+def test_what_the_builtin_would_take_otherwise_is_spelt_out(changes, write, tmp_path, monkeypatch):
     """No setting that is handed over runs on the CPU, so this one is made up."""
     for module in ("config.speculative", "config.checkpoint"):
         monkeypatch.setattr(f"dflash_plugin.engine.{module}.reason_in_settings", lambda _: "a test")
@@ -86,7 +86,7 @@ def test_kimi_k3_is_told_which_stream_the_draft_reads(
 
     name = "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"
     monkeypatch.setitem(os.environ, name, "0" if expected else "1")
-    spec = replace(ASCENDING, tap_stream=stream)
+    spec = replace(ASCENDING, aux_stream=stream)
     draft = checkpoints.save(tmp_path, spec.to_config(), checkpoints.random_tensors(spec))
     arguments = EngineArgs(
         str(tiny_pair("dense").target), speculative_config=dflash(draft, None, **settings), **TINY

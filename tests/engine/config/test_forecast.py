@@ -9,7 +9,7 @@ from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.checkpoint.target import read_target
 from dflash_plugin.cli import main
 from harness.engine import configure, dflash, engine, no_draft
-from harness.pairs import latent_draft, tiny_pair
+from harness.pairs import mla_draft, tiny_pair
 from harness.tiny_models import DEPTH
 
 FULL = {"preset": "full"}
@@ -38,7 +38,7 @@ def foretold(capsys, target, speculative, *flags):
 def test_the_shape_of_a_gpus_proposals(family, options, sizes, words, capsys, monkeypatch):
     from vllm.platforms import current_platform
 
-    monkeypatch.setattr(type(current_platform), "rehearses_gpu", True, raising=False)
+    monkeypatch.setattr(type(current_platform), "emulates_gpu", True, raising=False)
     pair = tiny_pair(family)
     speculative = no_draft() if options == "no draft" else dflash(pair.draft, options)
     flags = [f"--{kind}-parallel-size={size}" for kind, size in sizes.items()]
@@ -56,7 +56,7 @@ def test_the_shape_of_a_gpus_proposals(family, options, sizes, words, capsys, mo
 )
 def test_memory(family, one_state, capsys):
     pair = tiny_pair(family)
-    folder = latent_draft() if family == "mla" else pair.draft
+    folder = mla_draft() if family == "mla" else pair.draft
     draft, target = read_draft(str(folder)), read_target(str(pair.target)).geometry
     speculative = dflash(folder, {"preset": "plain", "one_state": one_state})
     said = foretold(capsys, pair.target, speculative)
@@ -74,7 +74,7 @@ def test_memory(family, one_state, capsys):
         n: x.page_size_bytes // x.block_size for n, x in specs.items() if hasattr(x, "head_size")
     }
     entry = paged[min(names)]
-    expected = memory.CacheCost(entry, 24 * entry) if draft.latent else memory.CacheCost(2 * entry)
+    expected = memory.CacheCost(entry, 24 * entry) if draft.mla else memory.CacheCost(2 * entry)
     assert memory.draft_cache_cost(draft, 1, "float32") == expected
     theirs = sum(size for name, size in paged.items() if name not in names)
     assert memory.target_cache_cost(target, 1, "float32").per_token == theirs

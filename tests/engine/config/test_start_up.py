@@ -178,7 +178,7 @@ def test_a_block_larger_than_trained_is_only_a_warning(pair):
         ({"enable_adaptive_verification": True}, {}, "enable_adaptive_verification"),
     ],
 )
-def test_settings_that_are_handed_over(pair, settings, arguments, reason):
+def test_settings_that_are_left_to_vllm(pair, settings, arguments, reason):
     from vllm import EngineArgs
     from vllm.config import ParallelConfig
 
@@ -194,7 +194,7 @@ def test_settings_that_are_handed_over(pair, settings, arguments, reason):
     assert [reason in line for line in log if "hands over" in line] == [True]
 
 
-def test_a_checkpoint_that_only_the_built_in_serves(pair):
+def test_a_checkpoint_that_only_the_builtin_serves(pair):
     edit(
         pair.draft,
         {"target_layer_ids": [0, 2]},
@@ -238,7 +238,7 @@ def test_watermarking_keeps_plain_chains(pair):
 
 @pytest.mark.parametrize("fault", [None, "another_target", "anchor_first"])
 @pytest.mark.parametrize("options", [PLAIN, {}], ids=["plain", "defaults"])
-def test_the_alarm_sounds_once_for_a_wrong_draft_and_never_for_a_right_one(pair, fault, options):
+def test_the_monitor_sounds_once_for_a_wrong_draft_and_never_for_a_right_one(pair, fault, options):
     if fault == "anchor_first":  # Trained so, and saved without saying it.
         shutil.rmtree(pair.draft)
         train_draft(pair.target, pair.draft, {"sample_from_anchor": True}, 60)

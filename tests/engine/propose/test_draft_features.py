@@ -40,7 +40,7 @@ AUTHORS_HAVE = {
     "bias": {"bias": True},
     "gelu": {"activation": "gelu"},
     "scales": SCALES,
-    "repeated_tap": {"taps": (1, 0, 1)},
+    "repeated_tap": {"aux_layer_ids": (1, 0, 1)},
     "dflash2": {"dflash2": SECOND, "layers": (TWO_SIDED, TWO_SIDED)},
     "dflash2_scales": {"dflash2": replace(SECOND, conv_kernel_size=3), **SCALES},
 }
@@ -94,8 +94,8 @@ def test_proposals_equal_the_oracles(feature, target, tmp_path):
         "reduced_vocabulary",
     ],
 )
-def test_the_built_in_agrees_with_our_reference(feature, target, tmp_path):
-    draft = random_draft(tmp_path, **FEATURES[feature], taps=(0, 2))
+def test_the_builtin_agrees_with_our_reference(feature, target, tmp_path):
+    draft = random_draft(tmp_path, **FEATURES[feature], aux_layer_ids=(0, 2))
     oracle = TorchOracle(target, draft)
     config, tensors = checkpoints.load(draft)
     theirs = checkpoints.save(
@@ -156,8 +156,8 @@ def test_speculators_full_layers_stay_two_sided(target, tmp_path):
     assert_serves(target, converted, AuthorsOracle(target, draft))
 
 
-def test_missing_taps_follow_the_authors_rule(target, tmp_path):
-    draft = random_draft(tmp_path, taps=None)
+def test_missing_aux_layers_follow_the_authors_rule(target, tmp_path):
+    draft = random_draft(tmp_path, aux_layer_ids=None)
     with engine(target, dflash(draft)) as e:
         assert e.said("lists no taps")
         (output,) = e.generate(PROMPTS[1:2], greedy(8))
@@ -169,14 +169,16 @@ def test_draft_window_bounds_what_is_read_and_held(target, tmp_path):
     oracle = TorchOracle(target, draft, replace(DRAFT, layers=(Layer(20, False),) * 2))
     with engine(target, dflash(draft, PLAIN | {"draft_window": 20})) as e:
         assert e.said("MiB per request")
-        (group,) = e.runner.speculator.layout.pagings
+        (group,) = e.runner.speculator.layout.group_blocks
         manager, held = (
             e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group],
             [],
         )
         e.before_each_step(
             lambda: held.append(
-                sum(not b.is_null for pages in manager.req_to_blocks.values() for b in pages)
+                sum(
+                    not b.is_null for kv_blocks in manager.req_to_blocks.values() for b in kv_blocks
+                )
             )
         )
         most = []

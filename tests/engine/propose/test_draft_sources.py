@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dflash_plugin.checkpoint.spec import DFlash2, Latent, Layer
+from dflash_plugin.checkpoint.spec import DFlash2, Layer, MLASizes
 from harness import checkpoints
 from harness.checkpoints import random_tensors
 from harness.engine import TREES, configure, dflash, engine, greedy, no_draft, vllm_log
@@ -87,7 +87,7 @@ UPDATED = {
         "dense",
         replace(DRAFT, draft_vocab_size=64, vocab_size=VOCAB + 8, mask_id=VOCAB),
     ),
-    "latent": ("mla", replace(DRAFT, latent=Latent(48, 32, 16, 24), head_size=8, kv_heads=4)),
+    "mla": ("mla", replace(DRAFT, mla=MLASizes(48, 32, 16, 24), head_size=8, kv_heads=4)),
 }
 
 
@@ -162,13 +162,16 @@ def test_a_remote_draft_goes_through_our_parser_and_the_pair_check(publish):
     name = publish(config)
     with vllm_log() as log:
         spec = configure(pair, dflash(name)).speculative_config
-    assert draft_of(spec).layers == DRAFT.layers and draft_of(spec).taps == DRAFT.taps
+    assert (
+        draft_of(spec).layers == DRAFT.layers
+        and draft_of(spec).aux_layer_ids == DRAFT.aux_layer_ids
+    )
     assert any("are ignored: new_head (1)" in line for line in log)
     assert not any("has no weights" in line for line in log)
 
 
 def test_a_remote_draft_that_does_not_fit_is_refused(publish):
-    config = checkpoints.as_speculators(replace(DRAFT, taps=(0, 9)).to_config())
+    config = checkpoints.as_speculators(replace(DRAFT, aux_layer_ids=(0, 9)).to_config())
     with pytest.raises(ValueError, match=r"does not fit .* taps layer 9"):
         configure(tiny_pair("dense"), dflash(publish(config)))
 

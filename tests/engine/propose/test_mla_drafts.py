@@ -9,7 +9,7 @@ import transformers
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 from dflash_plugin.checkpoint.parse import read_draft
-from dflash_plugin.checkpoint.spec import Latent, Layer
+from dflash_plugin.checkpoint.spec import Layer, MLASizes
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from dflash_plugin.cli import main
 from dflash_plugin.cpu.activation import uses_native_kernels
@@ -18,14 +18,14 @@ from harness import checkpoints
 from harness.checkpoints import random_tensors
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import TorchOracle, assert_greedy, assert_proposals
-from harness.pairs import latent_draft, tiny_target
+from harness.pairs import mla_draft, tiny_target
 from harness.tiny_models import DEPTH, DRAFT, prompts
 from tests.support.backends import use_mla_of_one_width
 from tests.support.graphs import use_graph_stand_in
 from tests.support.warm import assert_pass_on_the_interpreter
 
-SIZES = Latent(q_lora_rank=48, kv_lora_rank=32, qk_nope_head_dim=16, v_head_dim=24)
-LATENT = replace(DRAFT, latent=SIZES, head_size=8, kv_heads=DRAFT.heads, neox=False)
+SIZES = MLASizes(q_lora_rank=48, kv_lora_rank=32, qk_nope_head_dim=16, v_head_dim=24)
+LATENT = replace(DRAFT, mla=SIZES, head_size=8, kv_heads=DRAFT.heads, neox=False)
 YARN = dict(
     rope_type="yarn",
     rope_theta=1e4,
@@ -40,7 +40,7 @@ FEATURES = {
     "biases_and_whole_queries": {
         "bias": True,
         "neox": True,
-        "latent": replace(SIZES, q_lora_rank=None),
+        "mla": replace(SIZES, q_lora_rank=None),
     },
 }
 PROMPTS = prompts(2, 15, 70)
@@ -91,7 +91,7 @@ def test_proposals_equal_the_references(feature, family, layout, tmp_path):
 
 
 def test_a_trained_draft_with_chunked_prefill_and_prefix_hits_beyond_its_window():
-    target, draft = tiny_target("mla"), latent_draft()
+    target, draft = tiny_target("mla"), mla_draft()
     with engine(target, dflash(draft), max_num_batched_tokens=32) as e:
         for _ in range(2):
             outputs = e.generate(prompts(5, 100, 170), greedy(40))
@@ -101,7 +101,7 @@ def test_a_trained_draft_with_chunked_prefill_and_prefix_hits_beyond_its_window(
 
 
 def test_trees_and_an_fp8_cache():
-    target, draft = tiny_target("mla"), latent_draft()
+    target, draft = tiny_target("mla"), mla_draft()
     with engine(target, dflash(draft)) as e:
         chains = e.tokens_per_step(e.generate(PROMPTS, greedy(60)))
     with engine(target, dflash(draft, TREES, kv_cache_dtype="fp8")) as e:
@@ -114,7 +114,7 @@ def test_trees_and_an_fp8_cache():
 
 
 def test_block_is_refused_where_the_kernel_only_decodes():
-    speculative = dflash(latent_draft(), PLAIN | {"block_layout": "block"})
+    speculative = dflash(mla_draft(), PLAIN | {"block_layout": "block"})
     with (
         pytest.raises(ValueError, match="CPU_MLA cannot attend in"),
         engine(tiny_target("mla"), speculative),
@@ -127,7 +127,7 @@ def test_block_is_refused_where_the_kernel_only_decodes():
 def test_interpreted_graphs_on_vllms_triton_mla(layout, monkeypatch):
     use_graph_stand_in(monkeypatch)
     use_mla_of_one_width(monkeypatch, interprets=True)
-    target, draft = tiny_target("mla"), latent_draft()
+    target, draft = tiny_target("mla"), mla_draft()
     with engine(target, dflash(draft, PLAIN | {"block_layout": layout}), max_num_seqs=2) as e:
         outputs = e.generate(prompts(7, 40), [greedy(n, logprobs=None) for n in (3, 12)])
         assert_served_rightly(e, target, draft, outputs)
@@ -141,12 +141,12 @@ def test_it_holds_on_the_interpreter():
 
 
 def test_convert_and_doctor_know_it(tmp_path, capsys):
-    config, tensors = checkpoints.load(latent_draft())
+    config, tensors = checkpoints.load(mla_draft())
     renamed = {f"model.{name}": tensor for name, tensor in tensors.items()}
     source = checkpoints.save(tmp_path / "source", config, renamed)
     copy = tmp_path / "copy"
     assert main(["convert", str(source), str(copy)]) == 0
-    assert read_draft(str(copy)) == read_draft(str(latent_draft()))
+    assert read_draft(str(copy)) == read_draft(str(mla_draft()))
     torch.testing.assert_close(checkpoints.load(copy)[1], tensors)
 
     capsys.readouterr()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from dflash_kernels.calibration.place_bets import place_bets
-from dflash_kernels.calibration.settle_bets import settle_bets
-from dflash_kernels.calibration.weigh_rivals import weigh_rivals
+from dflash_kernels.calibration.calibrate_probs import calibrate_probs
+from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
+from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.walk_tree import walk_tree
@@ -14,7 +14,7 @@ from harness.pairs import tiny_pair
 from harness.tiny_models import prompts
 from tests.support.answers import assert_same, count_branches
 from tests.support.clocks import price_steps
-from tests.support.gpu_emulation import HostWaits, rehearse_gpu
+from tests.support.gpu_emulation import HostWaits, emulate_gpu
 from tests.support.graphs import count_steps_off_graphs, use_graph_stand_in
 
 PROMPTS = prompts(120, 150, 9)
@@ -44,7 +44,7 @@ def test_it_serves_each_family_on_graphs_with_no_cache_of_its_own(family, monkey
     params = [greedy(80), greedy(80, temperature=1.0, seed=1), greedy(80, presence_penalty=0.3)]
     with engine(pair.target) as e:
         expected, layers = e.generate(PROMPTS, params), set(e.runner.get_kv_cache_layer_configs())
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
     use_graph_stand_in(monkeypatch)
     price_steps(monkeypatch, free_rows=32, row=0.1, draft=0)
     with engine(pair.target, no_draft()) as e:
@@ -62,7 +62,14 @@ def test_it_serves_each_family_on_graphs_with_no_cache_of_its_own(family, monkey
 def test_the_gpus_kernels_offer_both_of_the_texts_continuations(monkeypatch):
     pair = tiny_pair("dense")
     with engine(pair.target, no_draft(budget="fixed")) as e:
-        for op in (lookup, settle_bets, place_bets, weigh_rivals, build_tree, walk_tree):
+        for op in (
+            lookup,
+            update_calibration,
+            calibrate_probs,
+            score_ngram_branches,
+            build_tree,
+            walk_tree,
+        ):
             monkeypatch.setattr(op, "implementation", op.triton)
         prompt = [60, 61, 62, 70, 71, 90, 60, 61, 62, 80, 81, 91, 60, 61]
         (forced,) = e.generate([prompt], greedy(2, allowed_token_ids=[62]))
@@ -74,7 +81,7 @@ def test_the_gpus_kernels_offer_both_of_the_texts_continuations(monkeypatch):
 
 
 def test_no_step_waits_for_the_device(monkeypatch):
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
     with engine(tiny_pair("dense").target, no_draft(), enforce_eager=True) as e:
         del e.runner.speculator.propose  # The test's own record reads every proposal.
         with HostWaits() as waits:

@@ -39,7 +39,7 @@ def changed(draft, folder, top=(), nested=(), tensors=()):
 
     config, stored = checkpoints.load(draft)
     order = sorted(config["dflash_config"]["target_layer_ids"])
-    config, stored = checkpoints.with_taps_in_order(config, stored, order)
+    config, stored = checkpoints.with_aux_layers_in_order(config, stored, order)
     config["dflash_config"] = merged(config["dflash_config"], nested)
     return checkpoints.save(folder / "draft", merged(config, top), merged(stored, tensors))
 
@@ -186,7 +186,7 @@ def test_doubts_are_named_by_the_server_and_by_doctor(pair, tmp_path, capsys):
     ],
     ids=["muse_glimmer", "no_fc"],
 )
-def test_doctor_passes_what_the_built_in_serves(top, nested, least, pair, tmp_path, capsys):
+def test_doctor_passes_what_the_builtin_serves(top, nested, least, pair, tmp_path, capsys):
     draft = changed(pair.draft, tmp_path, top, nested)
     status, (warning,) = doctor(capsys, pair.target, draft)
     assert status == 0 and "own DFlash will serve it" in warning
@@ -232,6 +232,6 @@ def test_what_doctor_assumes_of_the_engine():
     load_general_plugins()
     registered = set(ModelRegistry.get_supported_archs())
     known = {architectures.DFLASH, architectures.DFLASH2}
-    known |= {*architectures.BUILT_IN_ALIASES, *architectures.RELATIVES}
+    known |= {*architectures.BUILTIN_ALIASES, *architectures.RELATIVES}
     assert {name for name in registered if "DFlash" in name} <= known <= registered
     assert MAX_SELECTOR_TOP_K == MAX_CANDIDATES

@@ -71,7 +71,7 @@ def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
     if layout == "speculators":
         checkpoints.save(tmp_path / "draft", in_speculators_layout(config), tensors)
     elif layout == "permuted_taps":
-        permuted = checkpoints.with_taps_in_order(config, tensors, [28, 4, -1, 22, 14])
+        permuted = checkpoints.with_aux_layers_in_order(config, tensors, [28, 4, -1, 22, 14])
         checkpoints.save(tmp_path / "draft", *permuted)
     else:
         path = checkpoints.save_gguf(tmp_path / "draft.gguf", config, tensors, layout)
@@ -98,12 +98,12 @@ def sum_in_float64(monkeypatch):
 
     native = attention.paged_attention
 
-    def attend(out, query, cache, page_table, starts, seq_lens, scale, scales, **more):
-        native(out=out, query=query, cache=cache, page_table=page_table, starts=starts,
+    def attend(out, query, cache, block_table, starts, seq_lens, scale, scales, **more):
+        native(out=out, query=query, cache=cache, block_table=block_table, starts=starts,
                seq_lens=seq_lens, scale=scale, scales=scales, **more)  # fmt: skip
         tree_attention.reference(
-            out=out, query=query, cache=cache, page_table=page_table, query_start_loc=starts,
-            seq_lens=seq_lens, positions=None, visible=torch.ones(len(out), 1), sinks=None,
+            out=out, query=query, cache=cache, block_table=block_table, query_start_loc=starts,
+            seq_lens=seq_lens, positions=None, tree_mask=torch.ones(len(out), 1), sinks=None,
             scales=scales, scale=scale, window=0, softcap=0.0, max_query_len=1,
         )  # fmt: skip
 

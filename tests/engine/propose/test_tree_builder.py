@@ -8,13 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_kernels.calibration.place_bets import place_bets
-from dflash_kernels.calibration.settle_bets import settle_bets
-from dflash_kernels.calibration.state import WAYS, Ledger
+from dflash_kernels.calibration.calibrate_probs import calibrate_probs
+from dflash_kernels.calibration.state import MAX_NGRAM_BRANCHES, CalibrationState
+from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import MAX_MATCH, lookup
 from dflash_plugin.engine.propose.shortlist import Shortlist
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 
@@ -27,18 +27,21 @@ def on_the_device():
         yield
 
 
-def build(edges, nodes, branching=True, copies=(), chance=0.0, p_min=0.0, n_min=0):
+def build(cond_probs, nodes, branching=True, ngram_token_ids=(), chance=0.0, p_min=0.0, n_min=0):
     """Each node's path of tokens, and its probability. Candidate c is token c."""
-    depth, count, _ = edges.shape
+    depth, count, _ = cond_probs.shape
     tokens, parents = (
         torch.zeros(1, nodes, dtype=torch.int64),
         torch.zeros(1, nodes, dtype=torch.int32),
     )
-    probs, copied = torch.zeros(1, nodes), torch.tensor([[*copies, *[0] * nodes][:nodes]])
+    probs, is_ngram = (
+        torch.zeros(1, nodes),
+        torch.tensor([[*ngram_token_ids, *[0] * nodes][:nodes]]),
+    )
     build_tree.triton(
         tokens, parents, probs, probs.bool(), torch.tensor([0]), torch.tensor([branching]),
-        torch.arange(count).repeat(1, depth, 1), edges[None], copied,
-        chance * (torch.arange(nodes) < len(copies))[None], p_min, n_min, False,
+        torch.arange(count).repeat(1, depth, 1), cond_probs[None], is_ngram,
+        chance * (torch.arange(nodes) < len(ngram_token_ids))[None], p_min, n_min, False,
     )  # fmt: skip
     paths = [()]
     for token, parent in zip(tokens[0].tolist(), parents[0].tolist(), strict=True):
@@ -53,19 +56,19 @@ def build(edges, nodes, branching=True, copies=(), chance=0.0, p_min=0.0, n_min=
 @given(st.integers(0, 999), st.integers(1, 4), st.integers(1, 4), st.integers(1, 40), st.booleans())
 def test_the_tree_is_the_best_n_paths_in_order(seed, depth, count, nodes, is_lattice):
     torch.manual_seed(seed)
-    edges = (
+    cond_probs = (
         torch.randn(depth, count if is_lattice else 1, count + 1)
         .softmax(-1)[..., :-1]
         .expand(-1, count, -1)
     )
-    table = edges.tolist()
+    table = cond_probs.tolist()
     every = {
         path: math.prod(table[d][path[d - 1] if d else 0][c] for d, c in enumerate(path))
         for size in range(1, depth + 1)
         for path in itertools.product(range(count), repeat=size)
     }
     best = sorted(every.values(), reverse=True)[:nodes]
-    tree = build(edges, nodes)
+    tree = build(cond_probs, nodes)
     assert list(tree.values()) == pytest.approx(best, rel=1e-5)
     assert [every[path] for path in tree] == pytest.approx(best, rel=1e-5)
 
@@ -94,7 +97,7 @@ def test_chains_and_cuts():
 
 
 def test_a_confident_copy_runs_deeper_than_the_block_and_merges_with_the_draft():
-    tree = build(EDGES, 255, copies=[1, 9, 0, 9, 9], chance=0.9)
+    tree = build(EDGES, 255, ngram_token_ids=[1, 9, 0, 9, 9], chance=0.9)
     assert list(tree)[:5] == [(1, 9, 0, 9, 9)[:size] for size in range(1, 6)]
     assert tree[(0,)] == pytest.approx(0.1 * 0.6 / 0.7)
 
@@ -102,17 +105,28 @@ def test_a_confident_copy_runs_deeper_than_the_block_and_merges_with_the_draft()
 @settings(max_examples=30)
 @given(st.one_of(st.lists(st.integers(0, most), min_size=1, max_size=90) for most in (2, 5)))
 def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_token(text):
-    history = torch.tensor([[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32)
-    copies = torch.zeros(WAYS, 1, 6, dtype=torch.int64)
-    matches = torch.zeros(WAYS, 1, dtype=torch.int64)
-    lookup.triton(copies, matches, torch.tensor([1]), history, torch.tensor([len(text)] * 3), 1000)
+    all_token_ids = torch.tensor(
+        [[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32
+    )
+    ngram_token_ids = torch.zeros(MAX_NGRAM_BRANCHES, 1, 6, dtype=torch.int64)
+    match_lens = torch.zeros(MAX_NGRAM_BRANCHES, 1, dtype=torch.int64)
+    lookup.triton(
+        ngram_token_ids,
+        match_lens,
+        torch.tensor([1]),
+        all_token_ids,
+        torch.tensor([len(text)] * 3),
+        1000,
+    )
     found = [
         (n, end)
         for end in range(len(text))
         for n in range(1, min(end, MAX_MATCH) + 1)
         if text[end - n : end] == text[-n:]
     ]
-    for match, copy in zip(matches.flatten().tolist(), copies[:, 0].tolist(), strict=True):
+    for match, copy in zip(
+        match_lens.flatten().tolist(), ngram_token_ids[:, 0].tolist(), strict=True
+    ):
         size, end = max(found, default=(0, 0))
         assert (match, copy) == (size, (text[end:] * 6)[:6] if size else [-1] * 6)
         found = [(n, other) for n, other in found if text[other] != text[end]]
@@ -120,49 +134,55 @@ def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_t
 
 def test_lookup_alone_branches_where_the_text_has_several_continuations():
     text = [7, 1, 2, 30, 31, 8, 1, 2, 40, 41, 9, 1, 2, 40, 42, 2, 50, 5, 1, 2]
-    texts = Texts(torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1), 1000)
+    req_tokens = RequestTokens(
+        torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1), 1000
+    )
     trees = Trees(1, 15, torch.device(DEVICE))
     trees.branching.fill_(True)
-    builder = TreeBuilder(trees, texts, Options(lookup=True, depth=15), 1, is_lattice=True)
+    builder = TreeBuilder(trees, req_tokens, Options(lookup=True, depth=15), 1, is_lattice=True)
     paths = [()]
     tokens = builder.look_up(torch.tensor([0]))[0].tolist()
     for token, parent in zip(tokens, trees.parents[0].tolist(), strict=True):
         paths.append((*paths[parent], token))
     assert paths[1] == (40,) and {(40, 42, 2), (30, 31, 8), (50, 5)} < set(paths)
-    assert trees.copied.all() and trees.probs[0].diff().max() <= 0
+    assert trees.is_ngram.all() and trees.probs[0].diff().max() <= 0
 
 
 def test_calibration_learns_the_true_rates_and_distrusts_one_request():
     """The draft claims 0.8. It is right half the time on seven requests, never on the eighth."""
     torch.manual_seed(0)
-    texts = Texts(
+    req_tokens = RequestTokens(
         torch.zeros(8, 600, dtype=torch.int32),
         torch.ones(8, dtype=torch.int32),
         torch.zeros(8),
         1000,
     )
-    ledger, everyone = Ledger(8, 1, 1, 1, False, DEVICE), torch.arange(8)
-    edges, chances = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
-    guesses = torch.ones(8, 1, 1, dtype=torch.int64)
+    calibration, everyone = CalibrationState(8, 1, 1, 1, False, DEVICE), torch.arange(8)
+    cond_probs, probs = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
+    predicted_ids = torch.ones(8, 1, 1, dtype=torch.int64)
     for step in range(1, 500):
-        settle_bets.reference(ledger, everyone, texts.tokens, texts.lengths)
-        place_bets.reference(
-            edge_chances=edges,
-            copy_chances=chances,
-            ledger=ledger,
-            drafting=everyone,
-            ids=guesses,
-            edges=torch.full((8, 1, 1, 1), 0.8),
-            copies=2 * guesses[:, 0],
-            matches=torch.full((8,), 9),
-            lengths=texts.lengths,
-            temperatures=texts.temperatures,
+        update_calibration.reference(
+            calibration, everyone, req_tokens.all_token_ids, req_tokens.total_len
+        )
+        calibrate_probs.reference(
+            calibrated_probs=cond_probs,
+            ngram_probs=probs,
+            calibration=calibration,
+            draft_idx_mapping=everyone,
+            ids=predicted_ids,
+            cond_probs=torch.full((8, 1, 1, 1), 0.8),
+            ngram_token_ids=2 * predicted_ids[:, 0],
+            match_lens=torch.full((8,), 9),
+            total_len=req_tokens.total_len,
+            temperatures=req_tokens.temperatures,
         )
         draw = torch.rand(8)
-        texts.tokens[:, step] = torch.where(draw < 0.2, 2, (draw > 0.5) & (everyone < 7))
-        texts.lengths.add_(1)
-    assert edges[:7].mean() == pytest.approx(0.44, abs=0.04) and edges[7] < 0.1
-    assert chances.mean() == pytest.approx(0.2, abs=0.03)
+        req_tokens.all_token_ids[:, step] = torch.where(
+            draw < 0.2, 2, (draw > 0.5) & (everyone < 7)
+        )
+        req_tokens.total_len.add_(1)
+    assert cond_probs[:7].mean() == pytest.approx(0.44, abs=0.04) and cond_probs[7] < 0.1
+    assert probs.mean() == pytest.approx(0.2, abs=0.03)
 
 
 def test_the_shortlist_admits_any_token_of_its_shard():

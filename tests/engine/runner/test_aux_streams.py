@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from dflash_plugin.engine.runner.aux_streams import tap_every_stream
+from dflash_plugin.engine.runner.aux_streams import return_every_stream
 
 HIDDEN, STREAMS = 32, 4
 
@@ -57,7 +57,7 @@ class UnmixedLayer(nn.Module):
 
 
 @torch.no_grad()
-def test_a_tap_is_the_layers_streams_one_after_another(monkeypatch):
+def test_a_aux_layer_is_the_layers_streams_one_after_another(monkeypatch):
     from vllm.model_executor.kernels.mhc import mhc_post_torch
     from vllm.models.deepseek_v4.nvidia import model as deepseek
 
@@ -82,9 +82,11 @@ def test_a_tap_is_the_layers_streams_one_after_another(monkeypatch):
     inputs = (tokens[0], torch.arange(11), None)
     _, means = decoder(*inputs)
 
-    tap_every_stream(decoder, taps=(2, 0))
+    return_every_stream(decoder, aux_layer_ids=(2, 0))
     for _ in range(2):
-        _, taps = decoder(*inputs)
-        torch.testing.assert_close(taps, [outputs[0].flatten(1), outputs[2].flatten(1)])
-    torch.testing.assert_close([tap.view(-1, STREAMS, HIDDEN).mean(1) for tap in taps], means)
-    assert not torch.allclose(taps[0][:, :HIDDEN], means[0], atol=0.01)
+        _, aux_states = decoder(*inputs)
+        torch.testing.assert_close(aux_states, [outputs[0].flatten(1), outputs[2].flatten(1)])
+    torch.testing.assert_close(
+        [states.view(-1, STREAMS, HIDDEN).mean(1) for states in aux_states], means
+    )
+    assert not torch.allclose(aux_states[0][:, :HIDDEN], means[0], atol=0.01)

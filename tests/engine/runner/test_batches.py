@@ -12,7 +12,7 @@ from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from harness.pairs import tiny_pair
 from harness.tiny_models import DEPTH, MASK, MAX_LENGTH, prompts
 
-PAGE = 16
+KV_BLOCK_SIZE = 16
 CASES = {
     "chain": ("dense", PLAIN),
     "rows": ("dense", PLAIN | {"block_layout": "rows"}),
@@ -54,26 +54,30 @@ def draft_caches(e):
 
 def watch_draft_writes(e):
     """For each draft pass: the batch, and the positions that it wrote for each request."""
-    proposer, passes = e.runner.speculator, []
-    propose = proposer.propose
+    speculator, passes = e.runner.speculator, []
+    propose = speculator.propose
 
     def watched(batch, *args, **kwargs):
         before = draft_caches(e)[0].clone()
         tokens = propose(batch, *args, **kwargs)
         changed = (before.view(torch.int32) != draft_caches(e)[0].view(torch.int32)).any(3).any(1)
-        (group,), tables, size = proposer.layout.pagings, e.runner.block_tables, changed.shape[1]
+        (group,), tables, size = (
+            speculator.layout.group_blocks,
+            e.runner.block_tables,
+            changed.shape[1],
+        )
         written = []
         for row, state in enumerate(batch.idx_mapping.tolist()):
-            pages = tables.input_block_tables[group][
+            kv_blocks = tables.input_block_tables[group][
                 row, : tables.num_blocks.np[group, state]
             ].long()
-            written.append(changed[pages].flatten().nonzero().flatten().tolist())
-            changed[pages[pages > 0]] = False
+            written.append(changed[kv_blocks].flatten().nonzero().flatten().tolist())
+            changed[kv_blocks[kv_blocks > 0]] = False
         assert not changed.any(), "a page that no request in the batch owns was written"
         passes.append((batch.seq_lens.tolist(), batch.prefill_len_np.tolist(), written, size))
         return tokens
 
-    proposer.propose = watched
+    speculator.propose = watched
     return passes
 
 
@@ -81,18 +85,18 @@ def test_chunked_prefill_stores_context_and_no_block(case):
     with case.engine(max_num_batched_tokens=24, max_num_seqs=2, enable_prefix_caching=False) as e:
         assert e.core.vllm_config.scheduler_config.enable_chunked_prefill
         passes = watch_draft_writes(e)
-        outputs = e.generate(prompts(100, 2 * PAGE, 70), greedy(20))
+        outputs = e.generate(prompts(100, 2 * KV_BLOCK_SIZE, 70), greedy(20))
         case.assert_right(outputs)
         mid_prompt = [
             [end < prompt for end, prompt in zip(*step[:2], strict=True)] for step in passes
         ]
         assert any(map(all, mid_prompt)) and any(any(rows) and not all(rows) for rows in mid_prompt)
-        for ends, prompt_lens, written, _ in passes:
-            for end, prompt_len, positions in zip(ends, prompt_lens, written, strict=True):
+        for ends, prefill_len, written, _ in passes:
+            for end, prompt_len, positions in zip(ends, prefill_len, written, strict=True):
                 assert end >= prompt_len or max(positions) == end - 1
 
 
-def test_the_whole_block_lies_in_reserved_pages(case):
+def test_the_whole_block_lies_in_reserved_blocks(case):
     """Prompts of every length put the block, and each accepted run, at every place in a page."""
     with case.engine() as e:
         watch_draft_writes(e)
@@ -100,25 +104,31 @@ def test_the_whole_block_lies_in_reserved_pages(case):
 
         def checked_fill(members, requests, *args):
             fill(members, requests, *args)
-            slots = next(iter(layout.slot_mappings(requests).values())).view(requests, -1)
-            assert (slots[e.runner.speculator.block.drafting[:requests] >= 0] >= PAGE).all()
+            slot_mapping = next(iter(layout.slot_mappings(requests).values())).view(requests, -1)
+            assert (
+                slot_mapping[e.runner.speculator.block.draft_idx_mapping[:requests] >= 0]
+                >= KV_BLOCK_SIZE
+            ).all()
 
         layout.fill = checked_fill
-        case.assert_right(e.generate(prompts(*range(1, PAGE + 2 * DEPTH + 3)), greedy(12)))
+        case.assert_right(e.generate(prompts(*range(1, KV_BLOCK_SIZE + 2 * DEPTH + 3)), greedy(12)))
         assert not draft_caches(e)[0][0].any()
 
 
 @pytest.mark.parametrize("last_chunk", [1, DEPTH + 1, TREES["tree_nodes"] + 1])
 def test_a_last_chunk_is_not_taken_for_a_verify_batch(case, last_chunk):
-    with case.engine(long_prefill_token_threshold=PAGE) as e:
+    with case.engine(long_prefill_token_threshold=KV_BLOCK_SIZE) as e:
         case.assert_right(
-            e.generate(prompts(5, 2 * PAGE + last_chunk, 3 * PAGE + last_chunk), greedy(16))
+            e.generate(
+                prompts(5, 2 * KV_BLOCK_SIZE + last_chunk, 3 * KV_BLOCK_SIZE + last_chunk),
+                greedy(16),
+            )
         )
 
 
-def test_a_cache_hit_changes_neither_shared_pages_nor_proposals(case):
+def test_a_cache_hit_changes_neither_shared_blocks_nor_proposals(case):
     with case.engine() as e:
-        (shared,) = prompts(12 * PAGE, seed=5)
+        (shared,) = prompts(12 * KV_BLOCK_SIZE, seed=5)
         case.assert_right(e.generate([shared + shared[:3], shared], greedy(8)))
         passes = watch_draft_writes(e)
         outputs = e.generate(
@@ -126,7 +136,7 @@ def test_a_cache_hit_changes_neither_shared_pages_nor_proposals(case):
         )
         case.assert_right(outputs)
         hit = min(output.num_cached_tokens for output in outputs)
-        assert hit >= 4 * PAGE
+        assert hit >= 4 * KV_BLOCK_SIZE
         assert (
             min(position for step in passes for written in step[2] for position in written) >= hit
         )
@@ -142,10 +152,10 @@ def test_running_into_max_model_len_beside_another_request(case):
 
 
 def test_preemption_and_resumption(case):
-    pages = {"dense": 14, "window": 30, "hybrid": 44}[case.pair.target.name]
+    kv_blocks = {"dense": 14, "window": 30, "hybrid": 44}[case.pair.target.name]
     if case.pair.target.name == "hybrid" and case.options != PLAIN:
-        pages = 24  # It keeps one state for each request.
-    with case.engine(num_gpu_blocks_override=pages, max_model_len=128) as e:
+        kv_blocks = 24  # It keeps one state for each request.
+    with case.engine(num_gpu_blocks_override=kv_blocks, max_model_len=128) as e:
         case.assert_right(e.generate(prompts(20, 21, 22, 23), greedy(90)))
         assert e.metric("num_preemptions") > 0
 

@@ -9,7 +9,7 @@ from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import assert_greedy
 from harness.pairs import tiny_pair
 from harness.tiny_models import prompts
-from tests.support.gpu_emulation import HostWaits, Launches, PeakMemory, rehearse_gpu
+from tests.support.gpu_emulation import HostWaits, Launches, PeakMemory, emulate_gpu
 from tests.support.graphs import use_graph_stand_in
 
 CASES = {
@@ -22,7 +22,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_neither_an_arrival_nor_a_step_waits_for_the_device(case, monkeypatch):
     """On the CPU all tensors are the host's, so this lists those that are so on a GPU as well."""
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, CASES[case]), enforce_eager=True) as e:
         del e.runner.speculator.propose  # The test's own record reads every proposal.
@@ -47,7 +47,7 @@ def test_the_gpus_shortlist_does_not_wait_for_the_device():
 
 @pytest.mark.parametrize("case", ["plain", "rows"])
 def test_plain_dflash_makes_few_launches_outside_its_graphs(case, monkeypatch):
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
     use_graph_stand_in(monkeypatch)
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, CASES[case])) as e:
@@ -58,7 +58,7 @@ def test_plain_dflash_makes_few_launches_outside_its_graphs(case, monkeypatch):
             )
         for _ in range(3):
             e.llm.llm_engine.step()
-        assert not e.runner.speculator.alarm.has_judged  # It still watches.
+        assert not e.runner.speculator.monitor.has_enough_samples  # It still watches.
         with (launches := Launches()).counting(monkeypatch):
             e.llm.llm_engine.step()
     # The clamp; the walk; the context's inputs; the taps; the block's inputs; the alarm's counts.
@@ -80,9 +80,9 @@ def test_a_prompt_costs_no_tree_launch_and_a_tree_beside_it_is_attended_once(mon
 
     pair, width = tiny_pair("dense"), TREES["tree_nodes"] + 1
     with engine(pair.target, dflash(pair.draft, TREES), enforce_eager=True) as e:
-        stock = noting("stock", attention.paged_attention)
+        original = noting("stock", attention.paged_attention)
         tree = noting("tree", adapter.tree_attention)
-        monkeypatch.setattr(attention, "paged_attention", stock)
+        monkeypatch.setattr(attention, "paged_attention", original)
         monkeypatch.setattr(adapter, "tree_attention", tree)
         llm, (first, second) = e.llm.llm_engine, prompts(100, 60)
         llm.add_request("0", {"prompt_token_ids": first}, greedy(20))
@@ -93,8 +93,8 @@ def test_a_prompt_costs_no_tree_launch_and_a_tree_beside_it_is_attended_once(mon
         outputs = []
         while llm.has_unfinished_requests():
             outputs += [output for output in llm.step() if output.finished]
-    (stock_name, stock_lengths), (tree_name, tree_lengths) = calls[:2]
-    assert (stock_name, stock_lengths) == ("stock", [width, 60])
+    (vllm_name, backend_lengths), (tree_name, tree_lengths) = calls[:2]
+    assert (vllm_name, backend_lengths) == ("stock", [width, 60])
     assert tree_name == "tree" and tree_lengths[0] > 100
     assert len(outputs) == 2
     for output in outputs:
@@ -125,7 +125,7 @@ def test_the_heads_peak_memory_at_qwen3_8bs_shapes_and_1024_requests(kind, monke
         tp_size=1,
     )
     spec = SimpleNamespace(vocab_size=vocabulary, logit_scale=1, softcap=None)
-    sizes = {"vocab_size": spec.vocab_size, "count_head_rows": lambda: spec.vocab_size}
+    sizes = {"vocab_size": spec.vocab_size, "head_vocab_size": lambda: spec.vocab_size}
     head = DraftHead(
         SimpleNamespace(lm_head=lm_head, spec=spec, target_ids=None, **sizes), kind, 16
     )

@@ -9,13 +9,13 @@ import pytest
 
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
-from dflash_plugin.cli.prompts import BUILT_IN, read_prompts
+from dflash_plugin.cli.prompts import BUILTIN, read_prompts
 from dflash_plugin.cli.server import StepCounter
 from dflash_plugin.cpu.activation import uses_native_kernels
 from harness.checkpoints import random_tensors
 from harness.engine import PLAIN, TREES, dflash, engine, greedy, keep_the_drafts_probabilities
 from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals, assert_trees
-from harness.pairs import BUNDLED, SMOL, for_the_built_in, tiny_pair
+from harness.pairs import BUNDLED, SMOL, for_builtin, tiny_pair
 from harness.tiny_models import DRAFT, prompts
 from tests.support.graphs import use_graph_stand_in
 from tests.support.marks import slow
@@ -92,7 +92,7 @@ def seeded_answers():
     systems = {
         "plain": (pair.target, None),
         "trees": (pair.target, dflash(pair.draft, CASES["trees"])),
-        "built-in": (pair.target, dflash(for_the_built_in(pair.draft), None)),
+        "built-in": (pair.target, dflash(for_builtin(pair.draft), None)),
         "ngram": (
             pair.target,
             {
@@ -144,7 +144,7 @@ def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_p
     The interpreter takes seconds for each row's sample, so the tree is smaller than the preset's,
     and the budget would rightly verify none of it.
     """
-    questions = read_prompts(BUILT_IN)[1:3]
+    questions = read_prompts(BUILTIN)[1:3]
     base = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
     with engine(SMOL, base=base) as e:
         expected = e.llm.chat(questions, greedy(6, logprobs=None), use_tqdm=False)

@@ -9,22 +9,22 @@ from harness.engine import TREES, configure, dflash, engine, greedy, vllm_log
 from harness.oracles import assert_greedy
 from harness.pairs import tiny_pair
 from harness.tiny_models import DEPTH, DRAFT, prompts
-from tests.support.gpu_emulation import rehearse_gpu
+from tests.support.gpu_emulation import emulate_gpu
 from tests.support.graphs import use_graph_stand_in
 
 FULL = {"preset": "full"}
 FIXED = FULL | {"budget": "fixed"}
-CROWDS = [(1, 8, 31), (9, 9, DEPTH)]
+SCHEDULES = [(1, 8, 31), (9, 9, DEPTH)]
 FEW = [(1, 1, 31), (2, 2, 31), (3, 4, 31), (5, 8, 31), (9, 16, 31), (17, 32, 31)]
 LADDER = [*FEW, (33, 64, 15), (65, 128, 7), (129, 256, 3), (257, 512, 1)]
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
 
 
-def settled(options, family="dense", **arguments):
+def resolved(options, family="dense", **arguments):
     pair = tiny_pair(family)
     return configure(pair, dflash(pair.draft, options), **arguments)
 
@@ -44,7 +44,7 @@ def features(config):
     ],
 )
 def test_presets_on_the_cpu(options, wanted):
-    assert features(settled(options)) == wanted
+    assert features(resolved(options)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -57,12 +57,12 @@ def test_presets_on_the_cpu(options, wanted):
         ("moe", FULL, [31, True, "auto", "shortlist"], LADDER),
         ("mla", FULL, [31, True, "auto", "shortlist"], LADDER),
         ("hybrid_moe", FULL, [31, True, "auto", "shortlist"], LADDER),
-        ("dense", FIXED, [31, True, "fixed", "shortlist"], CROWDS),
-        ("dense", FIXED | {"lookup": False}, [31, False, "fixed", "shortlist"], CROWDS),
+        ("dense", FIXED, [31, True, "fixed", "shortlist"], SCHEDULES),
+        ("dense", FIXED | {"lookup": False}, [31, False, "fixed", "shortlist"], SCHEDULES),
         ("dense", FIXED | {"tree_nodes": 63}, [63, True, "fixed", "shortlist"], None),
         ("moe", FIXED, [DEPTH, True, "fixed", "shortlist"], None),
         ("mla", FIXED, [DEPTH, True, "fixed", "shortlist"], None),
-        ("hybrid", FIXED, [31, True, "fixed", "shortlist"], CROWDS),
+        ("hybrid", FIXED, [31, True, "fixed", "shortlist"], SCHEDULES),
         ("hybrid_moe", FIXED, [DEPTH, True, "fixed", "shortlist"], None),
     ],
 )
@@ -71,11 +71,11 @@ def test_presets_on_a_gpu(gpu, family, options, wanted, schedule):
 
     from dflash_plugin.engine.config.resolved import GPU_WORKER
 
-    config = settled(options, family)
+    config = resolved(options, family)
     spec = config.speculative_config
     assert features(config) == wanted
     assert spec.num_speculative_tokens_per_batch_size == schedule
-    assert config.parallel_config.worker_cls.endswith("RehearsalWorker")
+    assert config.parallel_config.worker_cls.endswith("GpuEmulationWorker")
 
     config.parallel_config.worker_cls = GPU_WORKER  # As on a GPU, where no platform replaces it.
     again = replace(spec, prompt_lookup_min=None, prompt_lookup_max=None)
@@ -86,12 +86,12 @@ def test_presets_on_a_gpu(gpu, family, options, wanted, schedule):
 def test_a_users_worker_is_kept_and_gets_what_it_can_serve(gpu):
     worker = "tests.support.probe_worker.ProbeWorker"
     with vllm_log() as log:
-        config = settled(FULL, worker_cls=worker)
+        config = resolved(FULL, worker_cls=worker)
     assert config.parallel_config.worker_cls == worker
     assert features(config) == [0, False, "fixed", "shortlist"]
     assert any("keeps your worker" in line for line in log)
     with pytest.raises(ValueError, match=r"need the plugin's worker, but worker_cls is .*Probe"):
-        settled(TREES, worker_cls=worker)
+        resolved(TREES, worker_cls=worker)
 
 
 @pytest.mark.parametrize(
@@ -128,27 +128,27 @@ def test_graphs_reach_as_many_requests_with_trees_as_with_chains(
 
 def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_path):
     """The draft is useless, so that the warm-up's requests alone would sound the alarm."""
-    from dflash_plugin.engine.propose.dflash.source import Proposer
+    from dflash_plugin.engine.propose.dflash.source import DFlashSource
     from dflash_plugin.engine.runner.worker import TreeWorker
 
-    rehearse_gpu(monkeypatch, checks_kernels=True)
+    emulate_gpu(monkeypatch, checks_kernels=True)
     pair, calls = tiny_pair("dense"), []
     config, _ = checkpoints.load(pair.draft)
     draft = checkpoints.save(tmp_path / "draft", config, checkpoints.random_tensors(DRAFT))
-    propose, reset_state = Proposer.propose, Proposer.reset_state
+    propose, reset_state = DFlashSource.propose, DFlashSource.reset_state
 
-    def noting_propose(proposer, *args, **kwargs):
+    def noting_propose(speculator, *args, **kwargs):
         calls.append("profile" if kwargs.get("skip_attn_for_dummy_run") else "propose")
-        return propose(proposer, *args, **kwargs)
+        return propose(speculator, *args, **kwargs)
 
-    def noting_reset(proposer):
-        ledger = proposer.builder.ledger
-        calls.append("forget" if ledger.tallies.any() else "reset")
-        reset_state(proposer)
-        assert not ledger.tallies.any() and (ledger.placed_at == NEVER).all()
+    def noting_reset(speculator):
+        calibration = speculator.builder.calibration
+        calls.append("forget" if calibration.hit_counts.any() else "reset")
+        reset_state(speculator)
+        assert not calibration.hit_counts.any() and (calibration.predicted_at == NEVER).all()
 
-    monkeypatch.setattr(Proposer, "propose", noting_propose)
-    monkeypatch.setattr(Proposer, "reset_state", noting_reset)
+    monkeypatch.setattr(DFlashSource, "propose", noting_propose)
+    monkeypatch.setattr(DFlashSource, "reset_state", noting_reset)
     crowd = {"max_num_seqs": 160, "max_num_batched_tokens": 2048}
     with engine(pair.target, dflash(draft, FULL | {"tree_nodes": 7}), **crowd) as e:
         assert isinstance(e.core.model_executor.driver_worker.worker, TreeWorker)
@@ -171,11 +171,11 @@ def test_a_kernel_that_fails_only_on_branches_gives_way_to_its_reference(monkeyp
     overrides.install()
     right = build_tree.implementation
 
-    def sees_one_candidate(ids, edges, **arguments):
-        right(ids=ids[..., :1].contiguous(), edges=edges[:, :, :1, :1], **arguments)
+    def sees_one_candidate(ids, cond_probs, **arguments):
+        right(ids=ids[..., :1].contiguous(), cond_probs=cond_probs[:, :, :1, :1], **arguments)
 
     pair = tiny_pair("dense")
-    rehearse_gpu(monkeypatch, checks_kernels=True)
+    emulate_gpu(monkeypatch, checks_kernels=True)
     monkeypatch.setattr(build_tree, "implementation", sees_one_candidate)
     with engine(pair.target, dflash(pair.draft, FULL)) as e:
         (warning,) = e.said("failed its check")
@@ -208,7 +208,7 @@ def test_a_dummy_batch_is_no_larger_than_the_draft_was_compiled_for(gpu, monkeyp
     [{"enforce_eager": True}, {"enable_lora": True}, {}],
     ids=["eager", "lora", "graphs"],
 )
-def test_the_budget_needs_no_more_than_a_fixed_width_does(gpu, monkeypatch, arguments):
+def test_the_budget_needs_no_more_than_a_fixed_length_does(gpu, monkeypatch, arguments):
     from vllm.v1.attention.backend import AttentionCGSupport
 
     from dflash_plugin.cpu.layers.attention import PagedBuilder

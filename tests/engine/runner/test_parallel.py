@@ -13,7 +13,7 @@ from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.server import StepCounter
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, TorchOracle, assert_greedy
-from harness.pairs import latent_draft, tiny_pair
+from harness.pairs import mla_draft, tiny_pair
 from harness.tiny_models import VOCAB, prompts
 from tests.support.answers import count_branches
 from tests.support.gpu_emulation import HOST_TENSORS
@@ -291,7 +291,7 @@ def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
 
 
 def test_a_latent_draft_on_data_and_tensor_ranks_with_one_idle(tmp_path):
-    pair = tiny_pair("mla")._replace(draft=latent_draft())
+    pair = tiny_pair("mla")._replace(draft=mla_draft())
     flags = (*DP, "-tp", "2", "--max-num-batched-tokens", "48", *PROBE)
     with serve(pair.target, dflash(pair.draft), *flags, PROBE_FOLDER=str(tmp_path)) as server:
         counter = StepCounter(server)

@@ -22,10 +22,10 @@ FLAGS = ("-pp", "2", "--max-num-batched-tokens", "48")
 
 
 @pytest.mark.parametrize("family", [slow("dense"), slow("moe"), "hybrid_moe", "mla"])
-def test_unsorted_taps_with_one_on_the_boundary_give_one_ranks_proposals(family, tmp_path):
+def test_unsorted_aux_layers_with_one_on_the_boundary_give_one_ranks_proposals(family, tmp_path):
     """vLLM relays the dense target's taps, and we the others'. Random weights hide no slip."""
     target, draft = tiny_pair(family).target, tmp_path / "draft"
-    spec = replace(DRAFT, taps=(2, 0, 1))
+    spec = replace(DRAFT, aux_layer_ids=(2, 0, 1))
     write_draft(StoredDraft(spec, random_tensors(spec)), draft)
     longest = 20 + 2 * (DEPTH + 1)  # The server's last two steps may draft past its 20 tokens.
     with engine(target, dflash(draft)) as e:
@@ -97,6 +97,6 @@ def test_it_holds_on_the_interpreter():
 def test_what_a_pipeline_cannot_do_is_turned_off():
     pair, asked = tiny_pair("hybrid"), {"tree_nodes": 20, "budget": "auto", "p_min": 0.2}
     spec = configure(pair, dflash(pair.draft, asked), pipeline_parallel_size=2).speculative_config
-    settled = {"tree_nodes": 0, "budget": "fixed", "p_min": 0, "one_state": False, "lookup": True}
-    assert settled.items() <= spec.speculator_options.items()
+    resolved = {"tree_nodes": 0, "budget": "fixed", "p_min": 0, "one_state": False, "lookup": True}
+    assert resolved.items() <= spec.speculator_options.items()
     assert spec.num_speculative_tokens == DEPTH

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from dflash_kernels.calibration.weigh_rivals import weigh_rivals
+from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.walk_tree import walk_tree
@@ -14,7 +14,7 @@ from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from harness.pairs import tiny_pair
 from harness.tiny_models import prompts
 from tests.support.clocks import price_steps
-from tests.support.gpu_emulation import HOST_TENSORS, HostWaits, rehearse_gpu
+from tests.support.gpu_emulation import HOST_TENSORS, HostWaits, emulate_gpu
 from tests.support.graphs import count_steps_off_graphs, use_graph_stand_in
 
 AUTO = TREES | {"budget": "auto"}
@@ -23,7 +23,7 @@ OPTED_OUT = {"extra_args": {"dflash": 0}}
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
-    rehearse_gpu(monkeypatch)
+    emulate_gpu(monkeypatch)
     use_graph_stand_in(monkeypatch)
 
 
@@ -33,7 +33,7 @@ def usual_width(e, outputs):
 
 
 @pytest.mark.parametrize("family", ["dense", "moe", "hybrid", "mla"])
-def test_it_moves_between_graphs_as_rows_get_dear_and_rests_the_draft(family, monkeypatch):
+def test_it_moves_between_graphs_as_rows_get_dear_and_is_skipped_the_draft(family, monkeypatch):
     pair, prices = tiny_pair(family), price_steps(monkeypatch, free_rows=12, row=0.5, draft=0.1)
     with engine(pair.target, dflash(pair.draft, AUTO)) as e:
         off_graphs = count_steps_off_graphs(e)
@@ -94,13 +94,13 @@ def test_a_pass_for_some_of_the_batch_proposes_what_the_authors_do(layout):
     """A request that has been left out must find its context whole when it comes back."""
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, PLAIN | {"block_layout": layout})) as e:
-        proposer, turns = e.runner.speculator, iter(range(10_000))
+        speculator, turns = e.runner.speculator, iter(range(10_000))
 
-        def follow_with_one_resting(follow, plan):
+        def follow_with_one_skipped(follow, plan):
             req_ids = sorted(e.runner.req_states.req_id_to_index) or [""]
-            follow(plan._replace(resting=frozenset({req_ids[next(turns) // 2 % len(req_ids)]})))
+            follow(plan._replace(skipped=frozenset({req_ids[next(turns) // 2 % len(req_ids)]})))
 
-        proposer.follow = partial(follow_with_one_resting, proposer.follow)
+        speculator.follow = partial(follow_with_one_skipped, speculator.follow)
         for output in e.generate(prompts(7, 14, 30, 41), greedy(50)):
             drafted = {anchor: tokens for anchor, tokens in e.proposals(output).items() if tokens}
             assert 5 < len(drafted) < len(e.proposals(output))
@@ -108,16 +108,16 @@ def test_a_pass_for_some_of_the_batch_proposes_what_the_authors_do(layout):
             assert_proposals(AuthorsOracle(pair.target, pair.draft), output, drafted)
 
 
-def test_the_gpus_kernels_go_on_with_lookup_while_the_draft_rests(monkeypatch):
+def test_the_gpus_kernels_go_on_with_lookup_while_the_draft_is_skipped(monkeypatch):
     pair = tiny_pair("dense")
     price_steps(monkeypatch, free_rows=8, row=0.5, draft=50)
     with engine(pair.target, dflash(pair.draft, AUTO | {"tree_nodes": 3}, depth=3)) as e:
         for prompt in prompts(9, 10, 11):  # The alarm must have judged the draft.
             e.generate([prompt], greedy(240))
-        for op in (lookup, weigh_rivals, build_tree, walk_tree):
+        for op in (lookup, score_ngram_branches, build_tree, walk_tree):
             monkeypatch.setattr(op, "implementation", op.triton)
-        rested, copied = e.own_metric("rested_steps"), e.own_metric("accepted_lookup_tokens")
+        rested, is_ngram = e.own_metric("rested_steps"), e.own_metric("accepted_lookup_tokens")
         (output,) = e.generate(prompts(150), greedy(24))
         assert e.own_metric("rested_steps") - rested >= len(e.step_lengths(output)) - 1
-        assert e.own_metric("accepted_lookup_tokens") - copied >= 8
+        assert e.own_metric("accepted_lookup_tokens") - is_ngram >= 8
     assert_greedy(pair.target, output)

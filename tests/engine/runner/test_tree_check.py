@@ -15,8 +15,8 @@ from tests.support.serving import complete, serve
 
 
 def sees_siblings(right):
-    def attend(visible, **arguments):
-        right(visible=torch.ones_like(visible).tril(), **arguments)
+    def attend(tree_mask, **arguments):
+        right(tree_mask=torch.ones_like(tree_mask).tril(), **arguments)
 
     return attend
 
@@ -77,7 +77,7 @@ def test_a_planted_fault_leads_to_chains(fault, monkeypatch):
 @pytest.mark.newer_only
 @pytest.mark.usefixtures("smol_files")
 def test_on_a_real_model_each_fault_stands_out_from_rounding(arguments, monkeypatch):
-    from dflash_plugin.engine.runner.tree_check import TreeProof
+    from dflash_plugin.engine.runner.tree_check import TreeCheck
     from tests.support import quantized  # noqa: F401
 
     base = {"max_model_len": 256, "kv_cache_memory_bytes": 64 << 20, "enforce_eager": True}
@@ -87,21 +87,21 @@ def test_on_a_real_model_each_fault_stands_out_from_rounding(arguments, monkeypa
         for fault in FAULTS:
             with monkeypatch.context() as patch:
                 plant(fault, patch)
-                worst = TreeProof(e.runner, e.runner.tree_layers).measure()
+                worst = TreeCheck(e.runner, e.runner.tree_layers).measure()
             print(f"{fault}: {worst}")
             assert worst.share_of_limit > 1.5, fault
 
 
-def reads_the_first_requests_pages(right):
-    def attend(page_table, **arguments):
-        right(page_table=page_table[:1].expand_as(page_table).contiguous(), **arguments)
+def reads_the_first_requests_blocks(right):
+    def attend(block_table, **arguments):
+        right(block_table=block_table[:1].expand_as(block_table).contiguous(), **arguments)
 
     return attend
 
 
-def reads_one_page(right):
-    def attend(page_table, **arguments):
-        right(page_table=page_table[:, :1].expand_as(page_table).contiguous(), **arguments)
+def reads_one_block(right):
+    def attend(block_table, **arguments):
+        right(block_table=block_table[:, :1].expand_as(block_table).contiguous(), **arguments)
 
     return attend
 
@@ -113,12 +113,12 @@ def sees_one_more_key(right):
 @pytest.mark.parametrize(
     ("family", "spoil"),
     [
-        ("dense", reads_the_first_requests_pages),
-        ("dense", reads_one_page),
+        ("dense", reads_the_first_requests_blocks),
+        ("dense", reads_one_block),
         ("window", sees_one_more_key),
     ],
 )
-def test_it_covers_a_second_request_a_new_page_and_a_windows_edge(family, spoil, monkeypatch):
+def test_it_covers_a_second_request_a_new_block_and_a_windows_edge(family, spoil, monkeypatch):
     monkeypatch.setitem(FAULTS, "this", (tree_attention, spoil))
     pair = tiny_pair(family)
     plant("this", monkeypatch)
@@ -176,7 +176,7 @@ def test_batch_invariance_leads_to_chains(monkeypatch):
         assert_serves_chains(e, pair.target, "VLLM_BATCH_INVARIANT")
 
 
-def test_an_engine_too_small_for_the_proof_serves_chains():
+def test_an_engine_too_small_for_the_check_serves_chains():
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, TREES), max_model_len=20) as e:
         assert e.said("because their proof at start-up has no room: it needs a max_model_len of 21")

@@ -8,7 +8,7 @@ from harness.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
 from harness.pairs import tiny_pair
 from harness.tiny_models import FIRST_WORD, WORDS, prompts
 from tests.support.clocks import price_steps
-from tests.support.gpu_emulation import rehearse_gpu
+from tests.support.gpu_emulation import emulate_gpu
 from tests.support.graphs import use_graph_stand_in
 from tests.support.traffic import Traffic, assert_as_plain_decoding
 
@@ -24,7 +24,7 @@ def serve(monkeypatch):
         pair = tiny_pair("hybrid")
         speculative = dflash(pair.draft, SYSTEMS[system]) if SYSTEMS[system] else no_draft()
         with monkeypatch.context() as patch:
-            rehearse_gpu(patch)
+            emulate_gpu(patch)
             if system != "plain":  # What stands in for vLLM's recurrent kernels cannot be captured.
                 use_graph_stand_in(patch)
             price_steps(patch, free_rows=40, row=0.1, draft=0.1)

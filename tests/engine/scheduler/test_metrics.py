@@ -8,7 +8,7 @@ from harness.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
 from harness.pairs import tiny_pair
 from harness.tiny_models import prompts
 from tests.support.clocks import price_steps
-from tests.support.gpu_emulation import rehearse_gpu
+from tests.support.gpu_emulation import emulate_gpu
 
 PROMPTS = prompts(9, 120)
 
@@ -28,9 +28,9 @@ def test_accepted_tokens_are_credited_to_their_source(source):
     with engine(pair.target, speculative) as e:
         outputs = e.generate(PROMPTS, greedy(60))
         drafted = e.own_metric("accepted_draft_tokens")
-        copied = e.own_metric("accepted_lookup_tokens")
-        assert drafted + copied == count_accepted(e, outputs)
-        assert (drafted > 0, copied > 0) == (source != "lookup", source != "draft")
+        is_ngram = e.own_metric("accepted_lookup_tokens")
+        assert drafted + is_ngram == count_accepted(e, outputs)
+        assert (drafted > 0, is_ngram > 0) == (source != "lookup", source != "draft")
         # The step that asynchronous scheduling runs after the last may not have been read.
         unread = sum(sum(e.widths(output)) for output in outputs) - e.own_metric("verified_rows")
         assert unread in (0, e.runner.speculator.trees.nodes)
@@ -40,7 +40,7 @@ def test_accepted_tokens_are_credited_to_their_source(source):
 
         e.llm.llm_engine.do_log_stats()
         (line,) = e.said("dflash: ")
-        assert f"draft: {drafted:.0f} tokens, From lookup: {copied:.0f} tokens" in line
+        assert f"draft: {drafted:.0f} tokens, From lookup: {is_ngram:.0f} tokens" in line
 
 
 def test_opted_out_steps_do_not_dilute_tokens_per_step():
@@ -56,7 +56,7 @@ def test_opted_out_steps_do_not_dilute_tokens_per_step():
 def test_the_estimated_speed_up_is_that_of_the_machine(on_gpu, monkeypatch):
     """All rows are free on it, so a step costs a plain one and a draft pass."""
     if on_gpu:
-        rehearse_gpu(monkeypatch)
+        emulate_gpu(monkeypatch)
     pair, prices = tiny_pair("dense"), price_steps(monkeypatch, free_rows=99, row=0, draft=0.4)
     with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"})) as e:
         outputs = e.generate(prompts(9), greedy(240))

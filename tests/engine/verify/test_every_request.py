@@ -187,7 +187,7 @@ def test_a_siblings_mask_changes_the_text(monkeypatch):
 
 
 @pytest.mark.parametrize("missing", ["query", "key", "value"])
-def test_a_missing_scale_fails_the_proof(missing, monkeypatch):
+def test_a_missing_scale_fails_the_check(missing, monkeypatch):
     plain_decoding("dense", "fp8", False)
     use_fp8_scales(monkeypatch)
     attend = tree_attention.implementation

@@ -10,7 +10,7 @@ import transformers
 
 from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.attention.tree_attention import tree_attention
-from dflash_kernels.checks import RECURRENT_OPS
+from dflash_kernels.checks import GDN_OPS
 from dflash_kernels.gdn.commit_states import commit_states
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
@@ -23,9 +23,9 @@ from tests.support.answers import assert_same, count_branches
 from tests.support.backends import allow_an_e5m2_cache
 from tests.support.graphs import use_graph_stand_in
 
-PAGE, HIT_PAGE = 16, 64  # A state's page, and the draft's.
+KV_BLOCK_SIZE, HIT_BLOCK = 16, 64  # A state's page, and the draft's.
 # With chunks of a page: a lone token, a tree's rows, and two last chunks of one token.
-PROMPTS = prompts(1, TREES["tree_nodes"] + 1, 2 * PAGE + 1, 3 * PAGE + 1, 21, 22)
+PROMPTS = prompts(1, TREES["tree_nodes"] + 1, 2 * KV_BLOCK_SIZE + 1, 3 * KV_BLOCK_SIZE + 1, 21, 22)
 both_hybrids = pytest.mark.parametrize("family", ["hybrid", "hybrid_moe"])
 
 
@@ -70,7 +70,7 @@ def test_chunks_of_one_token_and_prompts_beside_trees(family, is_async):
         assert_one_state(e)
         assert e.said("has proved trees") and not e.said("verifies chains")
 
-    arguments = {"long_prefill_token_threshold": PAGE, "async_scheduling": is_async}
+    arguments = {"long_prefill_token_threshold": KV_BLOCK_SIZE, "async_scheduling": is_async}
     tokens_per_step, branches = serve(family, check=check, **arguments)
     assert tokens_per_step > 2 and branches >= 5
 
@@ -88,7 +88,7 @@ def test_preemption(family):
     [({}, {}), (TREES, {"enable_prefix_caching": False})],
     ids=["the defaults, whose tree is longer than the least page", "no prefix caching"],
 )
-def test_other_pages(options, arguments):
+def test_other_blocks(options, arguments):
     assert serve("hybrid", options, check=assert_one_state, **arguments)[0] > 1.5
 
 
@@ -134,24 +134,24 @@ def test_a_hit_on_a_state_from_the_middle_of_an_accepted_path(family):
     expected, inside_a_path = plain_decoding(pair.target), 0
     with engine(pair.target, dflash(pair.draft, TREES)) as e:
         for prompt, params, wanted in list(zip(PROMPTS, settings(), expected, strict=True))[2:]:
-            params.max_tokens = HIT_PAGE + 3 - len(prompt)
+            params.max_tokens = HIT_BLOCK + 3 - len(prompt)
             (first,) = e.generate([prompt], params)
             computed = itertools.accumulate(e.step_lengths(first), initial=len(prompt))
-            inside_a_path += HIT_PAGE not in computed
+            inside_a_path += HIT_BLOCK not in computed
 
             skipped, params.max_tokens = params.max_tokens, 15
             (second,) = e.generate([prompt + list(first.outputs[0].token_ids)], params)
-            assert second.num_cached_tokens == HIT_PAGE
+            assert second.num_cached_tokens == HIT_BLOCK
             assert_same(second, wanted, skipped)
     assert inside_a_path >= 2
 
 
 @pytest.mark.parametrize("options", [PLAIN, TREES], ids=["plain", "trees"])
-def test_a_prompt_sent_twice_hits_the_drafts_last_whole_page(options):
+def test_a_prompt_sent_twice_hits_the_drafts_last_whole_block(options):
     pair = tiny_pair("hybrid")
     with engine(pair.target, dflash(pair.draft, options)) as e:
         outputs = [e.generate(prompts(230), greedy(12))[0] for _ in range(2)]
-    assert [output.num_cached_tokens for output in outputs] == [0, 230 // HIT_PAGE * HIT_PAGE]
+    assert [output.num_cached_tokens for output in outputs] == [0, 230 // HIT_BLOCK * HIT_BLOCK]
     assert_greedy(pair.target, outputs[1])
 
 
@@ -172,15 +172,15 @@ def test_the_gpus_kernels_serve_under_graphs_beside_a_prompt_and_leave_a_state_t
     pair = tiny_pair("hybrid")
     expected = plain_decoding(pair.target)
     use_graph_stand_in(monkeypatch)
-    for op in (*RECURRENT_OPS, lay_out_tree, tree_attention, move_path):
+    for op in (*GDN_OPS, lay_out_tree, tree_attention, move_path):
         monkeypatch.setattr(op, "implementation", op.triton)
-    count = HIT_PAGE + 3 - len(PROMPTS[3])
+    count = HIT_BLOCK + 3 - len(PROMPTS[3])
     speculative = dflash(weak_draft("hybrid"), TREES)
-    with engine(pair.target, speculative, long_prefill_token_threshold=PAGE) as e:
+    with engine(pair.target, speculative, long_prefill_token_threshold=KV_BLOCK_SIZE) as e:
         assert e.said("has proved trees")
         short, long = e.generate([PROMPTS[1], PROMPTS[3]], settings(count)[1:4:2])
         (hit,) = e.generate([PROMPTS[3] + list(long.outputs[0].token_ids)], settings(8)[3])
-        assert count_branches(e, [short, long, hit]) and hit.num_cached_tokens == HIT_PAGE
+        assert count_branches(e, [short, long, hit]) and hit.num_cached_tokens == HIT_BLOCK
         assert all(graph.replays for graph in e.runner.cudagraph_manager.graphs.values())
     assert_same(short, expected[1])
     assert_same(long, expected[3])
@@ -211,7 +211,7 @@ def test_lookup_copies_more_than_the_drafts_block(options):
     assert_greedy(pair.target, output)
 
 
-def test_a_crowd_shares_the_rows_that_can_be_recorded(monkeypatch):
+def test_a_large_batch_shares_the_rows_that_can_be_recorded(monkeypatch):
     monkeypatch.setattr("dflash_plugin.engine.config.token_limits.MOST_ROWS", 26)
     pair = tiny_pair("hybrid")
     expected = plain_decoding(pair.target)
@@ -276,12 +276,12 @@ def test_qwen3_next(tmp_path):
 
 
 @pytest.mark.parametrize("op", [tree_conv, tree_delta], ids=repr)
-def test_a_layer_that_sees_siblings_fails_the_proof_and_serves_chains(op, monkeypatch):
+def test_a_layer_that_sees_siblings_fails_the_check_and_serves_chains(op, monkeypatch):
     plain_decoding(tiny_pair("hybrid").target)
     right = op.implementation
 
     def sees_siblings(trees, **arguments):
-        right(trees=trees._replace(visible=torch.ones_like(trees.visible)), **arguments)
+        right(trees=trees._replace(tree_mask=torch.ones_like(trees.tree_mask)), **arguments)
 
     def check(e):
         assert e.said("failed their proof") and e.said("has proved chains on one state")
@@ -300,18 +300,21 @@ def test_a_commit_that_is_wrong_for_chains_too_stops_the_start(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "arguments", "slots", "one_state", "message"),
+    ("options", "arguments", "slot_mapping", "one_state", "message"),
     [
         ({"tree_nodes": 100}, {}, 63, True, "a recurrent layer verifies up to 64 rows"),
         ({"one_state": False}, {}, DEPTH, False, None),
         ({}, {"kv_offloading_size": 1}, DEPTH, False, "one_state off, because a KV connector"),
     ],
 )
-def test_slots(options, arguments, slots, one_state, message):
+def test_slots(options, arguments, slot_mapping, one_state, message):
     pair = tiny_pair("hybrid")
     with vllm_log() as log:
         spec = configure(pair, dflash(pair.draft, options), **arguments).speculative_config
-    assert (spec.num_speculative_tokens, spec.speculator_options["one_state"]) == (slots, one_state)
+    assert (spec.num_speculative_tokens, spec.speculator_options["one_state"]) == (
+        slot_mapping,
+        one_state,
+    )
     said = [line for line in log if line.startswith("dflash-plugin") and "serves on" not in line]
     assert [message in line for line in said] == [True] if message else not said
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dflash_kernels.attention.merge_latent import merge_latent
+from dflash_kernels.attention.merge_mla import merge_mla
 from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.tree.lay_out_tree import lay_out_tree
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
@@ -71,7 +71,7 @@ def test_cut_trees_beside_chunks_and_preemption(has_one_width, serve, monkeypatc
 def test_triton_mla_and_the_merge_on_the_interpreter_under_graphs(serve, monkeypatch):
     use_mla_of_one_width(monkeypatch, interprets=True)
     use_graph_stand_in(monkeypatch)
-    for op in (lay_out_tree, merge_latent, move_path):
+    for op in (lay_out_tree, merge_mla, move_path):
         monkeypatch.setattr(op, "implementation", op.triton)
     served = serve(TREES | {"tree_nodes": 5}, tokens=12)
     assert served.branches and served.replays and not served.reasons
@@ -86,23 +86,23 @@ def test_an_opted_out_request_beside_chains_needs_the_padding_too(serve, monkeyp
 
 
 def test_a_log_sum_exp_in_base_two(serve, monkeypatch):
-    from dflash_plugin.cpu.layers.mla import LatentImpl
+    from dflash_plugin.cpu.layers.mla import CpuMLAImpl
 
-    attend = LatentImpl.forward_mqa
+    attend = CpuMLAImpl.forward_mqa
 
     def in_base_two(*arguments):
         out, lse = attend(*arguments)
         return out, lse / math.log(2)
 
-    monkeypatch.setattr(LatentImpl, "forward_mqa", in_base_two)
+    monkeypatch.setattr(CpuMLAImpl, "forward_mqa", in_base_two)
     (reason,) = serve(TREES, tokens=12).reasons
     assert "a tree differs from its chain" in reason
-    monkeypatch.setattr(LatentImpl, "lse_base_on_e", False)
+    monkeypatch.setattr(CpuMLAImpl, "lse_base_on_e", False)
     assert serve(TREES).branches >= 5
 
 
-@pytest.mark.parametrize("op", [move_path, merge_latent], ids=["unmoved latent", "no merge"])
-def test_a_planted_fault_fails_the_proof(op, serve, monkeypatch):
+@pytest.mark.parametrize("op", [move_path, merge_mla], ids=["unmoved latent", "no merge"])
+def test_a_planted_fault_fails_the_check(op, serve, monkeypatch):
     monkeypatch.setattr(op, "implementation", lambda **_: None)
     (reason,) = serve(TREES, tokens=12).reasons
     assert "a tree differs from its chain" in reason
@@ -112,12 +112,12 @@ def test_a_planted_fault_fails_the_proof(op, serve, monkeypatch):
 def test_a_backend_that_cannot_serve_trees_keeps_chains(lack, serve, monkeypatch):
     from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
 
-    from dflash_plugin.cpu.layers.mla import LatentBuilder, LatentImpl
+    from dflash_plugin.cpu.layers.mla import CpuMLABuilder, CpuMLAImpl
 
     if lack == "log-sum-exp":
-        monkeypatch.setattr(LatentImpl, "can_return_lse_for_decode", False)
+        monkeypatch.setattr(CpuMLAImpl, "can_return_lse_for_decode", False)
     else:
-        monkeypatch.setattr(LatentBuilder, "query_len_support", QueryLenSupport.SINGLE_ONLY)
+        monkeypatch.setattr(CpuMLABuilder, "query_len_support", QueryLenSupport.SINGLE_ONLY)
     served = serve(TREES, tokens=12)
     assert lack in served.reasons[0] and not served.branches
 

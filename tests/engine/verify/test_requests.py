@@ -190,7 +190,7 @@ def test_a_schedule_by_batch_size():
         )
 
 
-def test_reserved_rows_do_not_keep_a_crowd_waiting():
+def test_reserved_rows_do_not_keep_a_large_batch_waiting():
     """With 31 nodes reserved for each, only 32 requests would fit in a step."""
     pair, sizes = tiny_pair("dense"), []
     limits = {"max_num_seqs": 48, "max_num_batched_tokens": 1024}

@@ -38,17 +38,17 @@ def _block_conv(
     block: int,
     rows: int,
     channels: int,
-    taps: int,
+    kernel_size: int,
     groups: int,
     deltas_stride: int,
 ) -> None:
     total, size = heap_floats(channels), channels // groups
     for row in share(rows, thread, threads):
         fill(total, 0, channels, 0.0)
-        for tap in range(min(taps, row % block + 1)):
-            source, weights = x + (row - tap) * channels, base + tap * channels
+        for offset in range(min(kernel_size, row % block + 1)):
+            source, weights = x + (row - offset) * channels, base + offset * channels
             for group in range(groups):
-                delta = deltas[row * deltas_stride + tap * groups + group]
+                delta = deltas[row * deltas_stride + offset * groups + group]
                 first, whole = group * size, (group + 1) * size - size % WIDE
                 for i in range(first, whole, WIDE):
                     weight = load(weights, i, WIDE) + delta
@@ -72,7 +72,7 @@ def block_conv(out: Tensor, x: Tensor, base: Tensor, deltas: Tensor, block: int)
         block=block,
         rows=x.shape[0],
         channels=x.shape[1],
-        taps=deltas.shape[1],
+        kernel_size=deltas.shape[1],
         groups=deltas.shape[2],
         deltas_stride=deltas.stride(0),
     )
@@ -150,10 +150,10 @@ def _walk_lattice(
     tokens: Ints,
     scores: Floats,
     ids: Ints,
-    drafting: Ints,
+    draft_idx_mapping: Ints,
     temperatures: Floats,
     seeds: Ints,
-    lengths: Ints,
+    total_len: Ints,
     draft_logits: Floats,
     written_ids: Ints,
     requests: int,
@@ -164,7 +164,7 @@ def _walk_lattice(
     step_stride: int,
 ) -> None:
     for request in range(requests):
-        req_idx, choice = drafting[request], 0
+        req_idx, choice = draft_idx_mapping[request], 0
         for step in range(depth):
             candidates = ids + (request * depth + step) * count
             row = scores + ((request * depth + step) * count + choice) * count
@@ -174,7 +174,7 @@ def _walk_lattice(
                 if temperature > 0:
                     bits = (seeds[req_idx] ^ seeds[req_idx] >> 32) & 0x7FFFFFFF
                     for _ in range(3):
-                        bits = (bits + lengths[req_idx] + step) * 0x2C1B3C6D & 0x7FFFFFFF
+                        bits = (bits + total_len[req_idx] + step) * 0x2C1B3C6D & 0x7FFFFFFF
                         bits ^= bits >> 15
                     left, total = (bits >> 7) / 2**24, logsumexp(row, count, temperature)
                     choice = 0
@@ -195,10 +195,10 @@ def walk_lattice(
     tokens: Tensor,
     scores: Tensor,
     ids: Tensor,
-    drafting: Tensor,
+    draft_idx_mapping: Tensor,
     temperatures: Tensor,
     seeds: Tensor,
-    lengths: Tensor,
+    total_len: Tensor,
     draft_logits: Tensor | None,
     written_ids: Tensor | None,
 ) -> None:
@@ -207,10 +207,10 @@ def walk_lattice(
         tokens=tokens,
         scores=scores,
         ids=ids,
-        drafting=drafting,
+        draft_idx_mapping=draft_idx_mapping,
         temperatures=temperatures,
         seeds=seeds,
-        lengths=lengths,
+        total_len=total_len,
         draft_logits=draft_logits,
         written_ids=written_ids,
         requests=ids.shape[0],

@@ -32,19 +32,19 @@ def cache_entry(layer: Ints, slot: int, like: Floats) -> Floats:
 def _context_inputs(
     rows: Ints,
     positions: Ints,
-    slots: Ints,
+    slot_mapping: Ints,
     query_start_loc: Ints,
     seq_lens: Ints,
     idx_mapping: Ints,
     num_sampled: Ints,
     num_rejected: Ints,
     paths: Ints,
-    page_table: Ints,
-    page_size: int,
-    page_stride: int,
+    block_table: Ints,
+    kv_block_size: int,
+    kv_block_stride: int,
     max_position: int,
     requests: int,
-    path_width: int,
+    paths_stride: int,
     table_stride: int,
 ) -> None:
     for request in range(requests):
@@ -53,49 +53,51 @@ def _context_inputs(
             query_start_loc[request + 1] - query_start_loc[request],
         )
         for i in range(count):
-            position, page = seq_lens[request] - count + i, 0
+            position, kv_block = seq_lens[request] - count + i, 0
             if i < count - num_rejected[request]:
-                page = page_table[request * table_stride + position // page_size]
-            slots[start + i] = page * page_stride + position % page_size if page > 0 else -1
+                kv_block = block_table[request * table_stride + position // kv_block_size]
+            slot_mapping[start + i] = (
+                kv_block * kv_block_stride + position % kv_block_size if kv_block > 0 else -1
+            )
             positions[start + i] = min(position, max_position)
             on_path = 0 < i < num_sampled[request]
             rows[start + i] = start + (
-                paths[idx_mapping[request] * path_width + i] if on_path else i
+                paths[idx_mapping[request] * paths_stride + i] if on_path else i
             )
 
 
 def context_inputs(
     rows: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     query_start_loc: Tensor,
     seq_lens: Tensor,
     idx_mapping: Tensor,
     num_sampled: Tensor,
     num_rejected: Tensor,
     paths: Tensor,
-    page_table: Tensor,
-    page_size: int,
-    page_stride: int,
+    block_table: Tensor,
+    kv_block_size: int,
+    kv_block_stride: int,
     max_position: int,
 ) -> None:
     _context_inputs(
         rows=rows,
         positions=positions,
-        slots=slots,
+        slot_mapping=slot_mapping,
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
         idx_mapping=idx_mapping,
         num_sampled=num_sampled,
         num_rejected=num_rejected,
         paths=paths,
-        page_table=page_table,
-        page_size=page_size,
-        page_stride=page_stride,
+        block_table=block_table,
+        kv_block_size=kv_block_size,
+        kv_block_stride=kv_block_stride,
         max_position=max_position,
         requests=idx_mapping.shape[0],
-        path_width=paths.stride(0),
-        table_stride=page_table.stride(0),
+        paths_stride=paths.stride(0),
+        table_stride=block_table.stride(0),
     )
 
 
@@ -107,7 +109,7 @@ def _store_context(
     key_norms: Floats,
     cos_sin: Floats,
     positions: Ints,
-    slots: Ints,
+    slot_mapping: Ints,
     table: Ints,
     eps: float,
     value_scale: float,
@@ -117,12 +119,12 @@ def _store_context(
     heads: int,
     size: int,
     rotary: int,
-    slots_stride: int,
+    slot_mapping_stride: int,
 ) -> None:
     values = heap_floats(size)
     for row in share(tokens * layers, thread, threads):
         token, layer = row // layers, row % layers
-        slot = slots[table[layer * 8 + 1] * slots_stride + token] if table else 0
+        slot = slot_mapping[table[layer * 8 + 1] * slot_mapping_stride + token] if table else 0
         for head in range(heads if slot >= 0 else 0):
             key = kv + (row * 2 * heads + head) * size
             key_out, value_out = key, key + heads * size
@@ -145,7 +147,7 @@ def store_context(
     key_norms: Tensor,
     cos_sin: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     caches: PagedCaches | None,
     eps: float,
     value_scale: float,
@@ -157,7 +159,7 @@ def store_context(
         key_norms=key_norms,
         cos_sin=cos_sin,
         positions=positions,
-        slots=slots,
+        slot_mapping=slot_mapping,
         table=None if caches is None else caches.table,
         eps=eps,
         value_scale=value_scale,
@@ -167,7 +169,7 @@ def store_context(
         heads=heads,
         size=size,
         rotary=cos_sin.shape[1],
-        slots_stride=slots.stride(0),
+        slot_mapping_stride=slot_mapping.stride(0),
         serial_rows=32,
     )
 
@@ -176,18 +178,18 @@ def store_context(
 def _block_inputs(
     ids: Ints,
     positions: Ints,
-    slots: Ints,
-    lengths: Ints,
-    drafting: Ints,
+    slot_mapping: Ints,
+    draft_seq_lens: Ints,
+    draft_idx_mapping: Ints,
     seq_lens: Ints,
     idx_mapping: Ints,
     num_sampled: Ints,
     num_rejected: Ints,
     anchors: Ints,
-    owned_pages: Ints,
-    page_table: Ints,
-    page_size: int,
-    page_stride: int,
+    num_kv_blocks: Ints,
+    block_table: Ints,
+    kv_block_size: int,
+    kv_block_stride: int,
     max_position: int,
     max_length: int,
     mask_id: int,
@@ -199,38 +201,40 @@ def _block_inputs(
     for request in range(padded):
         is_real = request < requests
         context = seq_lens[request] - num_rejected[request] if is_real else 0
-        req_idx = drafting[request] = (
+        req_idx = draft_idx_mapping[request] = (
             idx_mapping[request] if is_real and num_sampled[request] > 0 else -1
         )
-        limit = min(owned_pages[req_idx] * page_size, max_length) if req_idx >= 0 else 0
-        lengths[request] = min(context + rows, max_length) if is_real else 0
+        limit = min(num_kv_blocks[req_idx] * kv_block_size, max_length) if req_idx >= 0 else 0
+        draft_seq_lens[request] = min(context + rows, max_length) if is_real else 0
         for i in range(rows):
             row, position = request * rows + i, context + i
-            page = (
-                page_table[request * table_stride + position // page_size]
+            kv_block = (
+                block_table[request * table_stride + position // kv_block_size]
                 if position < limit
                 else 0
             )
             ids[row] = anchors[req_idx] if i == 0 and req_idx >= 0 else mask_id
             positions[row] = min(position, max_position) if is_real else 0
-            slots[row] = page * page_stride + position % page_size if page > 0 else -1
+            slot_mapping[row] = (
+                kv_block * kv_block_stride + position % kv_block_size if kv_block > 0 else -1
+            )
 
 
 def block_inputs(
     ids: Tensor,
     positions: Tensor,
-    slots: Tensor,
-    lengths: Tensor,
-    drafting: Tensor,
+    slot_mapping: Tensor,
+    draft_seq_lens: Tensor,
+    draft_idx_mapping: Tensor,
     seq_lens: Tensor,
     idx_mapping: Tensor,
     num_sampled: Tensor,
     num_rejected: Tensor,
     anchors: Tensor,
-    owned_pages: Tensor,
-    page_table: Tensor,
-    page_size: int,
-    page_stride: int,
+    num_kv_blocks: Tensor,
+    block_table: Tensor,
+    kv_block_size: int,
+    kv_block_stride: int,
     max_position: int,
     max_length: int,
     mask_id: int,
@@ -238,23 +242,23 @@ def block_inputs(
     _block_inputs(
         ids=ids,
         positions=positions,
-        slots=slots,
-        lengths=lengths,
-        drafting=drafting,
+        slot_mapping=slot_mapping,
+        draft_seq_lens=draft_seq_lens,
+        draft_idx_mapping=draft_idx_mapping,
         seq_lens=seq_lens,
         idx_mapping=idx_mapping,
         num_sampled=num_sampled,
         num_rejected=num_rejected,
         anchors=anchors,
-        owned_pages=owned_pages,
-        page_table=page_table,
-        page_size=page_size,
-        page_stride=page_stride,
+        num_kv_blocks=num_kv_blocks,
+        block_table=block_table,
+        kv_block_size=kv_block_size,
+        kv_block_stride=kv_block_stride,
         max_position=max_position,
         max_length=max_length,
         mask_id=mask_id,
         padded=ids.shape[0],
         rows=ids.shape[1],
         requests=idx_mapping.shape[0],
-        table_stride=page_table.stride(0),
+        table_stride=block_table.stride(0),
     )

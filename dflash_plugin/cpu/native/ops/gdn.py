@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from dflash_kernels.gdn.commit_states import Accepted
-from dflash_kernels.gdn.records import NORM_EPS, Records, RecurrentCaches, TreeRows
+from dflash_kernels.gdn.records import NORM_EPS, GDNCaches, Records, TreeRows
 from dflash_kernels.gdn.tree_delta import LEAST_LOG_DECAY, Gating
 from dflash_plugin.cpu.native.delta_rule import blend
 from dflash_plugin.cpu.native.lang import Floats, Ints, heap_floats, helper, release
@@ -42,39 +42,45 @@ def _conv(
     x_stride: int,
     weight: Floats,
     channels: int,
-    taps: int,
+    kernel_size: int,
     windows: Floats,
-    slot_stride: int,
+    state_stride: int,
     past_stride: int,
     channel_stride: int,
     start_loc: Ints,
     batch_rows: Ints,
-    slots: Ints,
-    slots_stride: int,
+    state_indices: Ints,
+    state_indices_stride: int,
     trees: int,
-    visible: Ints,
-    width: int,
+    tree_mask: Ints,
+    tree_len: int,
 ) -> None:
     mixed = heap_floats(channels)
     value_width = channels - 2 * key_width
     for tree in range(trees):
-        start, end, slot = start_loc[tree], start_loc[tree + 1], slots[tree * slots_stride]
-        if start == end or slot == 0 or end > capacity:
+        start, end, state_idx = (
+            start_loc[tree],
+            start_loc[tree + 1],
+            state_indices[tree * state_indices_stride],
+        )
+        if start == end or state_idx == 0 or end > capacity:
             continue
         first = batch_rows[start]
         for row in share(end - start, thread, threads):
             fill(mixed, 0, channels, 0.0)
             source = row  # Below 0, it counts back through the window.
-            for tap in range(taps - 1, -1, -1):
+            for offset in range(kernel_size - 1, -1, -1):
                 if source >= 0:
                     line, stride = x + (first + source) * x_stride, 1
-                    source = _parent(visible + (first + row) * width, source)
+                    source = _parent(tree_mask + (first + row) * tree_len, source)
                 else:
-                    line = windows + (slot * slot_stride + (taps - 1 + source) * past_stride)
+                    line = windows + (
+                        state_idx * state_stride + (kernel_size - 1 + source) * past_stride
+                    )
                     stride = channel_stride
                     source -= 1
                 for i in range(channels):
-                    mixed[i] += line[i * stride] * weight[i * taps + tap]
+                    mixed[i] += line[i * stride] * weight[i * kernel_size + offset]
             for i in range(channels):
                 mixed[i] /= np.float32(1) + np.exp(-mixed[i])
             record = start + row
@@ -99,18 +105,18 @@ def tree_conv(
         x_stride=x.stride(0),
         weight=weight,
         channels=weight.shape[0],
-        taps=weight.shape[1],
+        kernel_size=weight.shape[1],
         windows=windows,
-        slot_stride=windows.stride(0),
+        state_stride=windows.stride(0),
         past_stride=windows.stride(1),
         channel_stride=windows.stride(2),
         start_loc=trees.start_loc,
         batch_rows=trees.batch_rows,
-        slots=trees.slots,
-        slots_stride=trees.slots.stride(0),
-        trees=len(trees.slots),
-        visible=trees.visible,
-        width=trees.visible.shape[1],
+        state_indices=trees.state_indices,
+        state_indices_stride=trees.state_indices.stride(0),
+        trees=len(trees.state_indices),
+        tree_mask=trees.tree_mask,
+        tree_len=trees.tree_mask.shape[1],
     )
 
 
@@ -136,32 +142,36 @@ def _delta(
     dt_bias: Floats,
     beta_scale: float,
     states: Floats,
-    slot_stride: int,
+    state_stride: int,
     start_loc: Ints,
     batch_rows: Ints,
-    slots: Ints,
-    slots_stride: int,
+    state_indices: Ints,
+    state_indices_stride: int,
     trees: int,
-    visible: Ints,
-    width: int,
+    tree_mask: Ints,
+    tree_len: int,
 ) -> None:
     """A row's state is the stored one, decayed, plus an update from each row of its path."""
     state, query = heap_floats(value_size * key_size), heap_floats(key_size)
-    unit_keys, updates = heap_floats(width * key_size), heap_floats(width * value_size)
-    decays, result = heap_floats(width), heap_floats(value_size)
+    unit_keys, updates = heap_floats(tree_len * key_size), heap_floats(tree_len * value_size)
+    decays, result = heap_floats(tree_len), heap_floats(value_size)
     one = np.float32(1)
     for job in share(trees * heads, thread, threads):
         tree, head = divmod(job, heads)
-        start, end, slot = start_loc[tree], start_loc[tree + 1], slots[tree * slots_stride]
+        start, end, state_idx = (
+            start_loc[tree],
+            start_loc[tree + 1],
+            state_indices[tree * state_indices_stride],
+        )
         if start == end:
             continue
         first = batch_rows[start]
-        if slot == 0 or end > capacity:
+        if state_idx == 0 or end > capacity:
             for row in range(first, first + end - start):
                 fill(out + (row * heads + head) * value_size, 0, value_size, 0.0)
             continue
         size = value_size * key_size
-        copy(state, states + (slot * slot_stride + head * size), size)
+        copy(state, states + (state_idx * state_stride + head * size), size)
         for row in range(end - start):
             record, token = start + row, first + row
             step = np.logaddexp(np.float32(0), a[token * a_stride + head] + dt_bias[head])
@@ -179,7 +189,7 @@ def _delta(
             fill(result, 0, value_size, 0.0)
             decay = decays[row]
             for other in range(row - 1, -1, -1):
-                if visible[token * width + other]:
+                if tree_mask[token * tree_len + other]:
                     its_key, its_update = unit_keys + other * key_size, updates + other * value_size
                     blend(update, one, its_update, -decay * dot(its_key, key, key_size), value_size)
                     blend(
@@ -222,14 +232,14 @@ def tree_delta(
         dt_bias=gating.dt_bias,
         beta_scale=gating.beta_scale,
         states=states,
-        slot_stride=states.stride(0),
+        state_stride=states.stride(0),
         start_loc=trees.start_loc,
         batch_rows=trees.batch_rows,
-        slots=trees.slots,
-        slots_stride=trees.slots.stride(0),
-        trees=len(trees.slots),
-        visible=trees.visible,
-        width=trees.visible.shape[1],
+        state_indices=trees.state_indices,
+        state_indices_stride=trees.state_indices.stride(0),
+        trees=len(trees.state_indices),
+        tree_mask=trees.tree_mask,
+        tree_len=trees.tree_mask.shape[1],
     )
 
 
@@ -283,25 +293,25 @@ def _commit(
     requests: Ints,
     query_start_loc: Ints,
     idx_mapping: Ints,
-    num_emitted: Ints,
+    num_sampled: Ints,
     paths: Ints,
     trees: int,
     path_stride: int,
-    slots: Ints,
-    slots_stride: int,
-    page_size: int,
+    slot_mapping: Ints,
+    slot_mapping_stride: int,
+    kv_block_size: int,
 ) -> None:
     size = value_size * key_size
     state, key = heap_floats(size), heap_floats(key_size)
     for job in share(trees * layers * heads, thread, threads):
         tree, layer, head = job // (layers * heads), job // heads % layers, job % heads
         request, start, end = requests[tree], start_loc[tree], start_loc[tree + 1]
-        own = slots + (table[3 * layer + 2] * slots_stride + query_start_loc[request])
-        home = own[end - start - 1] // page_size
+        own = slot_mapping + (table[3 * layer + 2] * slot_mapping_stride + query_start_loc[request])
+        home = own[end - start - 1] // kv_block_size
         if home <= 0 or end > capacity:
             continue
-        path, length = paths + idx_mapping[request] * path_stride, max(num_emitted[request], 1)
-        filled, to_fill = own[0] // page_size, page_size - own[0] % page_size
+        path, length = paths + idx_mapping[request] * path_stride, max(num_sampled[request], 1)
+        filled, to_fill = own[0] // kv_block_size, kv_block_size - own[0] % kv_block_size
         fills = to_fill <= length and filled != home and filled > 0
         start += layer * capacity
 
@@ -335,7 +345,11 @@ def _commit(
 
 
 def commit_states(
-    caches: RecurrentCaches, records: Records, accepted: Accepted, slots: Tensor, page_size: int
+    caches: GDNCaches,
+    records: Records,
+    accepted: Accepted,
+    slot_mapping: Tensor,
+    kv_block_size: int,
 ) -> None:
     windows, states = caches.windows[0], caches.states[0]
     _commit(
@@ -362,11 +376,11 @@ def commit_states(
         requests=accepted.requests,
         query_start_loc=accepted.query_start_loc,
         idx_mapping=accepted.idx_mapping,
-        num_emitted=accepted.num_emitted,
+        num_sampled=accepted.num_sampled,
         paths=accepted.paths,
         trees=len(accepted.requests),
         path_stride=accepted.paths.stride(0),
-        slots=slots,
-        slots_stride=slots.stride(0),
-        page_size=page_size,
+        slot_mapping=slot_mapping,
+        slot_mapping_stride=slot_mapping.stride(0),
+        kv_block_size=kv_block_size,
     )

@@ -26,20 +26,20 @@ def _merge(
     query_latent: Floats,
     query_rotary: Floats,
     cache: Floats,
-    page_table: Ints,
+    block_table: Ints,
     query_start_loc: Ints,
     seq_lens: Ints,
-    visible: Ints,
+    tree_mask: Ints,
     query_scale: Floats,
     key_scale: Floats,
     scale: float,
     log_of_base: float,
     requests: int,
-    width: int,
+    tree_len: int,
     heads: int,
     rank: int,
     rotary: int,
-    page_size: int,
+    kv_block_size: int,
     table_stride: int,
     out_stride: int,
     out_head_stride: int,
@@ -49,7 +49,7 @@ def _merge(
     latent_head_stride: int,
     rotary_stride: int,
     rotary_head_stride: int,
-    page_stride: int,
+    kv_block_stride: int,
     token_stride: int,
 ) -> None:
     value_scale = key_scale[0] if key_scale else np.float32(1)
@@ -64,9 +64,9 @@ def _merge(
         start = query_start_loc[request]
         count = query_start_loc[request + 1] - start
         context = seq_lens[request] - count
-        if count < 2 or count > width or context < 0:
+        if count < 2 or count > tree_len or context < 0:
             continue
-        pages = page_table + request * table_stride
+        kv_blocks = block_table + request * table_stride
         for line in range(thread, count * heads, threads):
             row, head = divmod(line, heads)
             token = start + row
@@ -83,9 +83,12 @@ def _merge(
                 log_total = lse[token * lse_stride + head * lse_head_stride] * log_of_base
                 copy(mixed, result, rank)
             for index in range(num_read, context + row + 1):
-                if index >= context and not visible[token * width + index - context]:
+                if index >= context and not tree_mask[token * tree_len + index - context]:
                     continue
-                place = pages[index // page_size] * page_stride + index % page_size * token_stride
+                place = (
+                    kv_blocks[index // kv_block_size] * kv_block_stride
+                    + index % kv_block_size * token_stride
+                )
                 copy(key, cache + place, size)
                 score = dot(query, key, size) * scale
                 new_total = np.logaddexp(log_total, score)
@@ -98,16 +101,16 @@ def _merge(
     release(mixed)
 
 
-def merge_latent(
+def merge_mla(
     out: torch.Tensor,
     lse: torch.Tensor,
     query_latent: torch.Tensor,
     query_rotary: torch.Tensor,
     cache: torch.Tensor,
-    page_table: torch.Tensor,
+    block_table: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
-    visible: torch.Tensor,
+    tree_mask: torch.Tensor,
     scales: Scales | None,
     scale: float,
     lse_base: float,
@@ -121,21 +124,21 @@ def merge_latent(
         query_latent=query_latent,
         query_rotary=query_rotary,
         cache=cache,
-        page_table=page_table,
+        block_table=block_table,
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
-        visible=visible,
+        tree_mask=tree_mask,
         query_scale=query_scale,
         key_scale=key_scale,
         scale=scale,
         log_of_base=math.log(lse_base),
         requests=len(seq_lens),
-        width=visible.shape[1],
+        tree_len=tree_mask.shape[1],
         heads=out.shape[1],
         rank=out.shape[2],
         rotary=query_rotary.shape[2],
-        page_size=cache.shape[1],
-        table_stride=page_table.stride(0),
+        kv_block_size=cache.shape[1],
+        table_stride=block_table.stride(0),
         out_stride=out.stride(0),
         out_head_stride=out.stride(1),
         lse_stride=lse.stride(0),
@@ -144,6 +147,6 @@ def merge_latent(
         latent_head_stride=query_latent.stride(1),
         rotary_stride=query_rotary.stride(0),
         rotary_head_stride=query_rotary.stride(1),
-        page_stride=cache.stride(0),
+        kv_block_stride=cache.stride(0),
         token_stride=cache.stride(1),
     )

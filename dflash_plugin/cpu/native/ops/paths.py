@@ -6,7 +6,7 @@ from torch import Tensor
 from dflash_kernels.logits.end_thinking import Thinking
 from dflash_kernels.logits.forbid_words import BadWords
 from dflash_kernels.logits.penalise_paths import Penalties
-from dflash_kernels.logits.row_texts import RowTexts
+from dflash_kernels.logits.row_tokens import RowTokens
 from dflash_plugin.cpu.native.lang import Floats, Ints, heap_ints, helper, release
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import share
@@ -108,7 +108,7 @@ def _penalise_paths(
 ) -> None:
     seen = heap_ints(vocabulary + nodes)
     listed_for = -1
-    num_committed = 0
+    total_len = 0
     for row in share(rows, thread, threads):
         req_idx = expanded_idx_mapping[row]
         factor = repetition[req_idx]
@@ -117,11 +117,11 @@ def _penalise_paths(
         own_counts = counts + req_idx * counts_stride
         bits = prompt_bits + req_idx * bits_stride
         if req_idx != listed_for:
-            num_committed = _list_seen(seen, own_counts, bits, vocabulary)
+            total_len = _list_seen(seen, own_counts, bits, vocabulary)
             listed_for = req_idx
 
         path = paths + row * nodes
-        size = num_committed
+        size = total_len
         for depth in range(depths[row]):
             token = path[depth]
             is_listed = own_counts[token] or _in_prompt(bits, token)
@@ -140,12 +140,12 @@ def _penalise_paths(
     release(seen)
 
 
-def penalise_paths(logits: Tensor, texts: RowTexts, penalties: Penalties) -> None:
+def penalise_paths(logits: Tensor, row_tokens: RowTokens, penalties: Penalties) -> None:
     _penalise_paths(
         logits=logits,
-        expanded_idx_mapping=texts.expanded_idx_mapping,
-        paths=texts.paths,
-        depths=texts.depths,
+        expanded_idx_mapping=row_tokens.expanded_idx_mapping,
+        paths=row_tokens.paths,
+        depths=row_tokens.depths,
         repetition=penalties.repetition,
         frequency=penalties.frequency,
         presence=penalties.presence,
@@ -153,7 +153,7 @@ def penalise_paths(logits: Tensor, texts: RowTexts, penalties: Penalties) -> Non
         counts=penalties.counts,
         rows=logits.shape[0],
         vocabulary=logits.shape[1],
-        nodes=texts.paths.shape[1],
+        nodes=row_tokens.paths.shape[1],
         logits_stride=logits.stride(0),
         bits_stride=penalties.prompt_bits.stride(0),
         counts_stride=penalties.counts.stride(0),
@@ -164,18 +164,18 @@ def penalise_paths(logits: Tensor, texts: RowTexts, penalties: Penalties) -> Non
 def _forbid_words(
     logits: Floats,
     expanded_idx_mapping: Ints,
-    committed: Ints,
-    num_committed: Ints,
+    all_token_ids: Ints,
+    total_len: Ints,
     paths: Ints,
     depths: Ints,
     tokens: Ints,
     offsets: Ints,
     num_words: Ints,
-    prompt_lens: Ints,
+    prompt_len: Ints,
     rows: int,
     nodes: int,
     logits_stride: int,
-    committed_stride: int,
+    all_token_ids_stride: int,
     tokens_stride: int,
     offsets_stride: int,
 ) -> None:
@@ -183,8 +183,8 @@ def _forbid_words(
         req_idx = expanded_idx_mapping[row]
         forbid_words_in_row(
             values=logits + row * logits_stride,
-            answer=committed + (req_idx * committed_stride + prompt_lens[req_idx]),
-            known=num_committed[req_idx] - prompt_lens[req_idx],
+            answer=all_token_ids + (req_idx * all_token_ids_stride + prompt_len[req_idx]),
+            known=total_len[req_idx] - prompt_len[req_idx],
             drafts=paths + row * nodes,
             depth=depths[row],
             words=tokens + req_idx * tokens_stride,
@@ -193,22 +193,22 @@ def _forbid_words(
         )
 
 
-def forbid_words(logits: Tensor, texts: RowTexts, words: BadWords) -> None:
+def forbid_words(logits: Tensor, row_tokens: RowTokens, words: BadWords) -> None:
     _forbid_words(
         logits=logits,
-        expanded_idx_mapping=texts.expanded_idx_mapping,
-        committed=texts.committed,
-        num_committed=texts.num_committed,
-        paths=texts.paths,
-        depths=texts.depths,
+        expanded_idx_mapping=row_tokens.expanded_idx_mapping,
+        all_token_ids=row_tokens.all_token_ids,
+        total_len=row_tokens.total_len,
+        paths=row_tokens.paths,
+        depths=row_tokens.depths,
         tokens=words.tokens,
         offsets=words.offsets,
         num_words=words.num_words,
-        prompt_lens=words.prompt_lens,
-        rows=texts.paths.shape[0],
-        nodes=texts.paths.shape[1],
+        prompt_len=words.prompt_len,
+        rows=row_tokens.paths.shape[0],
+        nodes=row_tokens.paths.shape[1],
         logits_stride=logits.stride(0),
-        committed_stride=texts.committed.stride(0),
+        all_token_ids_stride=row_tokens.all_token_ids.stride(0),
         tokens_stride=words.tokens.stride(0),
         offsets_stride=words.offsets.stride(0),
     )
@@ -218,8 +218,8 @@ def forbid_words(logits: Tensor, texts: RowTexts, words: BadWords) -> None:
 def _end_thinking(
     logits: Floats,
     expanded_idx_mapping: Ints,
-    committed: Ints,
-    num_committed: Ints,
+    all_token_ids: Ints,
+    total_len: Ints,
     paths: Ints,
     depths: Ints,
     budgets: Ints,
@@ -234,14 +234,14 @@ def _end_thinking(
     rows: int,
     nodes: int,
     logits_stride: int,
-    committed_stride: int,
+    all_token_ids_stride: int,
 ) -> None:
     for row in range(rows):
         req_idx = expanded_idx_mapping[row]
         end_thinking_in_row(
             values=logits + row * logits_stride,
-            committed=committed + req_idx * committed_stride,
-            known=num_committed[req_idx],
+            all_token_ids=all_token_ids + req_idx * all_token_ids_stride,
+            known=total_len[req_idx],
             drafts=paths + row * nodes,
             depth=depths[row],
             budget=budgets[req_idx],
@@ -251,14 +251,14 @@ def _end_thinking(
         )
 
 
-def end_thinking(logits: Tensor, texts: RowTexts, thinking: Thinking) -> None:
+def end_thinking(logits: Tensor, row_tokens: RowTokens, thinking: Thinking) -> None:
     _end_thinking(
         logits=logits,
-        expanded_idx_mapping=texts.expanded_idx_mapping,
-        committed=texts.committed,
-        num_committed=texts.num_committed,
-        paths=texts.paths,
-        depths=texts.depths,
+        expanded_idx_mapping=row_tokens.expanded_idx_mapping,
+        all_token_ids=row_tokens.all_token_ids,
+        total_len=row_tokens.total_len,
+        paths=row_tokens.paths,
+        depths=row_tokens.depths,
         budgets=thinking.budgets,
         opened_at=thinking.opened_at,
         closed_at=thinking.closed_at,
@@ -268,8 +268,8 @@ def end_thinking(logits: Tensor, texts: RowTexts, thinking: Thinking) -> None:
         opening_size=len(thinking.opening),
         closing_size=len(thinking.closing),
         ending_size=len(thinking.ending),
-        rows=texts.paths.shape[0],
-        nodes=texts.paths.shape[1],
+        rows=row_tokens.paths.shape[0],
+        nodes=row_tokens.paths.shape[1],
         logits_stride=logits.stride(0),
-        committed_stride=texts.committed.stride(0),
+        all_token_ids_stride=row_tokens.all_token_ids.stride(0),
     )

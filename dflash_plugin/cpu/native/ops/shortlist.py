@@ -10,16 +10,16 @@ from dflash_plugin.engine.propose.shortlist import Shortlist
 class PackedShortlist(Shortlist):
     def __init__(self, head: torch.Tensor, first_id: int, count: int, vocab_size: int) -> None:
         super().__init__(head, first_id, count, vocab_size)
-        self._product = pack(head[: len(self.rows)])
-        self._packed_rows = self.rows.numpy().copy()
+        self._product = pack(head[: len(self.vocab_idx)])
+        self._packed_idx = self.vocab_idx.numpy().copy()
 
     def admit(self, tokens: torch.Tensor) -> None:
         super().admit(tokens)
-        changed = np.flatnonzero(self.rows.numpy() != self._packed_rows)
+        changed = np.flatnonzero(self.vocab_idx.numpy() != self._packed_idx)
         if len(changed):  # Most steps bring no new token.
-            self._packed_rows = self.rows.numpy().copy()
+            self._packed_idx = self.vocab_idx.numpy().copy()
             columns = torch.from_numpy(changed)
-            self._product.replace_columns(columns, self._head[self.rows[columns]])
+            self._product.replace_columns(columns, self._head[self.vocab_idx[columns]])
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._product(hidden.float())

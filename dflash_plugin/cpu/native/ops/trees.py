@@ -14,23 +14,23 @@ Tensor = torch.Tensor
 
 
 @helper
-def _rank_ways(
-    text: Ints, length: int, sizes: Ints, ends: Ints, ways: int, vocab_size: int
+def _rank_branches(
+    text: Ints, length: int, sizes: Ints, ends: Ints, num_branches: int, vocab_size: int
 ) -> None:
     """Fills in the best matches that differ in their next token, best first."""
-    for way in range(ways):
-        sizes[way] = 0
-        ends[way] = 0
+    for branch in range(num_branches):
+        sizes[branch] = 0
+        ends[branch] = 0
     for end in range(length - 1, 0, -1):
         if text[end - 1] != text[length - 1] or not 0 <= text[end] < vocab_size:
             continue
         size = 1
         while size < min(MAX_MATCH, end) and text[end - 1 - size] == text[length - 1 - size]:
             size += 1
-        place = ways - 1  # That of the way which this one would replace.
-        for way in range(ways):
-            if sizes[way] and text[ends[way]] == text[end]:
-                place = way
+        place = num_branches - 1  # That of the way which this one would replace.
+        for branch in range(num_branches):
+            if sizes[branch] and text[ends[branch]] == text[end]:
+                place = branch
         if size > sizes[place]:
             while place > 0 and size > sizes[place - 1]:
                 sizes[place] = sizes[place - 1]
@@ -38,7 +38,7 @@ def _rank_ways(
                 place -= 1
             sizes[place] = size
             ends[place] = end
-            if sizes[ways - 1] == MAX_MATCH:  # No earlier match can be better.
+            if sizes[num_branches - 1] == MAX_MATCH:  # No earlier match can be better.
                 return
 
 
@@ -46,53 +46,53 @@ def _rank_ways(
 def _lookup(
     thread: int,
     threads: int,
-    copies: Ints,
-    matches: Ints,
-    drafting: Ints,
-    history: Ints,
-    lengths: Ints,
-    ways: int,
+    ngram_token_ids: Ints,
+    match_lens: Ints,
+    draft_idx_mapping: Ints,
+    all_token_ids: Ints,
+    total_len: Ints,
+    num_branches: int,
     requests: int,
     count: int,
     stride: int,
     vocab_size: int,
 ) -> None:
-    sizes, ends = heap_ints(ways), heap_ints(ways)
+    sizes, ends = heap_ints(num_branches), heap_ints(num_branches)
     for request in share(requests, thread, threads):
-        req_idx = drafting[request]
-        text = history + req_idx * stride
-        length = min(lengths[req_idx], stride) if req_idx >= 0 else 0
-        _rank_ways(text, length, sizes, ends, ways, vocab_size)
-        for way in range(ways):
-            place, end = way * requests + request, ends[way]
-            matches[place] = sizes[way]
+        req_idx = draft_idx_mapping[request]
+        text = all_token_ids + req_idx * stride
+        length = min(total_len[req_idx], stride) if req_idx >= 0 else 0
+        _rank_branches(text, length, sizes, ends, num_branches, vocab_size)
+        for branch in range(num_branches):
+            place, end = branch * requests + request, ends[branch]
+            match_lens[place] = sizes[branch]
             period = 1
             while period < min(count, length - end) and 0 <= text[end + period] < vocab_size:
                 period += 1
             for i in range(count):
-                copies[place * count + i] = text[end + i % period] if end else -1
+                ngram_token_ids[place * count + i] = text[end + i % period] if end else -1
     release(sizes)
     release(ends)
 
 
 def lookup(
-    copies: Tensor,
-    matches: Tensor,
-    drafting: Tensor,
-    history: Tensor,
-    lengths: Tensor,
+    ngram_token_ids: Tensor,
+    match_lens: Tensor,
+    draft_idx_mapping: Tensor,
+    all_token_ids: Tensor,
+    total_len: Tensor,
     vocab_size: int,
 ) -> None:
     _lookup(
-        copies=copies,
-        matches=matches,
-        drafting=drafting,
-        history=history,
-        lengths=lengths,
-        ways=copies.shape[0],
-        requests=copies.shape[1],
-        count=copies.shape[2],
-        stride=history.stride(0),
+        ngram_token_ids=ngram_token_ids,
+        match_lens=match_lens,
+        draft_idx_mapping=draft_idx_mapping,
+        all_token_ids=all_token_ids,
+        total_len=total_len,
+        num_branches=ngram_token_ids.shape[0],
+        requests=ngram_token_ids.shape[1],
+        count=ngram_token_ids.shape[2],
+        stride=all_token_ids.stride(0),
         vocab_size=vocab_size,
     )
 
@@ -104,16 +104,16 @@ def _build_tree(
     tokens: Ints,
     parents: Ints,
     probs: Floats,
-    copied: Ints,
-    drafting: Ints,
+    is_ngram: Ints,
+    draft_idx_mapping: Ints,
     branching: Ints,
     ids: Ints,
-    edges: Floats,
-    copies: Ints,
-    copy_probs: Floats,
+    cond_probs: Floats,
+    ngram_token_ids: Ints,
+    ngram_probs: Floats,
     p_min: float,
     n_min: int,
-    ids_are_copies: int,
+    ids_are_ngrams: int,
     requests: int,
     nodes: int,
     max_depth: int,
@@ -124,36 +124,38 @@ def _build_tree(
 ) -> None:
     one, zero, columns = np.float32(1), np.float32(0), count + 1
     children, offers = heap_floats(nodes * columns), heap_floats(nodes)  # Path probabilities.
-    depths, copied_columns = heap_ints(nodes), heap_ints(nodes)
+    depths, ngram_columns = heap_ints(nodes), heap_ints(nodes)
     for request in share(requests, thread, threads):
-        req_idx, size = drafting[request], 0
-        prob, depth, column, copying, deepest = one, 0, 0, True, 0
+        req_idx, size = draft_idx_mapping[request], 0
+        prob, depth, column, on_ngram, deepest = one, 0, 0, True, 0
         for row in range(nodes if req_idx >= 0 else 0):
             weights, own, rest = children + row * columns, -1, one
-            chance = copy_probs[request * nodes + depth] if copying else zero
+            ngram_prob = ngram_probs[request * nodes + depth] if on_ngram else zero
             fill(weights, 0, columns, 0.0)
             if depth < max_depth:
                 place = (
                     request * request_stride + depth * depth_stride + column % count * column_stride
                 )
-                copy(weights, edges + place, count)
-            if chance > 0:
+                copy(weights, cond_probs + place, count)
+            if ngram_prob > 0:
                 own = count
                 for c in range(count - 1, -1, -1) if depth < max_depth else range(0):
                     if (
                         ids[(request * max_depth + depth) * count + c]
-                        == copies[request * nodes + depth]
+                        == ngram_token_ids[request * nodes + depth]
                     ):
                         own = c
                 rest = max(one - weights[own], np.float32(1e-3))
             for c in range(columns):
                 weight = weights[c]
                 if own >= 0:
-                    weight = chance if c == own else min(weight / rest, one) * (one - chance)
+                    weight = (
+                        ngram_prob if c == own else min(weight / rest, one) * (one - ngram_prob)
+                    )
                 weights[c] = prob * weight if weight >= p_min else zero
             if not branching[req_idx]:
                 fill(offers, 0, row, 0.0)
-            offers[row], depths[row], copied_columns[row] = (
+            offers[row], depths[row], ngram_columns[row] = (
                 weights[argmax(weights, columns)],
                 depth,
                 own,
@@ -166,81 +168,81 @@ def _build_tree(
             column, step = argmax(weights, columns), depths[parent]
             weights[column] = 0.0
             offers[parent] = weights[argmax(weights, columns)]
-            depth, copying, size = step + 1, column == copied_columns[parent], row + 1
+            depth, on_ngram, size = step + 1, column == ngram_columns[parent], row + 1
             deepest = max(deepest, depth)
             drafted = (request * max_depth + step) * count + column
             tokens[request * nodes + row] = (
-                copies[request * nodes + step] if copying else ids[drafted]
+                ngram_token_ids[request * nodes + step] if on_ngram else ids[drafted]
             )
             parents[req_idx * nodes + row], probs[req_idx * nodes + row] = parent, prob
-            copied[req_idx * nodes + row] = 1 if copying or ids_are_copies else 0
+            is_ngram[req_idx * nodes + row] = 1 if on_ngram or ids_are_ngrams else 0
         for row in range(size if deepest >= n_min else 0, nodes):
             tokens[request * nodes + row] = -1
             if req_idx >= 0:
                 parents[req_idx * nodes + row], probs[req_idx * nodes + row] = 0, 0.0
-                copied[req_idx * nodes + row] = 0
+                is_ngram[req_idx * nodes + row] = 0
     release(children)
     release(offers)
     release(depths)
-    release(copied_columns)
+    release(ngram_columns)
 
 
 def build_tree(
     tokens: Tensor,
     parents: Tensor,
     probs: Tensor,
-    copied: Tensor,
-    drafting: Tensor,
+    is_ngram: Tensor,
+    draft_idx_mapping: Tensor,
     branching: Tensor,
     ids: Tensor,
-    edges: Tensor,
-    copies: Tensor,
-    copy_probs: Tensor,
+    cond_probs: Tensor,
+    ngram_token_ids: Tensor,
+    ngram_probs: Tensor,
     p_min: float,
     n_min: int,
-    ids_are_copies: bool,
+    ids_are_ngrams: bool,
 ) -> None:
     _build_tree(
         tokens=tokens,
         parents=parents,
         probs=probs,
-        copied=copied,
-        drafting=drafting,
+        is_ngram=is_ngram,
+        draft_idx_mapping=draft_idx_mapping,
         branching=branching,
         ids=ids,
-        edges=edges,
-        copies=copies,
-        copy_probs=copy_probs,
+        cond_probs=cond_probs,
+        ngram_token_ids=ngram_token_ids,
+        ngram_probs=ngram_probs,
         p_min=p_min,
         n_min=n_min,
-        ids_are_copies=ids_are_copies,
+        ids_are_ngrams=ids_are_ngrams,
         requests=tokens.shape[0],
         nodes=tokens.shape[1],
         max_depth=ids.shape[1],
         count=ids.shape[2],
-        request_stride=edges.stride(0),
-        depth_stride=edges.stride(1),
-        column_stride=edges.stride(2),
+        request_stride=cond_probs.stride(0),
+        depth_stride=cond_probs.stride(1),
+        column_stride=cond_probs.stride(2),
     )
 
 
 @Kernel
 def _lay_out_tree(
-    visible: Ints,
+    tree_mask: Ints,
     positions: Ints,
-    stock_seq_lens: Ints,
+    backend_seq_lens: Ints,
     query_start_loc: Ints,
     seq_lens: Ints,
     idx_mapping: Ints,
-    prompt_lens: Ints,
+    prefill_len: Ints,
     parents: Ints,
     requests: int,
     padded: int,
-    width: int,
+    tree_len: int,
 ) -> None:
     for request in range(padded):
         count = query_start_loc[request + 1] - query_start_loc[request]
-        stock_seq_lens[request] = count if 1 < count <= width else seq_lens[request]
+        backend_seq_lens[request] = count if 1 < count <= tree_len else seq_lens[request]
     for request in range(requests):
         req_idx, start, count = (
             idx_mapping[request],
@@ -248,104 +250,104 @@ def _lay_out_tree(
             query_start_loc[request + 1] - query_start_loc[request],
         )
         root = seq_lens[request] - count
-        for row in range(count if count <= width else 0):
+        for row in range(count if count <= tree_len else 0):
             parent = row - 1
-            if row and root >= prompt_lens[req_idx]:
-                parent = parents[req_idx * (width - 1) + row - 1]
-            for column in range(width):
-                inherited = visible[(start + parent) * width + column] if row else 0
-                visible[(start + row) * width + column] = 1 if column == row else inherited
+            if row and root >= prefill_len[req_idx]:
+                parent = parents[req_idx * (tree_len - 1) + row - 1]
+            for column in range(tree_len):
+                inherited = tree_mask[(start + parent) * tree_len + column] if row else 0
+                tree_mask[(start + row) * tree_len + column] = 1 if column == row else inherited
             positions[start + row] = positions[start + parent] + 1 if row else root
 
 
 def lay_out_tree(
-    visible: Tensor,
+    tree_mask: Tensor,
     positions: Tensor,
-    stock_seq_lens: Tensor,
+    backend_seq_lens: Tensor,
     query_start_loc: Tensor,
     seq_lens: Tensor,
     idx_mapping: Tensor,
-    prompt_lens: Tensor,
+    prefill_len: Tensor,
     parents: Tensor,
 ) -> None:
     _lay_out_tree(
-        visible=visible,
+        tree_mask=tree_mask,
         positions=positions,
-        stock_seq_lens=stock_seq_lens,
+        backend_seq_lens=backend_seq_lens,
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
         idx_mapping=idx_mapping,
-        prompt_lens=prompt_lens,
+        prefill_len=prefill_len,
         parents=parents,
         requests=idx_mapping.shape[0],
         padded=seq_lens.shape[0],
-        width=visible.shape[1],
+        tree_len=tree_mask.shape[1],
     )
 
 
 @Kernel
 def _walk_tree(
-    emitted: Ints,
-    num_emitted: Ints,
+    sampled: Ints,
+    num_sampled: Ints,
     paths: Ints,
     samples: Ints,
     positions: Ints,
     cu_num_logits: Ints,
     idx_mapping: Ints,
-    prompt_lens: Ints,
+    prefill_len: Ints,
     tokens: Ints,
     parents: Ints,
-    copied: Ints,
-    num_copied: Ints,
+    is_ngram: Ints,
+    num_ngram_accepted: Ints,
     requests: int,
-    width: int,
+    tree_len: int,
 ) -> None:
     for request in range(requests):
         req_idx, start = idx_mapping[request], cu_num_logits[request]
-        rows = cu_num_logits[request + 1] - start if positions[start] >= prompt_lens[req_idx] else 1
-        path, length = paths + req_idx * width, 1
-        num_copied[req_idx] = 0
-        for i in range(width):
+        rows = cu_num_logits[request + 1] - start if positions[start] >= prefill_len[req_idx] else 1
+        path, length = paths + req_idx * tree_len, 1
+        num_ngram_accepted[req_idx] = 0
+        for i in range(tree_len):
             path[i] = i
         for row in range(1, rows):
-            node, last = req_idx * (width - 1) + row - 1, path[length - 1]
+            node, last = req_idx * (tree_len - 1) + row - 1, path[length - 1]
             if parents[node] == last and tokens[node] == samples[start + last]:
                 path[length], length = row, length + 1
-                num_copied[req_idx] += copied[node]
-        for i in range(width):
-            emitted[request * width + i] = samples[start + path[i]] if i < length else -1
-        num_emitted[request] = length
+                num_ngram_accepted[req_idx] += is_ngram[node]
+        for i in range(tree_len):
+            sampled[request * tree_len + i] = samples[start + path[i]] if i < length else -1
+        num_sampled[request] = length
 
 
 def walk_tree(
-    emitted: Tensor,
-    num_emitted: Tensor,
+    sampled: Tensor,
+    num_sampled: Tensor,
     paths: Tensor,
     samples: Tensor,
     positions: Tensor,
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
-    prompt_lens: Tensor,
+    prefill_len: Tensor,
     tokens: Tensor,
     parents: Tensor,
-    copied: Tensor,
-    num_copied: Tensor,
+    is_ngram: Tensor,
+    num_ngram_accepted: Tensor,
 ) -> None:
     _walk_tree(
-        emitted=emitted,
-        num_emitted=num_emitted,
+        sampled=sampled,
+        num_sampled=num_sampled,
         paths=paths,
         samples=samples,
         positions=positions,
         cu_num_logits=cu_num_logits,
         idx_mapping=idx_mapping,
-        prompt_lens=prompt_lens,
+        prefill_len=prefill_len,
         tokens=tokens,
         parents=parents,
-        copied=copied,
-        num_copied=num_copied,
-        requests=emitted.shape[0],
-        width=emitted.shape[1],
+        is_ngram=is_ngram,
+        num_ngram_accepted=num_ngram_accepted,
+        requests=sampled.shape[0],
+        tree_len=sampled.shape[1],
     )
 
 
@@ -355,22 +357,22 @@ def _move_path(
     threads: int,
     table: Ints,
     like: Floats,
-    slots: Ints,
+    slot_mapping: Ints,
     query_start_loc: Ints,
     idx_mapping: Ints,
-    num_emitted: Ints,
+    num_sampled: Ints,
     paths: Ints,
     layers: int,
     requests: int,
-    slots_stride: int,
-    width: int,
+    slot_mapping_stride: int,
+    tree_len: int,
 ) -> None:
     for index in share(layers, thread, threads):
         layer = table + index * 8
         for request in range(requests):
-            own = slots + (layer[1] * slots_stride + query_start_loc[request])
-            for depth in range(1, num_emitted[request]):
-                row = paths[idx_mapping[request] * width + depth]
+            own = slot_mapping + (layer[1] * slot_mapping_stride + query_start_loc[request])
+            for depth in range(1, num_sampled[request]):
+                row = paths[idx_mapping[request] * tree_len + depth]
                 to, source = (
                     cache_entry(layer, own[depth], like),
                     cache_entry(layer, own[row], like),
@@ -381,22 +383,22 @@ def _move_path(
 
 def move_path(
     caches: PagedCaches,
-    slots: Tensor,
+    slot_mapping: Tensor,
     query_start_loc: Tensor,
     idx_mapping: Tensor,
-    num_emitted: Tensor,
+    num_sampled: Tensor,
     paths: Tensor,
 ) -> None:
     _move_path(
         table=caches.table,
         like=caches.tensors[0],
-        slots=slots,
+        slot_mapping=slot_mapping,
         query_start_loc=query_start_loc,
         idx_mapping=idx_mapping,
-        num_emitted=num_emitted,
+        num_sampled=num_sampled,
         paths=paths,
         layers=len(caches.tensors),
         requests=idx_mapping.shape[0],
-        slots_stride=slots.stride(0),
-        width=paths.stride(0),
+        slot_mapping_stride=slot_mapping.stride(0),
+        tree_len=paths.stride(0),
     )

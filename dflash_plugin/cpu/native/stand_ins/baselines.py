@@ -5,9 +5,9 @@ from dflash_plugin.cpu.native.launch import Kernel
 
 
 @helper
-def _slot(pages: Ints, width: int, position: int, size: int, stride: int) -> int:
-    page = pages[min(position // size, width - 1)]
-    return page * stride + position % size if page else -1
+def _slot(kv_blocks: Ints, width: int, position: int, size: int, stride: int) -> int:
+    kv_block = kv_blocks[min(position // size, width - 1)]
+    return kv_block * stride + position % size if kv_block else -1
 
 
 @Kernel
@@ -59,12 +59,12 @@ def dflash_inputs(
     out_query_start_loc[0] = 0
 
     for request in range(num_reqs):
-        state, pages = idx_mapping[request], block_table + request * block_table_stride
+        state, kv_blocks = idx_mapping[request], block_table + request * block_table_stride
         out_temperature[state], out_seeds[state] = temperature[state], seeds[state]
         kept_end = target_query_start_loc[request + 1] - num_rejected[request]
         for row in range(target_query_start_loc[request], target_query_start_loc[request + 1]):
             position = out_context_positions[row] = target_positions[row] if row < kept_end else 0
-            slot = _slot(pages, block_table_stride, position, block_size, block_stride)
+            slot = _slot(kv_blocks, block_table_stride, position, block_size, block_stride)
             out_context_slot_mapping[row] = slot if row < kept_end else -1
         root = target_positions[kept_end - 1] + 1
         anchor = last_sampled[state] if num_sampled[request] else next_prefill_tokens[state]
@@ -74,7 +74,7 @@ def dflash_inputs(
             out_input_ids[row], out_is_padding[row] = parallel_drafting_token_id if i else anchor, 0
             out_query_positions[row] = min(root + i, max_model_len - 1)
             out_query_slot_mapping[row] = _slot(
-                pages, block_table_stride, root + i, block_size, block_stride
+                kv_blocks, block_table_stride, root + i, block_size, block_stride
             )
         for step in range(depth):
             i = request * depth + step

@@ -25,12 +25,12 @@ def prompt_inputs(
             query_start_loc[request + 1] - start,
             prefill_lens[state] - num_computed_tokens[state],
         )
-        rest = all_token_ids + (state * all_token_ids_stride + num_computed_tokens[state])
+        remaining = all_token_ids + (state * all_token_ids_stride + num_computed_tokens[state])
         if left > 0:
             for i in range(count):
-                input_ids[start + i] = rest[i]
+                input_ids[start + i] = remaining[i]
             for i in range(num_lookahead):
-                token = rest[count + i] if count + i < left else 0
+                token = remaining[count + i] if count + i < left else 0
                 next_prefill_tokens[i * next_prefill_tokens_stride + state] = token
 
 
@@ -213,14 +213,14 @@ def map_slots(
             slots[row] = -1
         for request in range(programs_1 - 1 if slot_mapping_enabled[group] else 0):
             state = idx_mapping[request]
-            pages = (
+            kv_blocks = (
                 pointer_at(block_table_ptrs[group], block_sizes)
                 + state * block_table_strides[group]
             )
             for row in range(
                 query_start_loc[request], query_start_loc[request + 1] if state >= 0 else 0
             ):
-                slots[row] = pages[pos[row] // size] * size + pos[row] % size
+                slots[row] = kv_blocks[pos[row] // size] * size + pos[row] % size
 
 
 @Kernel

@@ -25,7 +25,7 @@ _DEFAULTS = {"is_single_token": False}  # For a version whose kernel lacks the a
 _DERIVED = {"programs_0", "programs_1", "output_strides"}
 
 
-def _warn_of_giving_way(name: str, arguments: Collection[str]) -> None:
+def _warn_of_fallback(name: str, arguments: Collection[str]) -> None:
     logger.warning_once(
         f"dflash-plugin runs vLLM's {name} on Triton's interpreter, which is slow: its native "
         f"code differs from it in the arguments {', '.join(sorted(arguments))}."
@@ -52,7 +52,7 @@ class InPlaceOfKernel:
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         if self.mismatched:
-            _warn_of_giving_way(self._original.fn.__name__, self.mismatched)
+            _warn_of_fallback(self._original.fn.__name__, self.mismatched)
             return self._original[grid]
 
         def launch(*args: Any, **kwargs: Any) -> None:
@@ -100,7 +100,7 @@ def in_place_of_launcher(
         if not (unserved or missing):
             return native(**{name: value for name, value in given.items() if name in served})
         if mismatched := missing.union(unserved).difference(rare):
-            _warn_of_giving_way(original.__name__, mismatched)
+            _warn_of_fallback(original.__name__, mismatched)
         return original(*args, **kwargs)
 
     return launch

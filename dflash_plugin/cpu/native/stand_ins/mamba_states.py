@@ -17,7 +17,7 @@ def note_accepted(
 
 
 @Kernel
-def choose_pages(
+def choose_state_blocks(
     idx_mapping: Ints,
     state_idx: Ints,
     num_computed_tokens: Ints,
@@ -45,17 +45,17 @@ def choose_pages(
 
 @helper
 def _move(
-    pages: Ints, to: int, source: int, row: int, start: int, stride: int, size: int, window: int
+    kv_blocks: Ints, to: int, source: int, row: int, start: int, stride: int, size: int, window: int
 ) -> None:
     """Make the state after `row` the first at column `to`. A window's rows share one page."""
     if window:
         move_bytes(
-            start + pages[to] * stride,
-            start + pages[source] * stride + row * size,
+            start + kv_blocks[to] * stride,
+            start + kv_blocks[source] * stride + row * size,
             (window - row) * size,
         )
     else:
-        move_bytes(start + pages[to] * stride, start + pages[source + row] * stride, size)
+        move_bytes(start + kv_blocks[to] * stride, start + kv_blocks[source + row] * stride, size)
 
 
 @Kernel
@@ -80,12 +80,12 @@ def carry_states(
         for i in range(
             programs_1 if state >= 0 and 0 <= src_col[state] != mamba_state_idx[state] else 0
         ):
-            pages = (
+            kv_blocks = (
                 pointer_at(block_table_ptrs[state_group_indices[i]], src_col)
                 + state * block_table_stride_req
             )
             _move(
-                pages=pages,
+                kv_blocks=kv_blocks,
                 to=mamba_state_idx[state],
                 source=src_col[state],
                 row=token_bias[state],
@@ -124,9 +124,9 @@ def keep_boundary_states(
         if row >= 0 and to == mamba_state_idx[state]:
             num_accepted_tokens_out[state] = 1
         for i in range(programs_1 if row >= 0 else 0):
-            pages = pointer_at(block_table_ptrs[state_group_indices[i]], mamba_state_idx)
+            kv_blocks = pointer_at(block_table_ptrs[state_group_indices[i]], mamba_state_idx)
             _move(
-                pages=pages + state * block_table_stride_req,
+                kv_blocks=kv_blocks + state * block_table_stride_req,
                 to=to,
                 source=mamba_state_idx[state],
                 row=row,
@@ -138,7 +138,7 @@ def keep_boundary_states(
 
 
 @Kernel
-def zero_pages(
+def zero_kv_blocks(
     programs_0: int,
     programs_1: int,
     seg_addrs: Ints,
@@ -149,6 +149,6 @@ def zero_pages(
     """A new page of keys may have held a state. Sizes count words of four bytes."""
     for segment in range(programs_1):
         for i in range(programs_0):
-            page = bytes_at(seg_addrs[segment] + 4 * block_ids[i] * seg_block_strides[segment])
+            kv_block = bytes_at(seg_addrs[segment] + 4 * block_ids[i] * seg_block_strides[segment])
             for byte in range(4 * seg_page_sizes[segment]):
-                page[byte] = 0
+                kv_block[byte] = 0

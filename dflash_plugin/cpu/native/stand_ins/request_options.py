@@ -48,7 +48,7 @@ def ranks(
 
 
 @Kernel
-def flatten_emitted(
+def flatten_sampled(
     programs_0: int,
     flat_sampled: Ints,
     sampled: Ints,

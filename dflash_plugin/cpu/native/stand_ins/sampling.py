@@ -152,7 +152,7 @@ def _verify_chains(
     thread: int,
     threads: int,
     emitted: Ints,
-    num_emitted: Ints,
+    num_sampled: Ints,
     logits: Floats,
     drafts: Ints,
     starts: Ints,
@@ -178,7 +178,7 @@ def _verify_chains(
                 > np.log(acceptance_uniform(seed, positions[row]))
             ):
                 token = _draw(values, count, seed, positions[row], one, draft)
-            emitted[request * width + step], num_emitted[request] = token, step + 1
+            emitted[request * width + step], num_sampled[request] = token, step + 1
             if token != draft:
                 break
 
@@ -198,10 +198,10 @@ def rejection_sample(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM's rule for drafts that were not sampled."""
     emitted = torch.zeros(len(idx_mapping), num_speculative_steps + 1, dtype=torch.int64)
-    num_emitted = torch.zeros(len(idx_mapping), dtype=torch.int32)
+    num_sampled = torch.zeros(len(idx_mapping), dtype=torch.int32)
     _verify_chains(
         emitted=emitted,
-        num_emitted=num_emitted,
+        num_sampled=num_sampled,
         logits=target_logits,
         drafts=draft_sampled,
         starts=cu_num_logits,
@@ -214,4 +214,4 @@ def rejection_sample(
         count=target_logits.shape[1],
         stride=target_logits.stride(0),
     )
-    return emitted, num_emitted
+    return emitted, num_sampled

@@ -7,12 +7,12 @@ from dflash_kernels.dflash.walk_lattice import walk_lattice
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.engine.propose.dflash.inputs import BlockBuffers
 from dflash_plugin.engine.propose.dflash.top_k import DraftHead
-from dflash_plugin.engine.propose.token_ids import Texts
+from dflash_plugin.engine.propose.token_ids import RequestTokens
 from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 
 
-def _count_candidates(spec: DraftSpec, options: Options, head_rows: int) -> int:
+def _count_candidates(spec: DraftSpec, options: Options, head_vocab_size: int) -> int:
     """The tokens that are kept at each depth."""
     if spec.dflash2:
         return spec.dflash2.selector_top_k
@@ -20,10 +20,10 @@ def _count_candidates(spec: DraftSpec, options: Options, head_rows: int) -> int:
         count = min(options.tree_nodes, 16 if options.tree_nodes < 64 else 32)
     else:
         count = 8 if options.lookup else 1
-    return min(count, head_rows)
+    return min(count, head_vocab_size)
 
 
-class Chooser:
+class CandidateSelector:
     """It writes into the speculator's `draft_tokens`, and its logits if they are wanted."""
 
     def __init__(
@@ -32,20 +32,22 @@ class Chooser:
         options: Options,
         block: BlockBuffers,
         trees: Trees,
-        texts: Texts,
+        req_tokens: RequestTokens,
     ) -> None:
         self._speculator = speculator
         self._depth = options.depth
         self._block = block
         self._trees = trees
-        self._texts = texts
+        self._req_tokens = req_tokens
         draft = speculator.model
         self._selector = draft.model.candidate_selector
-        count = _count_candidates(draft.spec, options, draft.count_head_rows())
+        count = _count_candidates(draft.spec, options, draft.head_vocab_size())
         self.head = DraftHead(draft, options.draft_head, count)
         self.builder = None
         if options.builds_trees:
-            self.builder = TreeBuilder(trees, texts, options, count, self._selector is not None)
+            self.builder = TreeBuilder(
+                trees, req_tokens, options, count, self._selector is not None
+            )
         self._written_ids = None
         if speculator.draft_logits is not None and self._selector is not None:
             shape = (speculator.max_num_reqs, options.depth, count)
@@ -65,8 +67,8 @@ class Chooser:
         if self._selector is not None:
             scores = self._selector(hidden, ids, scores, self._block.ids[:num_reqs, 0])
         if self.builder is not None:
-            edges = scores.exp()[:, :, None] if as_log_probs else scores.softmax(-1)
-            self.builder.build(tokens, self._block.drafting[:num_reqs], ids, edges)
+            cond_probs = scores.exp()[:, :, None] if as_log_probs else scores.softmax(-1)
+            self.builder.build(tokens, self._block.draft_idx_mapping[:num_reqs], ids, cond_probs)
         elif self._selector is not None:
             self._walk_lattice(tokens, ids, scores)
         else:
@@ -79,10 +81,10 @@ class Chooser:
             tokens=tokens,
             scores=scores,
             ids=ids,
-            drafting=self._block.drafting[: len(tokens)],
+            draft_idx_mapping=self._block.draft_idx_mapping[: len(tokens)],
             temperatures=self._speculator.temperature,
             seeds=self._speculator.seeds,
-            lengths=self._texts.lengths,
+            total_len=self._req_tokens.total_len,
             draft_logits=None if draft_logits is None else draft_logits.values,
             written_ids=self._written_ids,
         )
@@ -92,7 +94,7 @@ class Chooser:
         speculator = self._speculator
         steps = torch.arange(self._depth, dtype=torch.int32, device=hidden.device)
         positions = self._block.positions[:num_reqs, :1] + steps  # Of the token before each.
-        idx_mapping = self._block.drafting[:num_reqs, None].expand(-1, self._depth)
+        idx_mapping = self._block.draft_idx_mapping[:num_reqs, None].expand(-1, self._depth)
         return speculator.sample_draft(
             hidden_states=hidden,
             sample_src_positions=positions.flatten(),

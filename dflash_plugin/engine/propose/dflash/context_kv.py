@@ -5,18 +5,20 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from dflash_kernels.dflash.context_inputs import context_inputs
-from dflash_plugin.engine.compat.kv_cache import Paging, groups_of
+from dflash_plugin.engine.compat.kv_cache import GroupBlocks, groups_of
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.tree_builder import Trees
 
 
-def order_taps(draft: DFlashDraft, hidden: list[torch.Tensor], tokens: int) -> list[torch.Tensor]:
+def order_aux_hidden_states(
+    draft: DFlashDraft, hidden: list[torch.Tensor], tokens: int
+) -> list[torch.Tensor]:
     """vLLM gives each tapped layer once, in the target's order; `fc` wants the checkpoint's."""
-    taps = draft.spec.taps or ()
+    aux_layer_ids = draft.spec.aux_layer_ids or ()
     if len(hidden[0]) > tokens:  # The rest fills up a graph.
         hidden = [layer[:tokens] for layer in hidden]
-    by_layer = dict(zip(sorted(set(taps)), hidden, strict=True))
-    return [by_layer[tap] for tap in taps]
+    by_layer = dict(zip(sorted(set(aux_layer_ids)), hidden, strict=True))
+    return [by_layer[layer_id] for layer_id in aux_layer_ids]
 
 
 class ContextWriter:
@@ -40,29 +42,29 @@ class ContextWriter:
         with draft.device:
             self._rows = torch.zeros(max_tokens, dtype=torch.int64)
             self._positions = torch.zeros(max_tokens, dtype=torch.int64)
-            self._slots = torch.full((max(groups) + 1, max_tokens), -1)
+            self._slot_mapping = torch.full((max(groups) + 1, max_tokens), -1)
 
     def locate(
         self,
         batch: InputBatch,
         num_sampled: torch.Tensor,
         num_rejected: torch.Tensor,
-        pagings: dict[int, Paging],
+        group_blocks: dict[int, GroupBlocks],
     ) -> None:
-        for group, paging in pagings.items():
+        for group, blocks in group_blocks.items():
             context_inputs(
                 rows=self._rows,
                 positions=self._positions,
-                slots=self._slots[group],
+                slot_mapping=self._slot_mapping[group],
                 query_start_loc=batch.query_start_loc,
                 seq_lens=batch.seq_lens,
                 idx_mapping=batch.idx_mapping,
                 num_sampled=num_sampled,
                 num_rejected=num_rejected,
                 paths=self._trees.paths,
-                page_table=paging.page_table,
-                page_size=paging.page_size,
-                page_stride=paging.page_stride,
+                block_table=blocks.block_table,
+                kv_block_size=blocks.kv_block_size,
+                kv_block_stride=blocks.kv_block_stride,
                 max_position=self.max_position,
             )
 
@@ -71,5 +73,5 @@ class ContextWriter:
         if follows_paths:
             features = features.index_select(0, self._rows[:tokens])
         projected = self._draft.project_context(features[:tokens])
-        self._draft.context_store.store(projected, self._positions[:tokens], self._slots)
-        self._slots[:, :tokens].fill_(-1)
+        self._draft.context_store.store(projected, self._positions[:tokens], self._slot_mapping)
+        self._slot_mapping[:, :tokens].fill_(-1)

@@ -32,20 +32,22 @@ class DraftGraphs(CudaGraphManager):
             CUDAGraphMode.FULL_DECODE_ONLY if is_on else CUDAGraphMode.NONE,
             decode_query_lens={block_rows: config.scheduler_config.max_num_seqs},
         )
-        width = config.speculative_config.num_speculative_tokens + 1
-        self._max_reqs_by_width = config.get_decode_cudagraph_query_lens(width)
+        query_len = config.speculative_config.num_speculative_tokens + 1
+        self._max_reqs_by_query_len = config.get_decode_cudagraph_query_lens(query_len)
         sizes = config.compilation_config.decode_cudagraph_capture_request_sizes if is_on else None
         rows = max(map(self.count_context_rows, sizes or ()), default=0)
         # Rows beyond a step's own still follow an earlier step's paths, by up to a tree's width.
         self.features = torch.zeros(
-            rows + width,
-            len(draft.spec.taps or ()) * draft.spec.tap_width,
+            rows + query_len,
+            len(draft.spec.aux_layer_ids or ()) * draft.spec.aux_hidden_size,
             dtype=config.model_config.dtype,
             device=draft.device,
         )
 
     def count_context_rows(self, num_reqs: int) -> int:
         """The target's rows that the graph for `num_reqs` stores: a whole verification's."""
-        widths = [width for width, most in self._max_reqs_by_width.items() if most >= num_reqs]
+        query_lens = [
+            query_len for query_len, most in self._max_reqs_by_query_len.items() if most >= num_reqs
+        ]
         max_tokens = self.vllm_config.scheduler_config.max_num_batched_tokens
-        return min(num_reqs * max(widths, default=1), max_tokens)
+        return min(num_reqs * max(query_lens, default=1), max_tokens)

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.dflash.block_inputs import block_inputs
-from dflash_plugin.engine.compat.kv_cache import Paging, groups_of
+from dflash_plugin.engine.compat.kv_cache import GroupBlocks, groups_of
 from dflash_plugin.engine.compat.layers import stop_planning_ahead
 from dflash_plugin.engine.config.speculative import options_of
 from dflash_plugin.engine.propose.dflash.loading import changed, draft_config
@@ -24,7 +24,7 @@ from dflash_plugin.options.schema import Options
 Metadata = dict[str, AttentionMetadata]  # By layer name.
 
 
-class Members(NamedTuple):
+class DraftBatch(NamedTuple):
     """The requests of a draft pass, as the target's step has left them."""
 
     idx_mapping: torch.Tensor
@@ -36,18 +36,18 @@ class Members(NamedTuple):
     @classmethod
     def first(
         cls, count: int, batch: InputBatch, num_sampled: torch.Tensor, num_rejected: torch.Tensor
-    ) -> "Members":
+    ) -> "DraftBatch":
         bounds = batch.seq_lens_cpu_upper_bound[:count]
         return cls(batch.idx_mapping[:count], batch.seq_lens, num_sampled, num_rejected, bounds)
 
-    def select(self, rows: list[int], index: torch.Tensor) -> "Members":
-        """`index` holds `rows` on the device."""
-        return Members(
+    def select(self, batch_idx: list[int], index: torch.Tensor) -> "DraftBatch":
+        """`index` holds `batch_idx` on the device."""
+        return DraftBatch(
             idx_mapping=self.idx_mapping[index],
             seq_lens=self.seq_lens[index],
             num_sampled=self.num_sampled[index],
             num_rejected=self.num_rejected[index],
-            seq_lens_cpu_upper_bound=self.seq_lens_cpu_upper_bound[rows],
+            seq_lens_cpu_upper_bound=self.seq_lens_cpu_upper_bound[batch_idx],
         )
 
 
@@ -57,8 +57,8 @@ class BlockBuffers:
     def __init__(self, max_num_reqs: int, rows: int, device: torch.device) -> None:
         self.ids = torch.zeros(max_num_reqs, rows, dtype=torch.int32, device=device)
         self.positions = torch.zeros(max_num_reqs, rows, dtype=torch.int64, device=device)
-        self.lengths = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)
-        self.drafting = torch.full((max_num_reqs,), -1, dtype=torch.int64, device=device)
+        self.seq_lens = torch.zeros(max_num_reqs, dtype=torch.int32, device=device)
+        self.draft_idx_mapping = torch.full((max_num_reqs,), -1, dtype=torch.int64, device=device)
 
 
 def _choose_layout(draft: DFlashDraft, options: Options) -> Literal["block", "rows"]:
@@ -161,48 +161,54 @@ class BlockLayout:
         self._query_start_loc = self._uniform_starts.clone()
         self._num_reqs = max_num_reqs  # That `_query_start_loc` gives rows to.
         with device:
-            self._slots = torch.full((len(self.attn_groups), max_num_reqs * self._rows), -1)
+            self._slot_mapping = torch.full((len(self.attn_groups), max_num_reqs * self._rows), -1)
             self._later_rows = torch.arange(self._rows - 1, -1, -1, dtype=torch.int32)
             self._row_lengths = {
                 causal: torch.zeros(sequences, dtype=torch.int32)
                 for causal in self._groups
                 if self._by_rows
             }
-        self._page_tables = list(self._tables.input_block_tables)
+        self._block_tables = list(self._tables.input_block_tables)
         for group in set(self._group_of.values()) if self._by_rows else ():
-            self._page_tables[group] = self._page_tables[group].repeat(self._rows, 1)
+            self._block_tables[group] = self._block_tables[group].repeat(self._rows, 1)
 
     @cached_property
-    def pagings(self) -> dict[int, Paging]:
+    def group_blocks(self) -> dict[int, GroupBlocks]:
         return {
-            i: Paging.of(same[0], self._tables) for i, same in enumerate(self.attn_groups) if same
+            i: GroupBlocks.of(same[0], self._tables)
+            for i, same in enumerate(self.attn_groups)
+            if same
         }
 
-    def gather_tables(self, members: Members, num_computed_tokens: torch.Tensor) -> None:
+    def gather_tables(self, draft_batch: DraftBatch, num_computed_tokens: torch.Tensor) -> None:
         """For a pass that leaves out some of the batch. The target is done with its own tables."""
         self._tables.gather_block_tables(
-            members.idx_mapping, len(members.idx_mapping), num_computed_tokens=num_computed_tokens
+            draft_batch.idx_mapping,
+            len(draft_batch.idx_mapping),
+            num_computed_tokens=num_computed_tokens,
         )
 
-    def fill(self, members: Members, padded: int, anchors: torch.Tensor, max_position: int) -> None:
+    def fill(
+        self, draft_batch: DraftBatch, padded: int, anchors: torch.Tensor, max_position: int
+    ) -> None:
         buffers = self._buffers
-        self._give_rows_to(len(members.idx_mapping))
-        for group, paging in self.pagings.items():
+        self._give_rows_to(len(draft_batch.idx_mapping))
+        for group, blocks in self.group_blocks.items():
             block_inputs(
                 ids=buffers.ids[:padded],
                 positions=buffers.positions[:padded],
-                slots=self._slots[group].view_as(buffers.ids)[:padded],
-                lengths=buffers.lengths[:padded],
-                drafting=buffers.drafting[:padded],
-                seq_lens=members.seq_lens,
-                idx_mapping=members.idx_mapping,
-                num_sampled=members.num_sampled,
-                num_rejected=members.num_rejected,
+                slot_mapping=self._slot_mapping[group].view_as(buffers.ids)[:padded],
+                draft_seq_lens=buffers.seq_lens[:padded],
+                draft_idx_mapping=buffers.draft_idx_mapping[:padded],
+                seq_lens=draft_batch.seq_lens,
+                idx_mapping=draft_batch.idx_mapping,
+                num_sampled=draft_batch.num_sampled,
+                num_rejected=draft_batch.num_rejected,
                 anchors=anchors,
-                owned_pages=self._tables.num_blocks.gpu[group],
-                page_table=paging.page_table,
-                page_size=paging.page_size,
-                page_stride=paging.page_stride,
+                num_kv_blocks=self._tables.num_blocks.gpu[group],
+                block_table=blocks.block_table,
+                kv_block_size=blocks.kv_block_size,
+                kv_block_stride=blocks.kv_block_stride,
                 max_position=max_position,
                 max_length=self._target.max_model_len,
                 mask_id=self._mask_id,
@@ -215,13 +221,15 @@ class BlockLayout:
             torch.clamp(self._uniform_starts, max=num_reqs * self._rows, out=self._query_start_loc)
 
     def slot_mappings(self, padded: int) -> dict[str, torch.Tensor]:
-        return {name: self._slots[i, : padded * self._rows] for name, i in self._group_of.items()}
+        return {
+            name: self._slot_mapping[i, : padded * self._rows] for name, i in self._group_of.items()
+        }
 
     def metadata_for_capture(self, padded: int) -> Metadata:
         """For blocks that write nothing."""
-        self._slots.fill_(-1)
-        self._buffers.drafting.fill_(-1)
-        self._buffers.lengths.fill_(self._rows)
+        self._slot_mapping.fill_(-1)
+        self._buffers.draft_idx_mapping.fill_(-1)
+        self._buffers.seq_lens.fill_(self._rows)
         self._tables.get_dummy_block_tables(padded)  # It zeroes them.
         self._give_rows_to(padded)
         self._spread_over_rows(padded)
@@ -229,12 +237,12 @@ class BlockLayout:
         bounds = torch.full((padded,), self._target.max_model_len, dtype=torch.int32)
         return self._build(bounds, padded, for_capture=True)
 
-    def metadata_after(self, members: Members, padded: int) -> Metadata:
+    def metadata_after(self, draft_batch: DraftBatch, padded: int) -> Metadata:
         """For the blocks that follow the target's batch."""
         self._spread_over_rows(padded)
-        num_reqs = len(members.idx_mapping)
+        num_reqs = len(draft_batch.idx_mapping)
         if not self._is_static or self._built_for != (num_reqs, padded):
-            bounds = members.seq_lens_cpu_upper_bound + self._rows
+            bounds = draft_batch.seq_lens_cpu_upper_bound + self._rows
             self._built = self._build(bounds.clamp(max=self._target.max_model_len), padded)
             self._built_for = (num_reqs, padded)
         return self._built
@@ -243,7 +251,7 @@ class BlockLayout:
         """What `metadata_after` does, on the device alone, so that a graph can hold it."""
         self._spread_over_rows(padded)
         for group in chain(*self.attn_groups):
-            table = self._page_tables[group.kv_cache_group_id]
+            table = self._block_tables[group.kv_cache_group_id]
             group.map_to_kernel_block_table(table[: padded * self._sequences_per_req])
             group.update_draft_decode_metadata(metadata)
 
@@ -251,13 +259,13 @@ class BlockLayout:
         """With `rows`, each row needs a length and a page table of its own."""
         if not self._by_rows:
             return
-        tokens, lengths = padded * self._rows, self._buffers.lengths[:padded, None]
+        tokens, lengths = padded * self._rows, self._buffers.seq_lens[:padded, None]
         for causal, row_lengths in self._row_lengths.items():
             seen = (lengths - self._later_rows).clamp(min=0) if causal else lengths
             row_lengths[:tokens].view(padded, self._rows).copy_(seen)
-        for group in self.pagings:
+        for group in self.group_blocks:
             table = self._tables.input_block_tables[group][:padded, None]
-            self._page_tables[group][:tokens].view(padded, self._rows, -1).copy_(table)
+            self._block_tables[group][:tokens].view(padded, self._rows, -1).copy_(table)
 
     def _build(self, bounds: torch.Tensor, padded: int, for_capture: bool = False) -> Metadata:
         """`bounds` is on the host, and limits the length of each real request."""
@@ -267,7 +275,7 @@ class BlockLayout:
         starts_cpu = self._uniform_starts_cpu[: sequences + 1].clamp(max=len(bounds) * self._rows)
         metadata: Metadata = {}
         for causal, groups in self._groups.items():
-            lengths = self._row_lengths[causal] if self._by_rows else self._buffers.lengths
+            lengths = self._row_lengths[causal] if self._by_rows else self._buffers.seq_lens
             metadata |= build_attn_metadata(
                 attn_groups=groups,
                 num_reqs=sequences,
@@ -277,8 +285,8 @@ class BlockLayout:
                 max_query_len=self._rows // self._sequences_per_req,
                 seq_lens=lengths[:sequences],
                 max_seq_len=int(bounds.max()),
-                block_tables=[table[:sequences] for table in self._page_tables],
-                slot_mappings=self._slots[:, :tokens],
+                block_tables=[table[:sequences] for table in self._block_tables],
+                slot_mappings=self._slot_mapping[:, :tokens],
                 kv_cache_config=self._cache_config,
                 seq_lens_cpu_upper_bound=sequence_bounds.flatten(),
                 positions=self._buffers.positions[:padded].flatten(),

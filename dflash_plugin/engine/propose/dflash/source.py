@@ -26,20 +26,25 @@ from dflash_plugin.engine.compat.runner import SpeculatorHooks, share_dp_agreeme
 from dflash_plugin.engine.config.resolved import is_gpu_path
 from dflash_plugin.engine.config.speculative import draft_of, options_of
 from dflash_plugin.engine.propose import start_up
-from dflash_plugin.engine.propose.acceptance_monitor import CAUSES, AcceptanceAlarm
-from dflash_plugin.engine.propose.dflash.candidates import Chooser
-from dflash_plugin.engine.propose.dflash.context_kv import ContextWriter, order_taps
+from dflash_plugin.engine.propose.acceptance_monitor import CAUSES, AcceptanceMonitor
+from dflash_plugin.engine.propose.dflash.candidates import CandidateSelector
+from dflash_plugin.engine.propose.dflash.context_kv import ContextWriter, order_aux_hidden_states
 from dflash_plugin.engine.propose.dflash.cudagraph import DraftGraphs
-from dflash_plugin.engine.propose.dflash.inputs import BlockBuffers, BlockLayout, Members, Metadata
+from dflash_plugin.engine.propose.dflash.inputs import (
+    BlockBuffers,
+    BlockLayout,
+    DraftBatch,
+    Metadata,
+)
 from dflash_plugin.engine.propose.dflash.kv_transfer import transferring_layers
 from dflash_plugin.engine.propose.dflash.loading import load_draft, require_weights
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
-from dflash_plugin.engine.propose.speculator import Proposing, texts_of
-from dflash_plugin.engine.propose.step_plan import Shares
+from dflash_plugin.engine.propose.speculator import TreeSpeculator, request_tokens_of
+from dflash_plugin.engine.propose.step_plan import BatchSplit
 from dflash_plugin.engine.propose.tree_builder import Trees
 
 
-class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
+class DFlashSource(TreeSpeculator, SpeculatorHooks, DraftModelSpeculator):
     has_draft = True
     model: DFlashDraft
     graphs: DraftGraphs
@@ -60,10 +65,10 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
         self.num_query_per_req = self.speculative_config.speculator_config.num_query_tokens
         self.draft_tokens.fill_(-1)
 
-        self.texts = texts_of(req_states, self.temperature)
+        self.req_tokens = request_tokens_of(req_states, self.temperature)
         self.trees = Trees(self.max_num_reqs, self.num_speculative_steps, device)
         self.block = BlockBuffers(self.max_num_reqs, self.num_query_per_req, device)
-        self.alarm = AcceptanceAlarm(self.texts)
+        self.monitor = AcceptanceMonitor(self.req_tokens)
         self._num_computed_tokens = req_states.num_computed_tokens.gpu
 
     @override
@@ -75,12 +80,14 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
     @override
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
-        self.chooser = Chooser(self, self.options, self.block, self.trees, self.texts)
-        self.builder = self.chooser.builder
+        self.selector = CandidateSelector(
+            self, self.options, self.block, self.trees, self.req_tokens
+        )
+        self.builder = self.selector.builder
 
     @property
-    def is_on_trial(self) -> bool:
-        return not self.alarm.has_judged
+    def needs_acceptance_samples(self) -> bool:
+        return not self.monitor.has_enough_samples
 
     def check_local_argmax(self) -> None:
         """Greedy drafts are always reduced locally."""
@@ -114,8 +121,8 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
         )
         self.attn_groups = self.layout.attn_groups
         self.context = ContextWriter(self.model, self.trees, kv_cache_config, self.max_num_tokens)
-        settled = replace(self.options, block_layout=self.layout.name)
-        start_up.announce(self.model, settled, self.trees.nodes, kv_cache_config)
+        resolved = replace(self.options, block_layout=self.layout.name)
+        start_up.announce(self.model, resolved, self.trees.nodes, kv_cache_config)
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
@@ -138,16 +145,16 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
 
     @override
     def reset_state(self) -> None:
-        self.alarm.reset()
+        self.monitor.reset()
         if self.builder:
-            self.builder.ledger.reset()
-        if self.chooser.head.shortlist:
-            self.chooser.head.shortlist.reset()
+            self.builder.calibration.reset()
+        if self.selector.head.shortlist:
+            self.selector.head.shortlist.reset()
 
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
-        self.alarm.forget_request(req_index)
+        self.monitor.forget_request(req_index)
 
     @override
     @torch.inference_mode()
@@ -172,52 +179,56 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
         batch, anchors = input_batch, last_sampled.flatten()
-        taps = order_taps(self.model, aux_hidden_states, batch.num_tokens)
+        aux_hidden_states = order_aux_hidden_states(self.model, aux_hidden_states, batch.num_tokens)
         if dummy_run:  # As on an idle rank: the same work and collectives, and no writes.
             num_reqs = self._count_dummy_requests(batch.num_reqs, dp_sync_state)
             is_skipped = dp_sync_state is not None and dp_sync_state.skip_drafts
             if skip_attn_for_dummy_run:  # The memory profile, before there is a cache.
-                self.model.project_context(torch.cat(taps, 1))
+                self.model.project_context(torch.cat(aux_hidden_states, 1))
                 self._draft_with(None, num_reqs, CUDAGraphMode.NONE)
             elif self.plan.runs_draft and not is_skipped:
-                idle = Members.first(num_reqs, batch, torch.zeros_like(num_sampled), num_rejected)
+                idle = DraftBatch.first(
+                    num_reqs, batch, torch.zeros_like(num_sampled), num_rejected
+                )
                 graph = self._choose_graph(num_reqs, dp_sync_state, is_profile)
-                self._run_pass(batch, taps, idle, anchors, graph)
+                self._run_pass(batch, aux_hidden_states, idle, anchors, graph)
             return self.draft_tokens[:num_reqs]
 
-        shares = self.plan.share_out(batch.req_ids, self.options.lookup)
+        split = self.plan.split_batch(batch.req_ids, self.options.lookup)
         if num_speculative_tokens == 0:
-            shares = Shares([], [])
+            split = BatchSplit([], [])
         with self.plan.timer:
-            self.context.locate(batch, num_sampled, num_rejected, self.layout.pagings)
-            self._take_in(batch, temperature, seeds, will_draft=bool(shares.drafted))
-            if not shares.drafted:
+            self.context.locate(batch, num_sampled, num_rejected, self.layout.group_blocks)
+            self._take_in(batch, temperature, seeds, will_draft=bool(split.drafted))
+            if not split.drafted:
                 with transferring_layers(self.model, attn_metadata):
-                    self._write_context(batch, taps)
-                return self.look_up_rows(batch, shares.looked_up)
-            members = Members.first(batch.num_reqs, batch, num_sampled, num_rejected)
-            graph = self._choose_graph(len(shares.drafted), dp_sync_state, is_profile)
+                    self._write_context(batch, aux_hidden_states)
+                return self.look_up(batch, split.looked_up)
+            draft_batch = DraftBatch.first(batch.num_reqs, batch, num_sampled, num_rejected)
+            graph = self._choose_graph(len(split.drafted), dp_sync_state, is_profile)
             with transferring_layers(self.model, attn_metadata) if graph else nullcontext():
-                return self._propose_for(shares, batch, taps, members, anchors, graph)
+                return self._propose_for(
+                    split, batch, aux_hidden_states, draft_batch, anchors, graph
+                )
 
     def _propose_for(
         self,
-        shares: Shares,
+        split: BatchSplit,
         batch: InputBatch,
-        taps: list[torch.Tensor],
-        members: Members,
+        aux_hidden_states: list[torch.Tensor],
+        draft_batch: DraftBatch,
         anchors: torch.Tensor,
         graph: BatchExecutionDescriptor | None,
     ) -> torch.Tensor:
-        """`members` is the whole batch, of which the pass may take only some."""
-        drafted, looked_up = shares
+        """`draft_batch` is the whole batch, of which the pass may take only some."""
+        drafted, looked_up = split
         if len(drafted) == batch.num_reqs:
-            return self._run_pass(batch, taps, members, anchors, graph)
+            return self._run_pass(batch, aux_hidden_states, draft_batch, anchors, graph)
         index = async_tensor_h2d(drafted, self.device, torch.int64)
-        members = members.select(drafted, index)
-        self.layout.gather_tables(members, self._num_computed_tokens)
-        tokens = self._run_pass(batch, taps, members, anchors, graph)
-        return self.look_up_rows(batch, looked_up).index_copy_(0, index, tokens)
+        draft_batch = draft_batch.select(drafted, index)
+        self.layout.gather_tables(draft_batch, self._num_computed_tokens)
+        tokens = self._run_pass(batch, aux_hidden_states, draft_batch, anchors, graph)
+        return self.look_up(batch, looked_up).index_copy_(0, index, tokens)
 
     def _count_dummy_requests(self, num_reqs: int, target_sync: DPSyncState | None) -> int:
         """A dummy batch may have more requests than the scheduler would ever give the draft."""
@@ -231,8 +242,8 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
             self.temperature.copy_(temperature)
             self.seeds.copy_(seeds)
             self._has_new_requests = False
-        if self.chooser.head.shortlist and (will_draft or batch.has_prefill):
-            self.chooser.head.shortlist.admit(batch.input_ids[: batch.num_tokens])
+        if self.selector.head.shortlist and (will_draft or batch.has_prefill):
+            self.selector.head.shortlist.admit(batch.input_ids[: batch.num_tokens])
 
     def _choose_graph(
         self, num_reqs: int, target_sync: DPSyncState | None, is_profile: bool
@@ -253,39 +264,39 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
         )
         return shape if shape.cg_mode == CUDAGraphMode.FULL else None
 
-    def _write_context(self, batch: InputBatch, taps: list[torch.Tensor]) -> None:
+    def _write_context(self, batch: InputBatch, aux_hidden_states: list[torch.Tensor]) -> None:
         follows_paths = self.options.tree_nodes > 0 and batch.num_draft_tokens > 0
-        self.context.write(torch.cat(taps, 1), batch.num_tokens, follows_paths)
+        self.context.write(torch.cat(aux_hidden_states, 1), batch.num_tokens, follows_paths)
 
     def _run_pass(
         self,
         batch: InputBatch,
-        taps: list[torch.Tensor],
-        members: Members,
+        aux_hidden_states: list[torch.Tensor],
+        draft_batch: DraftBatch,
         anchors: torch.Tensor,
         graph: BatchExecutionDescriptor | None,
     ) -> torch.Tensor:
         """Stores the whole batch's context, and returns the members' proposals."""
-        num_reqs = len(members.idx_mapping)
+        num_reqs = len(draft_batch.idx_mapping)
         padded = num_reqs if graph is None else graph.num_reqs
         if graph is not None and batch.num_tokens <= self.graphs.count_context_rows(padded):
-            torch.cat(taps, 1, out=self.graphs.features[: batch.num_tokens])
+            torch.cat(aux_hidden_states, 1, out=self.graphs.features[: batch.num_tokens])
         else:
-            self._write_context(batch, taps)
+            self._write_context(batch, aux_hidden_states)
         with self.plan.draft_timer:
-            self.layout.fill(members, padded, anchors, self.context.max_position)
+            self.layout.fill(draft_batch, padded, anchors, self.context.max_position)
             if graph is None:
-                metadata = self.layout.metadata_after(members, padded)
+                metadata = self.layout.metadata_after(draft_batch, padded)
                 self._draft_with(metadata, num_reqs, CUDAGraphMode.NONE)
             else:
                 if not self.layout.refreshes_in_graph:
-                    self.layout.metadata_after(members, padded)
+                    self.layout.metadata_after(draft_batch, padded)
                 self.graphs.run_fullgraph(graph)
-        self._poll_alarm()
+        self._poll_monitor()
         return self.draft_tokens[:num_reqs]
 
-    def _poll_alarm(self) -> None:
-        rate = self.alarm.poll() if self._is_serving else None
+    def _poll_monitor(self) -> None:
+        rate = self.monitor.poll() if self._is_serving else None
         if rate is not None:
             start_up.warn_once_per_engine(
                 f"dflash-plugin: acceptance is near zero ({rate:.0%} of the draft's first tokens "
@@ -313,5 +324,5 @@ class Proposer(Proposing, SpeculatorHooks, DraftModelSpeculator):
         block = self.block
         hidden = self.model(block.ids[:num_reqs].flatten(), block.positions[:num_reqs].flatten())
         hidden = hidden.view(num_reqs, self.num_query_per_req, -1)[:, -self.options.depth :]
-        first_tokens = self.chooser.choose(hidden.flatten(0, 1), num_reqs)
-        self.alarm.record(block.drafting[:num_reqs], first_tokens)
+        first_tokens = self.selector.choose(hidden.flatten(0, 1), num_reqs)
+        self.monitor.record(block.draft_idx_mapping[:num_reqs], first_tokens)

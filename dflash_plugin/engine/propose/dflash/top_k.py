@@ -29,8 +29,8 @@ class DraftHead:
         self._count = count
         head = draft.lm_head
         self._first_id = head.shard_indices.org_vocab_start_index
-        self._head_rows = draft.count_head_rows()
-        usable = max(self._head_rows - self._first_id, 0)
+        self._head_vocab_size = draft.head_vocab_size()
+        usable = max(self._head_vocab_size - self._first_id, 0)
         self._columns = min(head.shard_indices.num_org_elements, usable)
         self.shortlist = None
         is_listable = (
@@ -44,7 +44,9 @@ class DraftHead:
             logger.info(
                 "dflash-plugin drafts with the full head, which is quantized or small already."
             )
-        width = len(self.shortlist.rows) if self.shortlist else head.num_embeddings_per_partition
+        width = (
+            len(self.shortlist.vocab_idx) if self.shortlist else head.num_embeddings_per_partition
+        )
         self._chunk_rows = max(_CHUNK_BYTES // (width * torch.float32.itemsize), 1)
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -75,7 +77,9 @@ class DraftHead:
                 totals=None if totals is None else totals[chunk],
                 logits=self._logits(hidden[chunk]),
             )
-        return Ranking(values, self.shortlist.rows[columns] if self.shortlist else columns, totals)
+        return Ranking(
+            values, self.shortlist.vocab_idx[columns] if self.shortlist else columns, totals
+        )
 
     def _merge_shards(self, own: Ranking) -> Ranking:
         """One collective; float32 holds any id exactly. All ranks sort the same data alike."""
@@ -86,7 +90,7 @@ class DraftHead:
         totals = None
         if own.totals is not None:
             totals = shard_totals[:, :: self._count].logsumexp(1, keepdim=True)
-        best_ids = ids.gather(1, order).long().clamp(max=self._head_rows - 1)
+        best_ids = ids.gather(1, order).long().clamp(max=self._head_vocab_size - 1)
         return Ranking(values.gather(1, order), best_ids, totals)
 
     def candidates(

@@ -37,8 +37,8 @@ class _MaskedForward:
     seq_lens: torch.Tensor
 
     def __init__(self, layer: Attention, tree: TreeBatch) -> None:
-        self.stock = layer.impl.forward
-        self.stock_backend = layer.attn_backend
+        self.original = layer.impl.forward
+        self.original_backend = layer.attn_backend
         self.tree = tree
         self.is_fp8 = has_fp8_cache(layer)
         self.unknown_arguments: set[str] = set()
@@ -55,26 +55,28 @@ class _MaskedForward:
         **extras: Any,
     ) -> torch.Tensor:
         self.unknown_arguments.update(name for name, given in extras.items() if given is not None)
-        if self.unknown_arguments and self.tree.is_proved:
+        if self.unknown_arguments and self.tree.is_checked:
             raise RuntimeError(
                 f"{layer.layer_name} was given {sorted(self.unknown_arguments)}, which the tree "
                 'kernel does not know. Set "tree_nodes": 0 in speculator_options.'
             )
         has_mask = attn_metadata is not None and not self.unknown_arguments
         longest = self.batch.max_query_len if has_mask else 1
-        has_only_trees = 1 < longest <= self.tree.width
+        has_only_trees = 1 < longest <= self.tree.tree_len
         if not has_only_trees:
-            self.stock(layer, query, key, value, kv_cache, attn_metadata, output=output, **extras)
+            self.original(
+                layer, query, key, value, kv_cache, attn_metadata, output=output, **extras
+            )
         if has_only_trees or (longest > 1 and self.tree.may_have_trees):
             tree_attention(
                 out=output,
                 query=query,
                 cache=kv_cache.view(FP8) if self.is_fp8 else kv_cache,
-                page_table=self.batch.block_table_tensor,
+                block_table=self.batch.block_table_tensor,
                 query_start_loc=self.batch.query_start_loc,
                 seq_lens=self.seq_lens,
                 positions=self.tree.positions,
-                visible=self.tree.visible,
+                tree_mask=self.tree.tree_mask,
                 sinks=getattr(layer.impl, "sinks", None),
                 scales=scales_of(layer) if self.is_fp8 else None,
                 scale=layer.impl.scale,
@@ -106,7 +108,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             masked = [forward for forward in forwards if isinstance(forward, _MaskedForward)]
             batch = common_attn_metadata
             if masked:
-                batch = batch.replace(seq_lens=masked[0].tree.stock_seq_lens[: batch.num_reqs])
+                batch = batch.replace(seq_lens=masked[0].tree.backend_seq_lens[: batch.num_reqs])
             for forward in masked:
                 forward.batch = batch
                 forward.seq_lens = common_attn_metadata.seq_lens
@@ -115,7 +117,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     return subclass_attention_backend("Tree", backend, Builder)
 
 
-class PagedLayers:
+class AttentionLayers:
     serves_chains: ClassVar[bool] = False
     nbytes = 0
 
@@ -152,13 +154,13 @@ class PagedLayers:
 
     def attach(self) -> None:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
-            replace_attention(layer, _tree_backend(forward.stock_backend), forward)
+            replace_attention(layer, _tree_backend(forward.original_backend), forward)
 
     def detach(self) -> None:
         for layer, forward in zip(self._layers, self._forwards, strict=True):
-            replace_attention(layer, forward.stock_backend, forward.stock)
+            replace_attention(layer, forward.original_backend, forward.original)
 
-    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+    def watch(self, probe: LayerProbe, slot_mapping: torch.Tensor) -> None:
         def watched(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
             @wraps(forward, updated=())
             def run(
@@ -168,7 +170,7 @@ class PagedLayers:
                     forward(layer, query, *args, **kwargs)
                     return kwargs["output"]
 
-                entries = self._mover.entries(layer.layer_name, slots, probe.num_rows)
+                entries = self._mover.entries(layer.layer_name, slot_mapping, probe.num_rows)
                 return probe.run(layer.layer_name, [query], entries, attend)
 
             return run
@@ -179,5 +181,7 @@ class PagedLayers:
     def bind(self, runner: GPUModelRunner) -> None:
         self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)
 
-    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
-        self._mover.move(batch, slots, num_emitted)
+    def commit(
+        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
+    ) -> None:
+        self._mover.move(batch, slot_mapping, num_sampled)

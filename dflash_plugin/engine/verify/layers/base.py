@@ -10,11 +10,11 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.engine.config.resolved import is_recurrent
-from dflash_plugin.engine.config.settings import reason_for_stock_layers
+from dflash_plugin.engine.config.settings import reason_for_vllm_layers
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
-from dflash_plugin.engine.verify.layers.attention import PagedLayers
-from dflash_plugin.engine.verify.layers.gdn import RecurrentLayers
-from dflash_plugin.engine.verify.layers.mla import LatentLayers
+from dflash_plugin.engine.verify.layers.attention import AttentionLayers
+from dflash_plugin.engine.verify.layers.gdn import GDNLayers
+from dflash_plugin.engine.verify.layers.mla import MLALayers
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
 
 
@@ -42,17 +42,19 @@ class TreeLayers(Protocol):
     def detach(self) -> None:
         """From now on they run vLLM's own code."""
 
-    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+    def watch(self, probe: LayerProbe, slot_mapping: torch.Tensor) -> None:
         """Until the next `attach` or `detach`, what the layers run goes through `probe`."""
 
     def bind(self, runner: GPUModelRunner) -> None:
         """Caches have been allocated. After profiling, that happens again."""
 
-    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+    def commit(
+        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
+    ) -> None:
         """Leave the caches as if only each request's accepted path had been run."""
 
 
-ADAPTERS: tuple[type[TreeLayers], ...] = (PagedLayers, LatentLayers, RecurrentLayers)
+ADAPTERS: tuple[type[TreeLayers], ...] = (AttentionLayers, MLALayers, GDNLayers)
 
 
 class TargetLayers:
@@ -69,7 +71,7 @@ class TargetLayers:
                 self._adapters.append(adapter([self._unserved.pop(name) for name in names], tree))
 
     def unsupported(self, config: VllmConfig) -> str | None:
-        if reason := reason_for_stock_layers(config):
+        if reason := reason_for_vllm_layers(config):
             return reason
         for adapter in self._adapters:
             if reason := adapter.unsupported(config):
@@ -108,14 +110,16 @@ class TargetLayers:
         for adapter in self._adapters:
             adapter.detach()
 
-    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+    def watch(self, probe: LayerProbe, slot_mapping: torch.Tensor) -> None:
         for adapter in self._adapters:
-            adapter.watch(probe, slots)
+            adapter.watch(probe, slot_mapping)
 
     def bind(self, runner: GPUModelRunner) -> None:
         for adapter in self._adapters:
             adapter.bind(runner)
 
-    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+    def commit(
+        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
+    ) -> None:
         for adapter in self._adapters:
-            adapter.commit(batch, slots, num_emitted)
+            adapter.commit(batch, slot_mapping, num_sampled)

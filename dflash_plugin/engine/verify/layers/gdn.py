@@ -20,14 +20,14 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.gdn.commit_states import Accepted, commit_states
-from dflash_kernels.gdn.records import Records, RecurrentCaches, TreeRows
+from dflash_kernels.gdn.records import GDNCaches, Records, TreeRows
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import Gating, tree_delta
 from dflash_plugin.engine.compat.gdn import (
     gather_one_state,
     keep_one_state,
-    replace_recurrent_core,
-    run_recurrent_core,
+    replace_gdn_core,
+    run_gdn_core,
 )
 from dflash_plugin.engine.compat.kv_cache import groups_of
 from dflash_plugin.engine.config.speculative import options_of
@@ -64,16 +64,18 @@ class _TreeCore:
         layer = self._layer
         batch = (get_forward_context().attn_metadata or {}).get(layer.prefix)
         if batch is None or not batch.num_spec_decodes:
-            return run_recurrent_core(layer, mixed_qkv, b, a, core_attn_out)
+            return run_gdn_core(layer, mixed_qkv, b, a, core_attn_out)
         if batch.num_prefills:
             self._run_prompts(batch, mixed_qkv, b, a, core_attn_out)
 
         trees = TreeRows(
             start_loc=batch.spec_query_start_loc,
             batch_rows=batch.spec_token_indx.int(),  # It is wider beside prompts.
-            slots=batch.spec_state_indices_tensor[:, 0],
-            visible=self._tree.visible,
-            max_rows=min(batch.uniform_spec_sequence_length or self._tree.width, self._tree.width),
+            state_indices=batch.spec_state_indices_tensor[:, 0],
+            tree_mask=self._tree.tree_mask,
+            max_rows=min(
+                batch.uniform_spec_sequence_length or self._tree.tree_len, self._tree.tree_len
+            ),
         )
         tree_conv(
             queries=self._queries,
@@ -111,12 +113,12 @@ class _TreeCore:
         )
         result = out.new_empty(len(rows), *out.shape[1:])
         mixed_qkv, b, a = (x.index_select(0, rows) for x in (mixed_qkv, b, a))
-        run_recurrent_core(self._layer, mixed_qkv, b, a, result)
+        run_gdn_core(self._layer, mixed_qkv, b, a, result)
         metadata[self._layer.prefix] = batch
         out.index_copy_(0, rows, result)
 
 
-class RecurrentLayers:
+class GDNLayers:
     serves_chains: ClassVar[bool] = True
     nbytes = 0
 
@@ -159,15 +161,15 @@ class RecurrentLayers:
             for index, layer in enumerate(self._layers)
         ]
         for layer, core in zip(self._layers, self._cores, strict=True):
-            replace_recurrent_core(layer, core)
+            replace_gdn_core(layer, core)
 
     def detach(self) -> None:
         """vLLM's own code can then run prompts, but has no room to verify drafts."""
-        self._cores = [partial(run_recurrent_core, layer) for layer in self._layers]
+        self._cores = [partial(run_gdn_core, layer) for layer in self._layers]
         for layer in self._layers:
-            replace_recurrent_core(layer, None)
+            replace_gdn_core(layer, None)
 
-    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+    def watch(self, probe: LayerProbe, slot_mapping: torch.Tensor) -> None:
         def run(
             name: str,
             core: Callable[..., None],
@@ -183,12 +185,12 @@ class RecurrentLayers:
             probe.run(name, [mixed_qkv, b, a], [], attend)
 
         for layer, core in zip(self._layers, self._cores, strict=True):
-            replace_recurrent_core(layer, partial(run, layer.prefix, core))
+            replace_gdn_core(layer, partial(run, layer.prefix, core))
 
     def bind(self, runner: GPUModelRunner) -> None:
         groups = groups_of([layer.prefix for layer in self._layers], runner.kv_cache_config)
-        self._page_size = runner.kv_cache_config.kv_cache_groups[groups[0]].block_size
-        self._caches = RecurrentCaches(
+        self._kv_block_size = runner.kv_cache_config.kv_cache_groups[groups[0]].block_size
+        self._caches = GDNCaches(
             windows=[_windows_of(layer) for layer in self._layers],
             states=[layer.kv_cache[1] for layer in self._layers],
             groups=groups,
@@ -196,7 +198,9 @@ class RecurrentLayers:
         for group in (each for index in set(groups) for each in runner.attn_groups[index]):
             gather_one_state(group.get_metadata_builder(0))
 
-    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+    def commit(
+        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
+    ) -> None:
         metadata = self._tree.attn_metadata[self._layers[0].prefix]
         if not metadata.num_spec_decodes:
             return
@@ -209,7 +213,7 @@ class RecurrentLayers:
             requests=requests,
             query_start_loc=batch.query_start_loc,
             idx_mapping=batch.idx_mapping,
-            num_emitted=num_emitted,
+            num_sampled=num_sampled,
             paths=self._tree.paths,
         )
-        commit_states(self._caches, self._records, accepted, slots, self._page_size)
+        commit_states(self._caches, self._records, accepted, slot_mapping, self._kv_block_size)

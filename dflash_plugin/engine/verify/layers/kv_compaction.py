@@ -29,21 +29,25 @@ class PathMover:
         self._tree = tree
         self._places = {layer.layer_name: place for place, layer in enumerate(owners)}
 
-    def entries(self, layer_name: str, slots: torch.Tensor, num_rows: int) -> list[torch.Tensor]:
+    def entries(
+        self, layer_name: str, slot_mapping: torch.Tensor, num_rows: int
+    ) -> list[torch.Tensor]:
         """What the step's rows hold in that layer's cache. None if it reads another's."""
         if (place := self._places.get(layer_name)) is None:
             return []
-        own = slots[self._caches.groups[place], :num_rows].tolist()
+        own = slot_mapping[self._caches.groups[place], :num_rows].tolist()
         return [self._caches.entry(place, slot) for slot in own]
 
-    def move(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
+    def move(
+        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
+    ) -> None:
         if not batch.num_draft_tokens:
             return
         move_path(
             caches=self._caches,
-            slots=slots,
+            slot_mapping=slot_mapping,
             query_start_loc=batch.query_start_loc,
             idx_mapping=batch.idx_mapping,
-            num_emitted=num_emitted,
+            num_sampled=num_sampled,
             paths=self._tree.paths,
         )

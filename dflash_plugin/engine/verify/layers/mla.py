@@ -1,7 +1,7 @@
 """Trees on latent attention (MLA): the backend's own kernel reads the context, and ours the tree.
 
 All heads share one wide key, so a tree's rows make this attention compute-bound, where a tuned
-kernel is hard to match. `merge_latent` has the method.
+kernel is hard to match. `merge_mla` has the method.
 """
 
 import math
@@ -28,11 +28,11 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from dflash_kernels.attention.merge_latent import merge_latent, shorten_lengths
+from dflash_kernels.attention.merge_mla import merge_mla, shorten_lengths
 from dflash_plugin.engine.compat.kv_cache import has_fp8_cache
 from dflash_plugin.engine.compat.layers import (
     make_flashinfer_return_lse,
-    replace_latent_attention,
+    replace_mla_attention,
     scales_of,
 )
 from dflash_plugin.engine.compat.patch import add_fields, set_fields
@@ -47,8 +47,8 @@ class _MergedDecode:
     """Takes the place of one layer's `impl.forward_mqa`."""
 
     def __init__(self, layer: MLAAttention, tree: TreeBatch) -> None:
-        self.stock = layer.impl.forward_mqa
-        self.stock_backend = layer.attn_backend
+        self.original = layer.impl.forward_mqa
+        self.original_backend = layer.attn_backend
         self.tree = tree
 
     def __call__(
@@ -56,24 +56,24 @@ class _MergedDecode:
     ) -> Decoded:
         batch: CommonAttentionMetadata = metadata.true_batch
         if batch.max_query_len == 1 or not self.tree.may_have_trees:
-            return self.stock(query, cache, metadata, layer)
+            return self.original(query, cache, metadata, layer)
 
         impl = layer.impl
         set_fields(impl, need_to_return_lse_for_decode=True)
-        out, lse = self.stock(query, cache, metadata, layer)
+        out, lse = self.original(query, cache, metadata, layer)
         set_fields(impl, need_to_return_lse_for_decode=False)
         if not isinstance(query, tuple):
             query = (query[..., : layer.kv_lora_rank], query[..., layer.kv_lora_rank :])
-        merge_latent(
+        merge_mla(
             out=out,
             lse=lse,
             query_latent=query[0],
             query_rotary=query[1],
             cache=cache,
-            page_table=batch.block_table_tensor,
+            block_table=batch.block_table_tensor,
             query_start_loc=batch.query_start_loc,
             seq_lens=batch.seq_lens[: metadata.num_decodes],
-            visible=self.tree.visible,
+            tree_mask=self.tree.tree_mask,
             scales=scales_of(layer) if has_fp8_cache(layer) else None,
             scale=impl.scale,
             lse_base=math.e if impl.lse_base_on_e else 2.0,
@@ -112,7 +112,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             if not isinstance(decode, _MergedDecode):
                 return super().build(common_prefix_len, batch, fast_build)
             lengths = self._lengths[: batch.num_reqs]
-            shorten_lengths(lengths, batch.seq_lens, decode.tree.stock_seq_lens[: batch.num_reqs])
+            shorten_lengths(lengths, batch.seq_lens, decode.tree.backend_seq_lens[: batch.num_reqs])
             metadata = super().build(common_prefix_len, batch.replace(seq_lens=lengths), fast_build)
             add_fields(metadata, true_batch=batch)
             return metadata
@@ -128,14 +128,14 @@ def _reason_for_chains(layer: MLAAttention) -> str | None:
         return f"{layer.layer_name} has a kind of latent attention (MLA) that has no tree kernel"
     if not impl.can_return_lse_for_decode:
         return f"the MLA backend {backend} cannot return its log-sum-exp"
-    if mla_padding.widths_taken_by(layer) == QueryLenSupport.SINGLE_ONLY:
+    if mla_padding.query_len_support_of(layer) == QueryLenSupport.SINGLE_ONLY:
         return f"the MLA backend {backend} decodes only one row for each request"
     if layer.kv_cache_dtype not in ("auto", "bfloat16", "float16") and not has_fp8_cache(layer):
         return f"the tree kernel cannot read a KV cache in {layer.kv_cache_dtype}"
     return None
 
 
-class LatentLayers:
+class MLALayers:
     serves_chains: ClassVar[bool] = False
     nbytes = 0
 
@@ -160,30 +160,32 @@ class LatentLayers:
 
     def attach(self) -> None:
         for layer, decode in self._decodes.items():
-            replace_latent_attention(layer, _tree_backend(decode.stock_backend), decode)
+            replace_mla_attention(layer, _tree_backend(decode.original_backend), decode)
 
     def detach(self) -> None:
         for layer, decode in self._decodes.items():
-            replace_latent_attention(layer, decode.stock_backend, decode.stock)
+            replace_mla_attention(layer, decode.original_backend, decode.original)
 
-    def watch(self, probe: LayerProbe, slots: torch.Tensor) -> None:
+    def watch(self, probe: LayerProbe, slot_mapping: torch.Tensor) -> None:
         def watched(decode: Decode) -> Decode:
             @wraps(decode, updated=())
             def run(
                 query: Query, cache: torch.Tensor, metadata: MLACommonMetadata, layer: MLAAttention
             ) -> Decoded:
                 inputs = query[::-1] if isinstance(query, tuple) else [query]  # Rotary part first.
-                entries = self._mover.entries(layer.layer_name, slots, probe.num_rows)
+                entries = self._mover.entries(layer.layer_name, slot_mapping, probe.num_rows)
                 attend = partial(decode, query, cache, metadata, layer)
                 return probe.run(layer.layer_name, inputs, entries, lambda: attend()[0]), None
 
             return run
 
         for layer in self._layers:
-            replace_latent_attention(layer, layer.attn_backend, watched(layer.impl.forward_mqa))
+            replace_mla_attention(layer, layer.attn_backend, watched(layer.impl.forward_mqa))
 
     def bind(self, runner: GPUModelRunner) -> None:
         self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)
 
-    def commit(self, batch: InputBatch, slots: torch.Tensor, num_emitted: torch.Tensor) -> None:
-        self._mover.move(batch, slots, num_emitted)
+    def commit(
+        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
+    ) -> None:
+        self._mover.move(batch, slot_mapping, num_sampled)

@@ -31,7 +31,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from dflash_kernels.fp8 import as_bytes
-from dflash_plugin.engine.compat.layers import replace_latent_attention
+from dflash_plugin.engine.compat.layers import replace_mla_attention
 from dflash_plugin.engine.compat.patch import add_fields, set_fields
 
 Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # Whole, or its latent and rotary parts.
@@ -45,9 +45,9 @@ class _Padding(NamedTuple):
     places: torch.Tensor  # [real rows]: where each one is among the padded
 
 
-def _even_counts(counts: np.ndarray, width: int) -> np.ndarray:
-    """vLLM's order puts the requests of up to `width` rows first. One with none fills a graph."""
-    is_short = (counts > 0) & (counts <= width)
+def _pad_query_lens(counts: np.ndarray, query_len: int) -> np.ndarray:
+    """vLLM orders requests of up to `query_len` rows first. One with none is graph padding."""
+    is_short = (counts > 0) & (counts <= query_len)
     return np.where(is_short, counts.max(initial=0, where=is_short), counts)
 
 
@@ -60,14 +60,14 @@ def _padded(batch: CommonAttentionMetadata, counts: np.ndarray) -> CommonAttenti
     )
 
 
-def _map_rows(counts: np.ndarray, even: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _map_rows(counts: np.ndarray, padded_lens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`sources` and `places`. Padding repeats the real row that follows it."""
-    places = np.arange(counts.sum()) + np.repeat(np.cumsum(even - counts), counts)
-    return np.searchsorted(places, np.arange(even.sum())), places
+    places = np.arange(counts.sum()) + np.repeat(np.cumsum(padded_lens - counts), counts)
+    return np.searchsorted(places, np.arange(padded_lens.sum())), places
 
 
 @cache
-def _even_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
+def _padded_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     class Builder(backend.get_builder_cls()):  # type: ignore[misc]
         query_len_support = QueryLenSupport.UNIFORM
 
@@ -76,8 +76,12 @@ def _even_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
         def get_cudagraph_support(
             cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
         ) -> AttentionCGSupport:
-            stock = super().get_cudagraph_support(vllm_config, kv_cache_spec)
-            return AttentionCGSupport.UNIFORM_BATCH if stock == AttentionCGSupport.ALWAYS else stock
+            original = super().get_cudagraph_support(vllm_config, kv_cache_spec)
+            return (
+                AttentionCGSupport.UNIFORM_BATCH
+                if original == AttentionCGSupport.ALWAYS
+                else original
+            )
 
         @override
         def build(
@@ -88,12 +92,14 @@ def _even_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
         ) -> MLACommonMetadata:
             batch = common_attn_metadata
             counts = np.diff(batch.query_start_loc_cpu.numpy())
-            even = _even_counts(counts, self.vllm_config.num_speculative_tokens + 1)
-            if np.array_equal(counts, even):
+            padded_lens = _pad_query_lens(counts, self.vllm_config.num_speculative_tokens + 1)
+            if np.array_equal(counts, padded_lens):
                 return super().build(common_prefix_len, batch, fast_build)
 
-            padded = super().build(common_prefix_len, _padded(batch, even), fast_build)
-            sources, places = _map_rows(counts[: padded.num_decodes], even[: padded.num_decodes])
+            padded = super().build(common_prefix_len, _padded(batch, padded_lens), fast_build)
+            sources, places = _map_rows(
+                counts[: padded.num_decodes], padded_lens[: padded.num_decodes]
+            )
             metadata = copy.copy(padded)
             set_fields(
                 metadata,
@@ -116,37 +122,37 @@ def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return as_bytes(tensor).index_select(0, rows).view(tensor.dtype)
 
 
-class _EvenDecode:
+class _PaddedDecode:
     """Takes the place of one layer's `impl.forward_mqa`."""
 
-    def __init__(self, stock: Decode) -> None:
-        self._stock = stock
+    def __init__(self, original: Decode) -> None:
+        self._original = original
 
     def __call__(
         self, query: Query, cache: torch.Tensor, metadata: MLACommonMetadata, layer: MLAAttention
     ) -> Decoded:
         padding: _Padding | None = getattr(metadata, "padding", None)
         if padding is None:
-            return self._stock(query, cache, metadata, layer)
+            return self._original(query, cache, metadata, layer)
         if isinstance(query, tuple):
             query = torch.cat(query, -1)
-        out, lse = self._stock(_select(query, padding.sources), cache, padding.metadata, layer)
+        out, lse = self._original(_select(query, padding.sources), cache, padding.metadata, layer)
         if lse is not None and layer.impl.need_to_return_lse_for_decode:
             return _select(out, padding.places), _select(lse, padding.places)
         return _select(out, padding.places), None
 
 
-def widths_taken_by(layer: MLAAttention) -> QueryLenSupport:
+def query_len_support_of(layer: MLAAttention) -> QueryLenSupport:
     builder = layer.attn_backend.get_builder_cls()
     return getattr(builder, "query_len_support", QueryLenSupport.SINGLE_ONLY)
 
 
-def takes_one_width(layer: AttentionLayerBase) -> bool:
+def needs_uniform_batch(layer: AttentionLayerBase) -> bool:
     is_dense_mla = type(layer) is MLAAttention and not layer.impl.is_sparse
-    return is_dense_mla and widths_taken_by(layer) == QueryLenSupport.UNIFORM
+    return is_dense_mla and query_len_support_of(layer) == QueryLenSupport.UNIFORM
 
 
 def pad_rows(layer: MLAAttention) -> None:
     """From now on, for trees and chains alike."""
-    decode = _EvenDecode(layer.impl.forward_mqa)
-    replace_latent_attention(layer, _even_backend(layer.attn_backend), decode)
+    decode = _PaddedDecode(layer.impl.forward_mqa)
+    replace_mla_attention(layer, _padded_backend(layer.attn_backend), decode)

@@ -28,8 +28,10 @@ class ContextStore(nn.Module, ABC):
         """[tokens, hidden] -> what `store` takes."""
 
     @abstractmethod
-    def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
-        """`slots` is [cache groups, at least the tokens]; -1 writes nothing."""
+    def store(
+        self, projected: torch.Tensor, positions: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
+        """`slot_mapping` is [cache groups, at least the tokens]; -1 writes nothing."""
 
 
 class DraftAttention(nn.Module, ABC):

@@ -16,8 +16,8 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.engine.config.speculative import draft_of, options_of
 from dflash_plugin.engine.propose.dflash.model.dflash2 import BlockConv, Selector
-from dflash_plugin.engine.propose.dflash.model.gqa import GroupedAttention
-from dflash_plugin.engine.propose.dflash.model.mla import LatentAttention
+from dflash_plugin.engine.propose.dflash.model.gqa import GQADraftAttention
+from dflash_plugin.engine.propose.dflash.model.mla import MLADraftAttention
 from dflash_plugin.engine.propose.dflash.model.rotary import make_rotary
 
 
@@ -51,7 +51,7 @@ class DraftLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(spec.hidden_size, spec.eps)
-        attention = LatentAttention if spec.latent else GroupedAttention
+        attention = MLADraftAttention if spec.mla else GQADraftAttention
         self.self_attn = attention(config, spec, layer, rotary, f"{prefix}.self_attn")
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.eps)
         self.mlp = GatedMLP(config, spec, f"{prefix}.mlp")
@@ -99,7 +99,7 @@ class Backbone(nn.Module):
         )
         self.norm = RMSNorm(spec.hidden_size, spec.eps)
         self.fc = ReplicatedLinear(
-            len(spec.taps or ()) * spec.tap_width,
+            len(spec.aux_layer_ids or ()) * spec.aux_hidden_size,
             spec.hidden_size,
             bias=False,
             return_bias=False,

@@ -34,12 +34,12 @@ class BlockConv(nn.Module):
     def __init__(self, config: VllmConfig, hidden_size: int, sizes: DFlash2, prefix: str) -> None:
         super().__init__()
         self.block = config.speculative_config.speculator_config.num_query_tokens
-        self.taps = sizes.conv_kernel_size
+        self.kernel_size = sizes.conv_kernel_size
         self.groups = hidden_size // sizes.conv_group_size
-        self.base_kernel = _frozen(2, self.taps, hidden_size)
+        self.base_kernel = _frozen(2, self.kernel_size, hidden_size)
         self.kernel_projection = ReplicatedLinear(
             hidden_size,
-            2 * self.taps * self.groups,
+            2 * self.kernel_size * self.groups,
             bias=False,
             quant_config=config.quant_config,
             return_bias=False,
@@ -47,7 +47,7 @@ class BlockConv(nn.Module):
         )
 
     def deltas(self, x: torch.Tensor) -> torch.Tensor:
-        return self.kernel_projection(x).view(-1, 2, self.taps, self.groups)
+        return self.kernel_projection(x).view(-1, 2, self.kernel_size, self.groups)
 
     def forward(self, x: torch.Tensor, deltas: torch.Tensor, side: int) -> torch.Tensor:
         convolve = _convolve_op if torch.compiler.is_compiling() else convolve_blocks

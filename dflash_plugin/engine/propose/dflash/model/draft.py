@@ -32,8 +32,8 @@ from dflash_plugin.engine.config.speculative import PluginConfig, draft_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.dflash.model.attention import ContextStore, DraftAttention
 from dflash_plugin.engine.propose.dflash.model.backbone import Backbone
-from dflash_plugin.engine.propose.dflash.model.gqa import GroupedAttention, KeyValueStore
-from dflash_plugin.engine.propose.dflash.model.mla import LatentAttention, LatentStore
+from dflash_plugin.engine.propose.dflash.model.gqa import GQADraftAttention, GQAStore
+from dflash_plugin.engine.propose.dflash.model.mla import MLADraftAttention, MLAStore
 
 _MLP = {".gate_proj": (".gate_up_proj", 0), ".up_proj": (".gate_up_proj", 1)}
 _QKV = {f".{part}_proj": (".qkv_proj", part) for part in "qkv"}
@@ -48,9 +48,9 @@ def _with_rows(table: torch.Tensor, count: int) -> torch.Tensor:
 
 def _make_store(spec: DraftSpec, backbone: Backbone) -> ContextStore:
     modules = list(backbone.modules())
-    if spec.latent:
-        return LatentStore(spec, [x for x in modules if isinstance(x, LatentAttention)])
-    return KeyValueStore(spec, [x for x in modules if isinstance(x, GroupedAttention)])
+    if spec.mla:
+        return MLAStore(spec, [x for x in modules if isinstance(x, MLADraftAttention)])
+    return GQAStore(spec, [x for x in modules if isinstance(x, GQADraftAttention)])
 
 
 class DFlashDraft(nn.Module):
@@ -75,7 +75,7 @@ class DFlashDraft(nn.Module):
         self._quant_config = vllm_config.quant_config
         self._block = speculative.speculator_config.num_query_tokens
         first_layer = speculative.target_model_config.get_total_num_hidden_layers()
-        self._stacked = WeightsMapper(orig_to_new_stacked=_MLP if spec.latent else _MLP | _QKV)
+        self._stacked = WeightsMapper(orig_to_new_stacked=_MLP if spec.mla else _MLP | _QKV)
         map_draft_quant_config(
             self._quant_config, self._stacked, "model", first_layer, len(spec.layers)
         )
@@ -222,12 +222,12 @@ class DFlashDraft(nn.Module):
         if self.target_ids is not None:
             spread = logits.new_full((len(logits), self.vocab_size), -torch.inf)
             return spread.index_copy_(1, self.target_ids, logits[:, : len(self.target_ids)])
-        count = self.count_head_rows()
+        count = self.head_vocab_size()
         if count < self.vocab_size:
             return F.pad(logits[:, :count], (0, self.vocab_size - count), value=-torch.inf)
         return logits[:, :count]
 
-    def count_head_rows(self) -> int:
+    def head_vocab_size(self) -> int:
         """Those that stand for an id of the target's."""
         if self.target_ids is not None:
             return len(self.target_ids)

@@ -27,7 +27,7 @@ from dflash_plugin.engine.propose.dflash.model.attention import (
 )
 
 
-class GroupedAttention(DraftAttention):
+class GQADraftAttention(DraftAttention):
     attn: Attention
 
     def __init__(
@@ -82,8 +82,8 @@ class GroupedAttention(DraftAttention):
         return self.o_proj(self.attn(q, k, v.flatten(1)))
 
 
-class KeyValueStore(ContextStore):
-    def __init__(self, spec: DraftSpec, attentions: Sequence[GroupedAttention]) -> None:
+class GQAStore(ContextStore):
+    def __init__(self, spec: DraftSpec, attentions: Sequence[GQADraftAttention]) -> None:
         super().__init__()
         self._spec = spec
         self._attentions = list(attentions)
@@ -128,13 +128,15 @@ class KeyValueStore(ContextStore):
         return kv.view(len(context), len(self._attentions), 2, -1, self._spec.head_size)
 
     @override
-    def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
+    def store(
+        self, projected: torch.Tensor, positions: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
         store_context(
             kv=projected,
             key_norms=self._key_norms,
             cos_sin=self._attentions[0].rotary_emb.cos_sin_cache,
             positions=positions,
-            slots=slots,
+            slot_mapping=slot_mapping,
             caches=self._caches,
             eps=self._spec.eps,
             value_scale=self._spec.value_scale,
@@ -145,5 +147,5 @@ class KeyValueStore(ContextStore):
         for index, group in enumerate(self._groups):
             layer = self._attentions[index].attn
             keys, values = projected[:, index].unbind(1)
-            own_slots = slots[group, : len(projected)]
+            own_slots = slot_mapping[group, : len(projected)]
             layer.impl.do_kv_cache_update(layer, keys, values, layer.kv_cache, own_slots)

@@ -41,7 +41,7 @@ class NoPrefillBackend:
         """vLLM also builds the target's batch for the draft's layers, which never read it."""
 
 
-class LatentAttention(DraftAttention):
+class MLADraftAttention(DraftAttention):
     attn: MLAAttention
 
     def __init__(
@@ -53,8 +53,8 @@ class LatentAttention(DraftAttention):
         prefix: str,
     ) -> None:
         super().__init__(layer, rotary)
-        assert spec.latent is not None
-        self.sizes = sizes = spec.latent
+        assert spec.mla is not None
+        self.sizes = sizes = spec.mla
         self.rotary_size = spec.head_size
         self.heads = spec.heads // config.parallel_config.tensor_parallel_size
         hidden, rank = spec.hidden_size, sizes.kv_lora_rank
@@ -123,11 +123,11 @@ class LatentAttention(DraftAttention):
         return self.o_proj(mixed)
 
 
-class LatentStore(ContextStore):
-    def __init__(self, spec: DraftSpec, attentions: Sequence[LatentAttention]) -> None:
+class MLAStore(ContextStore):
+    def __init__(self, spec: DraftSpec, attentions: Sequence[MLADraftAttention]) -> None:
         super().__init__()
-        assert spec.latent is not None
-        self._rank = spec.latent.kv_lora_rank
+        assert spec.mla is not None
+        self._rank = spec.mla.kv_lora_rank
         self._attentions = list(attentions)
         self.joined_proj = None
         if are_unquantized([attention.kv_a_proj_with_mqa for attention in attentions]):
@@ -155,7 +155,9 @@ class LatentStore(ContextStore):
         return self.joined_proj(context).view(len(context), len(self._attentions), -1)
 
     @override
-    def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
+    def store(
+        self, projected: torch.Tensor, positions: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
         keys = projected[:, :, self._rank :].contiguous()
         fused_rotary(self._attentions[0].rotary_emb, positions, keys.flatten(1))
         for index, group in enumerate(self._groups):
@@ -166,5 +168,5 @@ class LatentStore(ContextStore):
                 layer=attention.attn,
                 latents=fused_rms_norm(latents, norm.weight, norm.variance_epsilon),
                 keys=keys[:, index, None],
-                slots=slots[group, : len(projected)],
+                slot_mapping=slot_mapping[group, : len(projected)],
             )

@@ -33,10 +33,10 @@ def reference(
     query_latent: torch.Tensor,  # [tokens, heads, rank]
     query_rotary: torch.Tensor,  # [tokens, heads, rotary size]
     cache: torch.Tensor,  # [pages, page size, rank + rotary size], with the new rows in it
-    page_table: torch.Tensor,  # [requests, pages]
+    block_table: torch.Tensor,  # [requests, pages]
     query_start_loc: torch.Tensor,  # [requests + 1]
     seq_lens: torch.Tensor,  # [requests]: the true ones
-    visible: torch.Tensor,  # [tokens, rows of a tree]
+    tree_mask: torch.Tensor,  # [tokens, rows of a tree]
     scales: Scales | None,  # For a cache in fp8
     scale: float,
     lse_base: float,
@@ -47,15 +47,17 @@ def reference(
     for request, length in enumerate(seq_lens.tolist()):
         start, end = query_start_loc[request : request + 2].tolist()
         count, rows = end - start, slice(start, end)
-        if not 1 < count <= min(visible.shape[1], length):
+        if not 1 < count <= min(tree_mask.shape[1], length):
             continue
         index = torch.arange(length, device=out.device)
-        pages = page_table[request, index // cache.shape[1]]
-        keys = fp8.dequantize(cache[pages, index % cache.shape[1], None], key_scale)[:, 0].double()
+        kv_blocks = block_table[request, index // cache.shape[1]]
+        keys = fp8.dequantize(cache[kv_blocks, index % cache.shape[1], None], key_scale)[
+            :, 0
+        ].double()
         parts = [fp8.dequantize(part[rows], query_scale) for part in (query_latent, query_rotary)]
         scores = torch.cat(parts, -1).double() @ keys.T * scale
         seen = torch.ones_like(scores[:, 0], dtype=torch.bool)
-        seen[:, -count:] = visible[rows, :count]
+        seen[:, -count:] = tree_mask[rows, :count]
 
         num_read = length - 2 * count + 2 + index[:count, None]  # By the backend, for each row.
         if num_read[0] > 0:
@@ -88,11 +90,11 @@ def _kernel(
     rotary_strides,
     cache,
     cache_strides,
-    page_table,
+    block_table,
     table_stride,
     query_start_loc,
     seq_lens,
-    visible,
+    tree_mask,
     query_scale,
     key_scale,
     scale,
@@ -100,8 +102,8 @@ def _kernel(
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
-    PAGE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    KV_BLOCK_SIZE: tl.constexpr,
+    TREE_LEN: tl.constexpr,
     HAS_FP8: tl.constexpr,
     WIDEN: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
@@ -113,7 +115,7 @@ def _kernel(
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
     length = tl.load(seq_lens + request)
-    if (count < 2) | (count > WIDTH) | (count > length) | (first_line >= count * HEADS):
+    if (count < 2) | (count > TREE_LEN) | (count > length) | (first_line >= count * HEADS):
         return
 
     dtype: tl.constexpr = tl.float32 if WIDEN else out.dtype.element_ty
@@ -145,15 +147,17 @@ def _kernel(
     for first in tl.range(tl.min(num_read, 0), end, BLOCK_KEYS, num_stages=1):
         index = first + tl.arange(0, BLOCK_KEYS)
         exists = index < end
-        page = tl.load(page_table + request * table_stride + index // PAGE, exists, 0).to(tl.int64)
-        entries = cache + page * cache_strides[0] + index % PAGE * cache_strides[1]
+        kv_block = tl.load(
+            block_table + request * table_stride + index // KV_BLOCK_SIZE, exists, 0
+        ).to(tl.int64)
+        entries = cache + kv_block * cache_strides[0] + index % KV_BLOCK_SIZE * cache_strides[1]
         latents = _load_channels(entries, exists, dtype, RANK, BLOCK_RANK, HAS_FP8)
         rotaries = _load_channels(entries + RANK, exists, dtype, ROTARY, BLOCK_ROTARY, HAS_FP8)
         scores = tl.dot(q_rotary, tl.trans(rotaries), input_precision="ieee")
         scores = tl.dot(q_latent, tl.trans(latents), scores, "ieee")
 
         is_new = real[:, None] & (exists & (index >= context))[None, :]
-        flags = visible + token[:, None] * WIDTH + (index - context)[None, :]
+        flags = tree_mask + token[:, None] * TREE_LEN + (index - context)[None, :]
         seen = (tl.load(flags, is_new, 0) != 0) | (index < context)[None, :]
         seen &= index[None, :] >= num_read[:, None]
         scores = tl.where(seen, scores * scale, -float("inf"))
@@ -175,20 +179,20 @@ def launch(
     query_latent: torch.Tensor,
     query_rotary: torch.Tensor,
     cache: torch.Tensor,
-    page_table: torch.Tensor,
+    block_table: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
-    visible: torch.Tensor,
+    tree_mask: torch.Tensor,
     scales: Scales | None,
     scale: float,
     lse_base: float,
     max_query_len: int,
 ) -> None:
     _, heads, rank = out.shape
-    width, rotary = visible.shape[1], query_rotary.shape[2]
+    tree_len, rotary = tree_mask.shape[1], query_rotary.shape[2]
     architecture = device.limits(out.device).architecture
     block_lines, block_keys = (16, 16) if architecture else (64, 32)
-    _kernel[triton.cdiv(min(max_query_len, width) * heads, block_lines), len(seq_lens)](
+    _kernel[triton.cdiv(min(max_query_len, tree_len) * heads, block_lines), len(seq_lens)](
         out=out,
         out_strides=out.stride()[:2],
         lse=lse,
@@ -199,11 +203,11 @@ def launch(
         rotary_strides=query_rotary.stride()[:2],
         cache=fp8.as_bytes(cache),
         cache_strides=cache.stride()[:2],
-        page_table=page_table,
-        table_stride=page_table.stride(0),
+        block_table=block_table,
+        table_stride=block_table.stride(0),
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
-        visible=visible,
+        tree_mask=tree_mask,
         query_scale=None if scales is None else scales.query,
         key_scale=None if scales is None else scales.key,
         scale=scale,
@@ -211,8 +215,8 @@ def launch(
         HEADS=heads,
         RANK=rank,
         ROTARY=rotary,
-        PAGE=cache.shape[1],
-        WIDTH=width,
+        KV_BLOCK_SIZE=cache.shape[1],
+        TREE_LEN=tree_len,
         HAS_FP8=architecture >= fp8.FIRST_ARCHITECTURE,
         WIDEN=triton.knobs.runtime.interpret,  # It has no dot in bfloat16.
         BLOCK_LINES=block_lines,
@@ -223,4 +227,4 @@ def launch(
     )
 
 
-merge_latent = Op(launch, reference)
+merge_mla = Op(launch, reference)

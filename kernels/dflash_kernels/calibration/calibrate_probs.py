@@ -1,0 +1,236 @@
+"""Turns the draft's confidence and a lookup's match into chances, and bets on each candidate."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.calibration import state
+from dflash_kernels.calibration.state import CalibrationState, load_ratio
+from dflash_kernels.op import Op
+
+_UNIT, _PRIOR = tl.constexpr(state.UNIT), tl.constexpr(state.PRIOR)
+_CLASSES, _NGRAM_CLASSES = tl.constexpr(state.CLASSES), tl.constexpr(state.NGRAM_CLASSES)
+_DRAFT_BINS, _ALONE = tl.constexpr(state.DRAFT_BINS), tl.constexpr(state.ALONE)
+_CEILING, _BRANCHES = tl.constexpr(state.CEILING), tl.constexpr(state.MAX_NGRAM_BRANCHES)
+_PROBS_PER_PROGRAM = 2048
+
+
+def reference(
+    calibrated_probs: torch.Tensor,  # out, as `cond_probs`
+    ngram_probs: torch.Tensor,  # out, as `ngram_token_ids`
+    calibration: CalibrationState,
+    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx; with -1, nothing is written
+    ids: torch.Tensor,  # [requests, depth, candidates]; the depth is 0 without a draft pass
+    cond_probs: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates], contiguous
+    ngram_token_ids: torch.Tensor,  # [requests, nodes]
+    match_lens: torch.Tensor,  # [requests]
+    total_len: torch.Tensor,  # [max_num_reqs]
+    temperatures: torch.Tensor,  # [max_num_reqs]
+) -> None:
+    ratios = calibration.ratios()
+
+    def predict(
+        predictions: torch.Tensor, tokens: torch.Tensor, classes: torch.Tensor, priors: torch.Tensor
+    ) -> None:
+        fixed_priors = (priors * state.UNIT).long()
+        predictions[:, : tokens.numel()] = torch.stack([tokens, classes, fixed_priors]).flatten(1)
+
+    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+        if req_idx < 0:
+            continue
+        predictions = calibration.predictions[req_idx].zero_()
+        calibration.predicted_at[req_idx] = total_len[req_idx]
+        offset = state.CLASSES if temperatures[req_idx] > 0 else 0
+        ngram_ids, match = ngram_token_ids[request], int(match_lens[request])
+        ngram_priors = (
+            calibration.ngram_priors if match else torch.zeros_like(calibration.ngram_priors)
+        )
+        by_match = calibration.match_classes[match : match + calibration.nodes]
+
+        classes = by_match + state.ALONE
+        predict(predictions, ngram_ids, classes + offset, ngram_priors[classes])
+        alone = (ngram_priors[classes] * ratios[classes + offset]).clamp(max=state.CEILING)
+        calibration.ngram_probs[req_idx] = ngram_probs[request] = alone
+        if ids.shape[1] == 0:
+            continue
+
+        priors, shared = cond_probs[request].nan_to_num().clamp(0, 1), calibration.shared
+        agrees = ids[request, :shared] == ngram_ids[:shared, None]
+        support = torch.where(agrees, priors[:shared].mean(1), 0).sum(1)
+        classes = by_match[:shared] + torch.bucketize(support, calibration.support_floors)
+        predict(
+            predictions[:, calibration.nodes :],
+            ngram_ids[:shared],
+            classes + offset,
+            ngram_priors[classes],
+        )
+        supported = ngram_priors[classes] * ratios[classes + offset]
+        ngram_probs[request, :shared] = supported.clamp(max=state.CEILING)
+
+        classes = (priors.sqrt() * (state.DRAFT_BINS - 0.01)).long() + state.NGRAM_CLASSES + offset
+        if not calibration.is_lattice:
+            classes[1:] += state.DRAFT_BINS
+        learnt = calibration.learnt
+        drafted = predictions[:, calibration.first_drafted :]
+        predict(drafted, ids[request, :learnt], classes[:learnt, 0], priors[:learnt, 0])
+        # A request on which the draft does worse than usual gets less from it.
+        hits, expected = calibration.req_hit_counts[req_idx] + state.PRIOR
+        req_scale = (hits / expected).clamp(max=1)
+        calibrated_probs[request] = (priors * ratios[classes] * req_scale).clamp(max=state.CEILING)
+
+
+@triton.jit
+def _predict(place, tokens, classes, priors, exists, SIZE: tl.constexpr):
+    tl.store(place, tokens, exists)
+    tl.store(place + SIZE, classes, exists)
+    tl.store(place + 2 * SIZE, (priors * _UNIT).to(tl.int64), exists)
+
+
+@triton.jit
+def _kernel(
+    calibrated_probs,
+    ngram_probs,
+    ngram_only_probs,
+    predictions,
+    predicted_at,
+    hit_counts,
+    req_hit_counts,
+    match_classes,
+    support_floors,
+    ngram_priors,
+    draft_idx_mapping,
+    ids,
+    cond_probs,
+    ngram_token_ids,
+    match_lens,
+    total_len,
+    temperatures,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    COUNT: tl.constexpr,
+    NODES: tl.constexpr,
+    SHARED: tl.constexpr,
+    LEARNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    IS_LATTICE: tl.constexpr,
+    BLOCK_STEPS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_COUNT: tl.constexpr,
+):
+    request = tl.program_id(0)
+    req_idx = tl.load(draft_idx_mapping + request)
+    if req_idx < 0:
+        return
+    predictions += req_idx * 3 * SIZE
+    tl.store(predicted_at + req_idx, tl.load(total_len + req_idx))
+    offset = tl.where(tl.load(temperatures + req_idx) > 0, _CLASSES, 0)
+    step = tl.program_id(1) * BLOCK_STEPS + tl.arange(0, BLOCK_STEPS)
+    is_node, match = step < NODES, tl.load(match_lens + request)
+    ngram_ids = tl.load(ngram_token_ids + request * NODES + step, is_node, -1)
+    by_match = tl.load(match_classes + match + step, is_node, 0)
+
+    priors = tl.load(ngram_priors + by_match + _ALONE, is_node & (match > 0), 0.0)
+    classes = by_match + _ALONE + offset
+    _predict(predictions + step, ngram_ids, classes, priors, is_node, SIZE)
+    probs = tl.minimum(priors * load_ratio(hit_counts, classes, is_node, _PRIOR), _CEILING)
+    tl.store(ngram_only_probs + req_idx * NODES + step, probs, is_node)
+
+    branch = SIZE - 1 - tl.arange(0, _BRANCHES)
+    _predict(
+        predictions + branch,
+        0,
+        0,
+        tl.zeros([_BRANCHES], tl.float32),
+        branch > SIZE - _BRANCHES,
+        SIZE,
+    )
+
+    depth = step[:, None, None]
+    column = tl.arange(0, BLOCK_COLUMNS)[None, :, None]
+    choice = tl.arange(0, BLOCK_COUNT)[None, None, :]
+    drafted = predictions + NODES + SHARED + depth * COUNT + choice + 0 * column
+    is_prediction = (depth < LEARNT) & (column == 0) & (choice < COUNT)
+    if DEPTH == 0:
+        _predict(predictions + NODES + step, 0, 0, tl.zeros_like(priors), step < SHARED, SIZE)
+        _predict(drafted, 0, 0, tl.zeros(drafted.shape, tl.float32), is_prediction, SIZE)
+    else:
+        row = request * DEPTH + depth
+        is_entry = (depth < DEPTH) & (column < COLUMNS) & (choice < COUNT)
+        entry = (row * COLUMNS + column) * COUNT + choice
+        tokens = tl.load(ids + row * COUNT + choice + 0 * column, is_entry, -2)
+        weights = tl.load(cond_probs + entry, is_entry, 0.0)
+        weights = tl.where(weights > 0, tl.minimum(weights, 1.0), 0.0)  # NaN too becomes 0.
+
+        agreeing = tl.where(tokens == ngram_ids[:, None, None], weights, 0.0)
+        support = tl.sum(tl.sum(agreeing, 2), 1) / COLUMNS
+        classes = by_match
+        for floor in tl.static_range(_ALONE - 1):
+            classes += (support > tl.load(support_floors + floor)).to(tl.int64)
+        is_shared = step < SHARED
+        priors = tl.load(ngram_priors + classes, is_shared & (match > 0), 0.0)
+        _predict(predictions + NODES + step, ngram_ids, classes + offset, priors, is_shared, SIZE)
+        supported = priors * load_ratio(hit_counts, classes + offset, is_shared, _PRIOR)
+        probs = tl.where(is_shared, tl.minimum(supported, _CEILING), probs)
+
+        bins = (tl.sqrt_rn(weights) * (_DRAFT_BINS - 0.01)).to(tl.int64) + _NGRAM_CLASSES + offset
+        if not IS_LATTICE:
+            bins += tl.where(depth > 0, _DRAFT_BINS, 0)
+        _predict(drafted, tokens, bins, weights, is_prediction, SIZE)
+        own = req_hit_counts + 2 * req_idx
+        req_scale = tl.minimum((tl.load(own) + _PRIOR) / (tl.load(own + 1) + _PRIOR), 1.0)
+        weights *= load_ratio(hit_counts, bins, is_entry, _PRIOR) * req_scale
+        tl.store(calibrated_probs + entry, tl.minimum(weights, _CEILING), is_entry)
+    tl.store(ngram_probs + request * NODES + step, probs, is_node)
+
+
+def launch(
+    calibrated_probs: torch.Tensor,
+    ngram_probs: torch.Tensor,
+    calibration: CalibrationState,
+    draft_idx_mapping: torch.Tensor,
+    ids: torch.Tensor,
+    cond_probs: torch.Tensor,
+    ngram_token_ids: torch.Tensor,
+    match_lens: torch.Tensor,
+    total_len: torch.Tensor,
+    temperatures: torch.Tensor,
+) -> None:
+    requests, depth, columns, _ = cond_probs.shape
+    steps = max(calibration.nodes, calibration.learnt, depth)
+    block_columns = triton.next_power_of_2(columns)
+    block_count = triton.next_power_of_2(calibration.candidates)
+    block_steps = max(_PROBS_PER_PROGRAM // (block_columns * block_count), 1)
+    block_steps = min(block_steps, triton.next_power_of_2(steps))
+    _kernel[requests, triton.cdiv(steps, block_steps)](
+        calibrated_probs=calibrated_probs,
+        ngram_probs=ngram_probs,
+        ngram_only_probs=calibration.ngram_probs,
+        predictions=calibration.predictions,
+        predicted_at=calibration.predicted_at,
+        hit_counts=calibration.hit_counts,
+        req_hit_counts=calibration.req_hit_counts,
+        match_classes=calibration.match_classes,
+        support_floors=calibration.support_floors,
+        ngram_priors=calibration.ngram_priors,
+        draft_idx_mapping=draft_idx_mapping,
+        ids=ids,
+        cond_probs=cond_probs,
+        ngram_token_ids=ngram_token_ids,
+        match_lens=match_lens,
+        total_len=total_len,
+        temperatures=temperatures,
+        DEPTH=depth,
+        COLUMNS=columns,
+        COUNT=calibration.candidates,
+        NODES=calibration.nodes,
+        SHARED=calibration.shared,
+        LEARNT=calibration.learnt,
+        SIZE=calibration.size,
+        IS_LATTICE=calibration.is_lattice,
+        BLOCK_STEPS=block_steps,
+        BLOCK_COLUMNS=block_columns,
+        BLOCK_COUNT=block_count,
+    )
+
+
+calibrate_probs = Op(launch, reference)

@@ -1,0 +1,146 @@
+"""Makes lookup's other ways of continuing into candidates for a tree, and bets on each.
+
+They become a lattice in which each candidate follows only its own way. Column 0 stands for the
+first way, which a tree takes as its copy, so it is empty.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.calibration import state
+from dflash_kernels.calibration.state import CalibrationState, load_ratio
+from dflash_kernels.op import Op
+
+_UNIT, _PRIOR = tl.constexpr(state.UNIT), tl.constexpr(state.PRIOR)
+_CLASSES, _ALONE = tl.constexpr(state.CLASSES), tl.constexpr(state.ALONE)
+_CEILING, _BRANCHES = tl.constexpr(state.CEILING), tl.constexpr(state.MAX_NGRAM_BRANCHES)
+_FIRST_BRANCH_CLASS = tl.constexpr(state.FIRST_BRANCH_CLASS)
+_BRANCH_PRIOR = tl.constexpr(state.BRANCH_PRIOR)
+
+
+def reference(
+    ids: torch.Tensor,  # out [requests, nodes, ways]
+    cond_probs: torch.Tensor,  # out [requests, nodes, branches, branches]
+    calibration: CalibrationState,  # `calibrate_probs` has just rated the first way.
+    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx; with -1, nothing is written
+    ngram_token_ids: torch.Tensor,  # [ways, requests, nodes]
+    match_lens: torch.Tensor,  # [ways, requests]
+    temperatures: torch.Tensor,  # [max_num_reqs]
+) -> None:
+    ratios = calibration.ratios()
+    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+        if req_idx < 0:
+            continue
+        ids[request] = ngram_token_ids[:, request].T
+        ids[request, :, 0] = -1
+        cond_probs[request] = 0
+        offset = state.CLASSES if temperatures[req_idx] > 0 else 0
+        first_fails = 1 - calibration.ngram_probs[req_idx, 0]
+        for branch in range(1, state.MAX_NGRAM_BRANCHES):
+            match = int(match_lens[branch, request])
+            if not match:
+                continue
+            is_tied = match == match_lens[0, request]
+            kind = state.branch_class(branch, match, bool(is_tied)) + offset
+            prediction = [
+                int(ngram_token_ids[branch, request, 0]),
+                kind,
+                int(state.BRANCH_PRIOR * state.UNIT),
+            ]
+            calibration.predictions[req_idx, :, calibration.first_branch + branch - 1] = (
+                torch.tensor(prediction)
+            )
+            first = state.BRANCH_PRIOR * ratios[kind] / first_fails
+            cond_probs[request, 0, 0, branch] = first.clamp(max=state.CEILING)
+            classes = calibration.match_classes[match + 1 : match + calibration.nodes] + state.ALONE
+            later = calibration.ngram_priors[classes] * ratios[classes + offset]
+            cond_probs[request, 1:, branch, branch] = later.clamp(max=state.CEILING)
+
+
+@triton.jit
+def _kernel(
+    ids,
+    cond_probs,
+    predictions,
+    hit_counts,
+    first_probs,
+    match_classes,
+    ngram_priors,
+    draft_idx_mapping,
+    ngram_token_ids,
+    match_lens,
+    temperatures,
+    NODES: tl.constexpr,
+    FIRST_BRANCH: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_NODES: tl.constexpr,
+):
+    request, requests = tl.program_id(0), tl.num_programs(0)
+    req_idx = tl.load(draft_idx_mapping + request)
+    if req_idx < 0:
+        return
+    offset = tl.where(tl.load(temperatures + req_idx) > 0, _CLASSES, 0)
+    branch = tl.arange(0, _BRANCHES)
+    match = tl.load(match_lens + branch * requests + request)
+    is_branch = (branch > 0) & (match > 0)
+    is_tied = (match == tl.load(match_lens + request)).to(tl.int64)
+    kind = (
+        _FIRST_BRANCH_CLASS + ((branch - 1) * 3 + tl.minimum(match, 3) - 1) * 2 + is_tied + offset
+    )
+    ngram_token_ids += (branch * requests + request) * NODES
+    prediction = predictions + req_idx * 3 * SIZE + FIRST_BRANCH + branch - 1
+    tl.store(prediction, tl.load(ngram_token_ids), is_branch)
+    tl.store(prediction + SIZE, kind, is_branch)
+    tl.store(
+        prediction + 2 * SIZE, tl.full([_BRANCHES], _BRANCH_PRIOR * _UNIT, tl.float32), is_branch
+    )
+    first = _BRANCH_PRIOR * load_ratio(hit_counts, kind, is_branch, _PRIOR)
+    first /= 1 - tl.load(first_probs + req_idx * NODES)
+
+    step = tl.arange(0, BLOCK_NODES)[:, None]
+    is_offered = (step < NODES) & is_branch[None, :]
+    place = (request * NODES + step) * _BRANCHES
+    tl.store(
+        ids + place + branch[None, :], tl.load(ngram_token_ids + step, is_offered, -1), step < NODES
+    )
+    classes = tl.load(match_classes + match[None, :] + step, is_offered, 0) + _ALONE
+    later = tl.load(ngram_priors + classes, is_offered, 0.0)
+    later *= load_ratio(hit_counts, classes + offset, is_offered, _PRIOR)
+    probs = tl.minimum(tl.where(step == 0, first[None, :], later), _CEILING)
+    before = tl.where(step == 0, 0, branch[None, :])
+    for column in tl.static_range(_BRANCHES):
+        weights = tl.where(is_offered & (before == column), probs, 0.0)
+        tl.store(cond_probs + (place + column) * _BRANCHES + branch[None, :], weights, step < NODES)
+
+
+def launch(
+    ids: torch.Tensor,
+    cond_probs: torch.Tensor,
+    calibration: CalibrationState,
+    draft_idx_mapping: torch.Tensor,
+    ngram_token_ids: torch.Tensor,
+    match_lens: torch.Tensor,
+    temperatures: torch.Tensor,
+) -> None:
+    _kernel[(len(draft_idx_mapping),)](
+        ids=ids,
+        cond_probs=cond_probs,
+        predictions=calibration.predictions,
+        hit_counts=calibration.hit_counts,
+        first_probs=calibration.ngram_probs,
+        match_classes=calibration.match_classes,
+        ngram_priors=calibration.ngram_priors,
+        draft_idx_mapping=draft_idx_mapping,
+        ngram_token_ids=ngram_token_ids,
+        match_lens=match_lens,
+        temperatures=temperatures,
+        NODES=calibration.nodes,
+        FIRST_BRANCH=calibration.first_branch,
+        SIZE=calibration.size,
+        BLOCK_NODES=triton.next_power_of_2(calibration.nodes),
+        num_warps=1,
+    )
+
+
+score_ngram_branches = Op(launch, reference)

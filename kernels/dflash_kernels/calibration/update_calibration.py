@@ -1,0 +1,175 @@
+"""Tallies the bets of each request's last step against the text that has followed."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dflash_kernels.calibration.state import (
+    MAX_COUNT,
+    PRIOR,
+    REQ_DECAY,
+    UNIT,
+    CalibrationState,
+    load_ratio,
+)
+from dflash_kernels.op import Op
+
+_BLOCK = 512
+
+
+def reference(
+    calibration: CalibrationState,
+    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
+    all_token_ids: torch.Tensor,  # [max_num_reqs, max length]
+    total_len: torch.Tensor,  # [max_num_reqs]
+) -> None:
+    active, steps = draft_idx_mapping[draft_idx_mapping >= 0], calibration.prediction_steps
+    tokens, classes, fixed_priors = calibration.predictions[active].unbind(1)
+    start = calibration.predicted_at[active][:, None]
+    places = (start + steps).clamp(max=all_token_ids.shape[1] - 1)
+    is_hit = tokens == all_token_ids[active[:, None], places]
+    is_decided = steps < total_len[active][:, None] - start
+    # A copied token was a bet only if the text followed the copy that far.
+    followed = is_hit[:, : calibration.nodes].cumprod(1).sum(1, keepdim=True)
+    is_decided[:, : calibration.first_drafted] &= steps[: calibration.first_drafted] <= followed
+    fixed_priors = torch.where(is_decided, fixed_priors, 0)
+    hits = torch.where(is_hit & (fixed_priors > 0), UNIT, 0)
+    calibration.hit_counts.index_add_(
+        0, classes.flatten(), torch.stack([hits, fixed_priors], 2).flatten(0, 1)
+    )
+    calibration.hit_counts[calibration.hit_counts[:, 1] > MAX_COUNT] //= 2
+
+    first = slice(calibration.first_drafted, calibration.first_drafted + calibration.candidates)
+    expected = fixed_priors[:, first] * calibration.ratios()[classes[:, first]]
+    own = torch.stack([hits[:, first].sum(1), expected.sum(1)], 1)
+    calibration.req_hit_counts[active] = calibration.req_hit_counts[active] * REQ_DECAY + own
+
+
+@triton.jit
+def _count_hits(
+    hit_counts,
+    predictions,
+    predicted_at,
+    prediction_steps,
+    draft_idx_mapping,
+    all_token_ids,
+    max_length,
+    total_len,
+    NODES: tl.constexpr,
+    FIRST_DRAFTED: tl.constexpr,
+    SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    BLOCK_NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    req_idx = tl.load(draft_idx_mapping + tl.program_id(0))
+    if req_idx < 0:
+        return
+    predictions += req_idx * 3 * SIZE
+    start = tl.load(predicted_at + req_idx)
+    known = tl.minimum(tl.load(total_len + req_idx), max_length) - start
+    text = all_token_ids + req_idx * max_length + start
+
+    node = tl.arange(0, BLOCK_NODES)
+    is_known = (node < NODES) & (node < known)
+    agrees = is_known & (
+        tl.load(predictions + node, is_known, 0) == tl.load(text + node, is_known, 0)
+    )
+    followed = tl.min(tl.where(agrees, BLOCK_NODES, node), 0)
+    for first in range(0, SIZE, BLOCK):
+        prediction = first + tl.arange(0, BLOCK)
+        step = tl.load(prediction_steps + prediction, prediction < SIZE, 0)
+        fixed_prior = tl.load(predictions + 2 * SIZE + prediction, prediction < SIZE, 0)
+        is_decided = (
+            (fixed_prior > 0)
+            & (step < known)
+            & ((prediction >= FIRST_DRAFTED) | (step <= followed))
+        )
+        is_hit = tl.load(predictions + prediction, is_decided, 0) == tl.load(
+            text + step, is_decided, 0
+        )
+        counts = hit_counts + 2 * tl.load(predictions + SIZE + prediction, is_decided, 0)
+        tl.atomic_add(counts, tl.full([BLOCK], UNIT, tl.int64), is_decided & is_hit, sem="relaxed")
+        tl.atomic_add(counts + 1, fixed_prior, is_decided, sem="relaxed")
+
+
+@triton.jit
+def _halve(hit_counts, CLASSES: tl.constexpr, MAX_COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    exists = tl.arange(0, BLOCK) < CLASSES
+    counts = hit_counts + 2 * tl.arange(0, BLOCK)
+    hits, expected = tl.load(counts, exists, 0), tl.load(counts + 1, exists, 0)
+    tl.store(counts, hits >> 1, expected > MAX_COUNT)
+    tl.store(counts + 1, expected >> 1, expected > MAX_COUNT)
+
+
+@triton.jit
+def _count_req_hits(
+    req_hit_counts,
+    hit_counts,
+    predictions,
+    predicted_at,
+    draft_idx_mapping,
+    all_token_ids,
+    max_length,
+    total_len,
+    FIRST_DRAFTED: tl.constexpr,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    PRIOR: tl.constexpr,
+    DECAY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    req_idx = tl.load(draft_idx_mapping + tl.program_id(0))
+    if req_idx < 0:
+        return
+    start = tl.load(predicted_at + req_idx)
+    is_known = start < tl.minimum(tl.load(total_len + req_idx), max_length)
+    truth = tl.load(all_token_ids + req_idx * max_length + start, is_known, 0)
+    prediction = predictions + req_idx * 3 * SIZE + FIRST_DRAFTED + tl.arange(0, BLOCK)
+    is_decided = is_known & (tl.arange(0, BLOCK) < COUNT)
+    fixed_prior = tl.load(prediction + 2 * SIZE, is_decided, 0)
+    is_hit = (fixed_prior > 0) & (tl.load(prediction, is_decided, 0) == truth)
+    ratio = load_ratio(hit_counts, tl.load(prediction + SIZE, is_decided, 0), is_decided, PRIOR)
+    own = req_hit_counts + 2 * req_idx
+    tl.store(own, tl.load(own) * DECAY + tl.sum(tl.where(is_hit, UNIT, 0), 0))
+    tl.store(own + 1, tl.load(own + 1) * DECAY + tl.sum(fixed_prior.to(tl.float32) * ratio, 0))
+
+
+def launch(
+    calibration: CalibrationState,
+    draft_idx_mapping: torch.Tensor,
+    all_token_ids: torch.Tensor,
+    total_len: torch.Tensor,
+) -> None:
+    req_tokens = (draft_idx_mapping, all_token_ids, all_token_ids.stride(0), total_len)
+    sizes = {"FIRST_DRAFTED": calibration.first_drafted, "SIZE": calibration.size, "UNIT": UNIT}
+    _count_hits[(len(draft_idx_mapping),)](
+        calibration.hit_counts,
+        calibration.predictions,
+        calibration.predicted_at,
+        calibration.prediction_steps,
+        *req_tokens,
+        **sizes,
+        NODES=calibration.nodes,
+        BLOCK_NODES=triton.next_power_of_2(calibration.nodes),
+        BLOCK=_BLOCK,
+    )
+    classes = len(calibration.hit_counts)
+    _halve[(1,)](calibration.hit_counts, classes, MAX_COUNT, triton.next_power_of_2(classes))
+    _count_req_hits[(len(draft_idx_mapping),)](
+        calibration.req_hit_counts,
+        calibration.hit_counts,
+        calibration.predictions,
+        calibration.predicted_at,
+        *req_tokens,
+        **sizes,
+        COUNT=calibration.candidates,
+        PRIOR=PRIOR,
+        DECAY=REQ_DECAY,
+        BLOCK=triton.next_power_of_2(calibration.candidates),
+        num_warps=1,
+    )
+
+
+update_calibration = Op(launch, reference)
