@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -17,23 +18,15 @@ from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
 from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, read_prompts
 from dflash_plugin.cpu.native import launch
+from dflash_plugin.cpu.native.ahead import compile_all
 from dflash_plugin.cpu.native.matmul import PackedLinear
+from dflash_plugin.cpu.native.ops.registry import COMPILED_LOOPS
 from dflash_plugin.cpu.replay.tape import Tape
 from harness.checkpoints import random_tensors
 from harness.engine import PLAIN, dflash, engine, greedy
 from harness.pairs import BUNDLED, SMOL
 
 BASE = {"kv_cache_memory_bytes": 256 << 20, "enable_prefix_caching": False}
-TREE_KERNELS = (
-    "lookup",
-    "update_calibration",
-    "calibrate_probs",
-    "score_ngram_branches",
-    "build_tree",
-    "lay_out_tree",
-    "walk_tree",
-    "move_path",
-)
 
 
 def answer(e, count, tokens=96):
@@ -64,21 +57,27 @@ def plain_step_over_the_floor():
 def shares_of_a_default_step():
     spent, run = Counter(), launch._openmp.GOMP_parallel
 
-    def timed(entry, *rest):
+    def timed(key, function, *arguments):
         started = time.perf_counter()
-        run(entry, *rest)
-        spent[entry] += time.perf_counter() - started
+        function(*arguments)
+        spent[key] += time.perf_counter() - started
 
-    launch._openmp.GOMP_parallel = timed
+    compile_all()
+    loops = [compiled.entries for compiled in COMPILED_LOOPS.values()]
+    for entries in loops:
+        entries |= {key: partial(timed, "loops", entry) for key, entry in entries.items()}
+    launch._openmp.GOMP_parallel = lambda entry, *others: timed(entry, run, entry, *others)
     with engine(SMOL, dflash(BUNDLED, None, 7), base=BASE) as e:
         answer(e, 2)
         spent.clear()
         total = seconds_of(lambda: answer(e, 6))
     launch._openmp.GOMP_parallel = run
-    shares = Counter()
+    for entries in loops:
+        entries |= {key: entry.args[1] for key, entry in entries.items()}
+    shares = Counter({"trees and lookup": spent["loops"] / total})
     for kernel in launch.KERNELS:
         name = kernel._function.__name__.lstrip("_")
-        shares["trees and lookup" if name in TREE_KERNELS else name] += spent[kernel.entry] / total
+        shares["trees and lookup" if name == "move_path" else name] += spent[kernel.entry] / total
     listed = {**dict(shares.most_common(3)), "trees and lookup": shares["trees and lookup"]}
     listed["outside kernels"] = 1 - shares.total()
     print("With the defaults:", ", ".join(f"{name} {share:.1%}" for name, share in listed.items()))

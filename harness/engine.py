@@ -75,7 +75,7 @@ class Tree(NamedTuple):
 def keep_the_drafts_probabilities(monkeypatch):
     """With no bet ever settled, calibration changes none, and an oracle can build the same tree."""
     monkeypatch.setattr(
-        "dflash_plugin.engine.propose.tree_builder.update_calibration", lambda *_: None
+        "dflash_plugin.engine.propose.tree_builder.update_calibration", lambda **_: None
     )
 
 

@@ -11,7 +11,6 @@ from dflash_kernels.attention.tree_attention import tree_attention
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
 from dflash_kernels.calibration.count_first_token_hits import count_first_token_hits
 from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
-from dflash_kernels.calibration.state import CalibrationState
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.dflash.block_conv import block_conv
 from dflash_kernels.dflash.block_inputs import block_inputs
@@ -82,8 +81,6 @@ def tensors_of(arguments: Arguments) -> Iterator[tuple[str, torch.Tensor]]:
             yield from ((f"{name}[{i}]", cache) for i, cache in enumerate(caches))
         elif hasattr(value, "_asdict"):
             yield from tensors_of(value._asdict())
-        elif isinstance(value, CalibrationState):
-            yield from tensors_of(vars(value))
         elif isinstance(value, torch.Tensor):
             yield name, value
 

@@ -16,6 +16,7 @@ from dflash_kernels.calibration.state import (
 )
 from dflash_kernels.fp8 import FP8, Scales
 from dflash_kernels.paged import PagedCaches
+from dflash_kernels.tree.lay_out_tree import lay_out_tree
 
 Arguments = dict[str, Any]
 
@@ -335,18 +336,18 @@ class Examples:
 
     def _calibration(self) -> CalibrationState:
         s, is_lattice = self.shape, self._vary(False, True)
-        calibration = CalibrationState(
-            self.max_num_reqs, s.nodes, s.depth, s.candidates, is_lattice, self.device
-        )
-        calibration.hit_counts += self._below(
-            MAX_COUNT + MAX_COUNT // 8, *calibration.hit_counts.shape
-        )
-        calibration.req_hit_counts += self._below(9 * UNIT, self.max_num_reqs, 2)
-        size = (self.max_num_reqs, calibration.size)
+        with torch.device(self.device):
+            calibration = CalibrationState.allocate(
+                self.max_num_reqs, s.nodes, s.depth, s.candidates, is_lattice
+            )
+        counts = calibration.hit_counts
+        counts += self._below(MAX_COUNT + MAX_COUNT // 8, *counts.shape)
+        calibration.req_hit_counts.add_(self._below(9 * UNIT, self.max_num_reqs, 2))
+        size = (self.max_num_reqs, len(calibration.prediction_steps))
         calibration.predictions[:, 0] = self._below(2, *size)
-        calibration.predictions[:, 1] = self._below(len(calibration.hit_counts), *size)
+        calibration.predictions[:, 1] = self._below(len(counts), *size)
         calibration.predictions[:, 2] = self._below(4, *size) * (UNIT // 4)
-        calibration.predicted_at = self._predicted_positions()
+        calibration.predicted_at.copy_(self._predicted_positions())
         return calibration
 
     def update_calibration(self) -> Arguments:
@@ -381,7 +382,7 @@ class Examples:
 
     def score_ngram_branches(self) -> Arguments:
         s, calibration = self.shape, self._calibration()
-        calibration.ngram_probs += self._below(8, self.max_num_reqs, s.nodes) / 8
+        calibration.ngram_probs.add_(self._below(8, self.max_num_reqs, s.nodes) / 8)
         match_lens = [
             [self._vary(3, 0, 1, 2, 32) for _ in range(s.requests)]
             for _ in range(MAX_NGRAM_BRANCHES)
@@ -426,10 +427,8 @@ class Examples:
         )
 
     def _layout(self) -> Arguments:
-        from dflash_kernels.tree.lay_out_tree import reference as lay_out
-
         layout = self.lay_out_tree()
-        lay_out(**layout)
+        lay_out_tree.reference(**layout)
         return layout
 
     def _quantized(

@@ -3,18 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from dflash_kernels.state.state import CalibrationState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
+from dflash_kernels.calibration.state import CalibrationState
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_plugin.cpu.native import fixed_point, layers, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.matmul import PackedLinear
-from dflash_plugin.cpu.native.ops import calibration
+from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS
 from dflash_plugin.cpu.native.stand_ins import sampling
-from dflash_plugin.engine.propose.token_ids import RequestTokens
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -188,49 +187,33 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
 @pytest.mark.parametrize(
     ("nodes", "depth", "is_lattice"), [(9, 3, False), (2, 4, False), (5, 3, True)]
 )
-def test_calibration_equals_the_pytorch_one(nodes, depth, is_lattice):
+def test_compiled_calibration_equals_tritons_over_many_steps(nodes, depth, is_lattice):
     torch.manual_seed(0)
-    req_tokens = RequestTokens(
-        torch.randint(3, (5, 300)).int(),
-        torch.ones(5, dtype=torch.int32),
-        torch.tensor([0, 0, 1, 0, 0.5]),
-        vocab_size=3,
-    )
-    versions = {
-        CalibrationState(5, nodes, depth, 2, is_lattice, "cpu"): ops
-        for ops in (
-            (update_calibration.reference, calibrate_probs.reference),
-            (calibration.update_calibration, calibration.calibrate_probs),
-        )
-    }
+    text, total_len = torch.randint(3, (5, 300)).int(), torch.ones(5, dtype=torch.int32)
+    states = [CalibrationState.allocate(5, nodes, depth, 2, is_lattice) for _ in range(2)]
+    versions = (lambda op: op.triton, NATIVE_OPS.get)
     for step in range(60):
-        draft_idx_mapping, drafted = (
-            torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1),
-            depth * (step % 5 > 0),
-        )
-        ids = torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous()
-        cond_probs = torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous()
-        ngram_token_ids, match_lens = (
-            torch.randint(3, (4, nodes)),
-            torch.randint(33, (4,)) * (step % 7 > 0),
+        idx_mapping = torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1)
+        drafted = depth * (step % 5 > 0)
+        given = dict(
+            ids=torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous(),
+            cond_probs=torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous(),
+            ngram_token_ids=torch.randint(3, (4, nodes)),
+            match_lens=torch.randint(33, (4,)) * (step % 7 > 0),
+            temperatures=torch.tensor([0, 0, 1, 0, 0.5]),
         )
         results = []
-        for state, (update, calibrate) in versions.items():
-            probs = (torch.zeros_like(cond_probs), torch.zeros(4, nodes))
-            update(state, draft_idx_mapping, req_tokens.all_token_ids, req_tokens.total_len)
-            calibrate(
-                *probs,
-                state,
-                draft_idx_mapping,
-                ids,
-                cond_probs,
-                ngram_token_ids,
-                match_lens,
-                *req_tokens[1:3],
+        for state, version_of in zip(states, versions, strict=True):
+            common = dict(calibration=state, draft_idx_mapping=idx_mapping, total_len=total_len)
+            probs = dict(
+                calibrated_probs=torch.zeros_like(given["cond_probs"]),
+                ngram_probs=torch.zeros(4, nodes),
             )
-            results.append(probs)
+            version_of(update_calibration)(**common, all_token_ids=text)
+            version_of(calibrate_probs)(**probs, **common, **given)
+            results.append(probs.values())
         for wanted, got in zip(*results, strict=True):
-            close(got[draft_idx_mapping >= 0], wanted[draft_idx_mapping >= 0])
-        req_tokens.total_len.add_(torch.randint(1, 4, (5,)).int())
-    wanted, got = (state.hit_counts for calibration in versions)
+            close(got[idx_mapping >= 0], wanted[idx_mapping >= 0])
+        total_len.add_(torch.randint(1, 4, (5,)).int())
+    wanted, got = (state.hit_counts for state in states)
     assert torch.equal(got, wanted) and wanted.any()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS, native_of
+from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS
 from dflash_plugin.cpu.native.ops.shortlist import PackedShortlist
 from dflash_plugin.engine.propose.shortlist import Shortlist
 from tests.support.kernels import assert_equals_reference
@@ -11,7 +11,7 @@ from tests.support.kernels import assert_equals_reference
 
 @pytest.mark.parametrize("op", NATIVE_OPS, ids=repr)
 def test_native_equals_reference_on_odd_shapes(op):
-    assert_equals_reference(op, native_of(op), "cpu")
+    assert_equals_reference(op, NATIVE_OPS[op], "cpu")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -24,9 +24,9 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
 def run(request):
     if request.param == "triton":
         return lambda op, arguments: op.triton(**arguments)
-    from dflash_plugin.cpu.native.ops.registry import native_of
+    from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS
 
-    return lambda op, arguments: native_of(op)(**arguments)
+    return lambda op, arguments: NATIVE_OPS[op](**arguments)
 
 
 def relative_error(found, wanted):

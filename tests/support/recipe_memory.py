@@ -149,7 +149,7 @@ def count_reservations(config, options):
         kept = Trees(requests, nodes, meta)
         if options.builds_trees:
             texts = RequestTokens(None, torch.empty(requests), None, 0)
-            kept = TreeBuilder(kept, texts, options, candidates=16, is_lattice=True)
+            kept = TreeBuilder(kept, texts, options, top_k=16, is_lattice=True)
     sizes["trees"] = trees.bytes + config.scheduler_config.max_num_batched_tokens * (1 + nodes)
     if options.one_state:
         ranks, parallel = config.parallel_config.tensor_parallel_size, config.parallel_config

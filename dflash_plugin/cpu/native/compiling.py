@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +33,13 @@ def _cache_root() -> Path:
     return Path(os.path.expanduser(base)) / "dflash-plugin" / "kernels"
 
 
-def _compile(function: Callable[..., None], signature: Any, is_cached: bool) -> Any:
-    return numba.cfunc(signature, cache=is_cached, error_model="numpy")(function)
-
-
-def _compile_in(folder: Path, function: Callable[..., None], signature: Any) -> Any:
+def _compile_in(folder: Path, compile_: Callable[..., Any], function: Callable[..., None]) -> Any:
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()  # Or numba would choose another folder in silence.
     users_folder = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder)
     try:
-        return _compile(function, signature, is_cached=True)
+        return compile_(cache=True)(function)
     finally:
         numba.config.CACHE_DIR = users_folder
 
@@ -58,14 +54,19 @@ def _warn_of_no_cache(root: Path, cause: str) -> None:
     )
 
 
-def compile_kernel(function: Callable[..., None], signature: Any) -> Any:
-    folder = _cache_root() / _digest(function.__module__).hex()[:16] / function.__name__
+def compile_kernel(
+    compiler: Callable[..., Any], function: Callable[..., None], signature: Any
+) -> Any:
+    """`compiler` is `numba.cfunc` or `numba.njit`."""
+    compile_ = partial(compiler, signature, error_model="numpy")
+    digest = hashlib.sha256(_digest(function.__module__) + str(signature).encode()).hexdigest()
+    folder = _cache_root() / digest[:16] / function.__name__
     try:
-        return _compile_in(folder, function, signature)
+        return _compile_in(folder, compile_, function)
     except Exception:  # A damaged pickle can raise anything. A fault of ours is raised again below.
         shutil.rmtree(folder, ignore_errors=True)
     try:
-        return _compile_in(folder, function, signature)
+        return _compile_in(folder, compile_, function)
     except OSError as error:
         _warn_of_no_cache(_cache_root(), error.strerror)
-        return _compile(function, signature, is_cached=False)
+        return compile_(cache=False)(function)

@@ -17,7 +17,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
-from numba import types
+from numba import cfunc, types
 
 from dflash_plugin.cpu.native import lang
 from dflash_plugin.cpu.native.compiling import compile_kernel
@@ -93,7 +93,7 @@ class Kernel:
     def _compiled(self) -> Any:
         team = [types.int64, types.int64] if self._threaded else []
         signature = types.void(*team, *(_NUMBA_TYPES.get(k, types.float32) for k in self._kinds))
-        return compile_kernel(self._function, signature)
+        return compile_kernel(cfunc, self._function, signature)
 
     @cached_property
     def entry(self) -> int:

@@ -32,5 +32,7 @@ class Shortlist:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """One column for each of `vocab_idx`."""
         logits = hidden.new_empty((len(hidden), len(self.vocab_idx)), dtype=torch.float32)
-        shortlist_logits(logits, hidden.contiguous(), self._head, self.vocab_idx)
+        shortlist_logits(
+            logits=logits, hidden=hidden.contiguous(), head=self._head, listed=self.vocab_idx
+        )
         return logits

@@ -1,5 +1,7 @@
 """Each request's tree, from the draft's candidates and from lookup."""
 
+from typing import NamedTuple
+
 import torch
 
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
@@ -17,151 +19,133 @@ class Trees:
 
     def __init__(self, max_num_reqs: int, nodes: int, device: torch.device) -> None:
         self.nodes = nodes
-        rows = torch.arange(nodes + 1, dtype=torch.int32, device=device).repeat(max_num_reqs, 1)
-        self.parents = rows[:, :-1].clone(memory_format=torch.contiguous_format)
-        self.paths = rows  # The rows that the last verification accepted.
-        self.probs = torch.zeros(max_num_reqs, nodes, device=device)
-        self.is_ngram = torch.zeros_like(self.probs, dtype=torch.bool)  # Offered by lookup.
-        self.num_ngram_accepted = torch.zeros(
-            max_num_reqs, dtype=torch.int32, device=device
-        )  # In `paths`.
-        self.branching = torch.zeros(max_num_reqs, dtype=torch.bool, device=device)
+        with device:
+            # The rows that the last verification accepted, and how many of them lookup offered.
+            self.paths = torch.arange(nodes + 1, dtype=torch.int32).repeat(max_num_reqs, 1)
+            self.num_ngram_accepted = torch.zeros(max_num_reqs, dtype=torch.int32)
+            self.parents = torch.arange(nodes, dtype=torch.int32).repeat(max_num_reqs, 1)
+            self.probs = torch.zeros(max_num_reqs, nodes)
+            self.is_ngram = torch.zeros(max_num_reqs, nodes, dtype=torch.bool)
+            self.branching = torch.zeros(max_num_reqs, dtype=torch.bool)
+
+
+class Candidates(NamedTuple):
+    token_ids: torch.Tensor  # [num_reqs, depth, top_k]
+    probs: torch.Tensor  # [num_reqs, depth, 1 or top_k, top_k]: given the candidate before
+
+
+class _Ngrams(NamedTuple):
+    token_ids: torch.Tensor  # [branches, num_reqs, nodes]
+    match_lens: torch.Tensor  # [branches, num_reqs]
 
 
 class TreeBuilder:
+    """Each `idx_mapping` holds a req_idx for each request, or -1 for one that gets no tree."""
+
     def __init__(
         self,
         trees: Trees,
         req_tokens: RequestTokens,
         options: Options,
-        candidates: int,
+        top_k: int,
         is_lattice: bool,
     ) -> None:
         self._trees = trees
         self._req_tokens = req_tokens
         self._options = options
-        self.calibration = CalibrationState(
-            max_num_reqs=len(req_tokens.total_len),
-            nodes=trees.nodes,
-            depth=options.depth,
-            candidates=candidates,
-            is_lattice=is_lattice,
-            device=req_tokens.total_len.device,
-        )
-        self._no_ngrams = torch.full_like(trees.parents, -1, dtype=torch.int64)
-        self._no_match_lens = torch.zeros_like(trees.branching, dtype=torch.int64)
+        max_num_reqs, nodes = trees.parents.shape
+        with trees.parents.device:
+            self.calibration = CalibrationState.allocate(
+                max_num_reqs, nodes, options.depth, top_k, is_lattice
+            )
+            self._no_token_ids = torch.full((1, max_num_reqs, nodes), -1)
+            self._no_match_lens = torch.zeros(1, max_num_reqs, dtype=torch.int64)
 
     def forget_request(self, req_idx: int) -> None:
         self.calibration.forget_request(req_idx)
         self._trees.probs[req_idx].zero_()
 
-    def build(
-        self,
-        tokens: torch.Tensor,  # out [requests, nodes]
-        draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
-        ids: torch.Tensor,  # [requests, depth, candidates]
-        cond_probs: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates]: probabilities
-    ) -> None:
-        """With the draft's candidates, lookup adds only its first way."""
-        ngram_token_ids, match_lens = (
-            self._no_ngrams[None, : len(ids)],
-            self._no_match_lens[None, : len(ids)],
-        )
+    def build(self, tokens: torch.Tensor, idx_mapping: torch.Tensor, drafted: Candidates) -> None:
+        """Writes `tokens` [num_reqs, nodes]. Beside a draft, lookup adds only its best match."""
         if self._options.lookup:
-            ngram_token_ids, match_lens = self._find_ngrams(draft_idx_mapping, num_branches=1)
-        calibrated_probs, ngram_probs = self._calibrate(
-            draft_idx_mapping, ids, cond_probs, ngram_token_ids[0], match_lens[0]
-        )
-        self._build_tree(
-            tokens, draft_idx_mapping, ids, calibrated_probs, ngram_token_ids[0], ngram_probs, False
-        )
+            ngrams = self._find_ngrams(idx_mapping, num_branches=1)
+        else:
+            count = len(idx_mapping)
+            ngrams = _Ngrams(self._no_token_ids[:, :count], self._no_match_lens[:, :count])
+        drafted, ngram_probs = self._calibrate(idx_mapping, drafted, ngrams)
+        self._build_tree(tokens, idx_mapping, drafted, ngrams, ngram_probs, ids_are_ngrams=False)
 
-    def look_up(self, req_idx: torch.Tensor) -> torch.Tensor:
+    def look_up(self, idx_mapping: torch.Tensor) -> torch.Tensor:
         """Trees from lookup alone. Returns their tokens."""
-        count, probs = len(req_idx), self._trees.probs
-        draft_idx_mapping = req_idx.long()
-        ngram_token_ids, match_lens = self._find_ngrams(draft_idx_mapping, MAX_NGRAM_BRANCHES)
-        no_ids, no_probs = draft_idx_mapping.new_empty(count, 0, 1), probs.new_empty(count, 0, 1, 1)
-        _, ngram_probs = self._calibrate(
-            draft_idx_mapping, no_ids, no_probs, ngram_token_ids[0], match_lens[0]
-        )
-        ids = draft_idx_mapping.new_empty(count, self._trees.nodes, MAX_NGRAM_BRANCHES)
-        cond_probs = probs.new_empty(
-            count, self._trees.nodes, MAX_NGRAM_BRANCHES, MAX_NGRAM_BRANCHES
-        )
+        idx_mapping = idx_mapping.long()
+        ngrams = self._find_ngrams(idx_mapping, MAX_NGRAM_BRANCHES)
+        nothing = self._empty_lattice(idx_mapping, depth=0, top_k=1)
+        _, ngram_probs = self._calibrate(idx_mapping, nothing, ngrams)
+        branches = self._empty_lattice(idx_mapping, self._trees.nodes, MAX_NGRAM_BRANCHES)
         score_ngram_branches(
-            ids,
-            cond_probs,
-            self.calibration,
-            draft_idx_mapping,
-            ngram_token_ids,
-            match_lens,
-            self._req_tokens.temperatures,
+            ids=branches.token_ids,
+            cond_probs=branches.probs,
+            calibration=self.calibration,
+            draft_idx_mapping=idx_mapping,
+            ngram_token_ids=ngrams.token_ids,
+            match_lens=ngrams.match_lens,
+            temperatures=self._req_tokens.temperatures,
         )
-        tokens = draft_idx_mapping.new_full((count, self._trees.nodes), -1)
-        self._build_tree(
-            tokens, draft_idx_mapping, ids, cond_probs, ngram_token_ids[0], ngram_probs, True
-        )
+        tokens = idx_mapping.new_full(ngram_probs.shape, -1)
+        self._build_tree(tokens, idx_mapping, branches, ngrams, ngram_probs, ids_are_ngrams=True)
         return tokens
 
-    def _find_ngrams(
-        self, draft_idx_mapping: torch.Tensor, num_branches: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        ngram_token_ids = draft_idx_mapping.new_empty(
-            num_branches, len(draft_idx_mapping), self._trees.nodes
+    def _empty_lattice(self, idx_mapping: torch.Tensor, depth: int, top_k: int) -> Candidates:
+        size = (len(idx_mapping), depth, top_k)
+        return Candidates(idx_mapping.new_empty(size), self._trees.probs.new_empty(*size, top_k))
+
+    def _find_ngrams(self, idx_mapping: torch.Tensor, num_branches: int) -> _Ngrams:
+        size = (num_branches, len(idx_mapping))
+        ngrams = _Ngrams(
+            idx_mapping.new_empty(*size, self._trees.nodes), idx_mapping.new_empty(size)
         )
-        match_lens = draft_idx_mapping.new_empty(num_branches, len(draft_idx_mapping))
-        req_tokens = self._req_tokens
         lookup(
-            ngram_token_ids,
-            match_lens,
-            draft_idx_mapping,
-            req_tokens.all_token_ids,
-            req_tokens.total_len,
-            req_tokens.vocab_size,
+            ngram_token_ids=ngrams.token_ids,
+            match_lens=ngrams.match_lens,
+            draft_idx_mapping=idx_mapping,
+            all_token_ids=self._req_tokens.all_token_ids,
+            total_len=self._req_tokens.total_len,
+            vocab_size=self._req_tokens.vocab_size,
         )
-        return ngram_token_ids, match_lens
+        return ngrams
 
     def _calibrate(
-        self,
-        draft_idx_mapping: torch.Tensor,
-        ids: torch.Tensor,
-        cond_probs: torch.Tensor,
-        ngram_token_ids: torch.Tensor,
-        match_lens: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Settles the last step's bets. Returns the calibrated chances of edges and of copies."""
-        req_tokens = self._req_tokens
+        self, idx_mapping: torch.Tensor, drafted: Candidates, ngrams: _Ngrams
+    ) -> tuple[Candidates, torch.Tensor]:
+        """Learns from the last step, and then rates the candidates and lookup's best match."""
         update_calibration(
-            self.calibration, draft_idx_mapping, req_tokens.all_token_ids, req_tokens.total_len
+            calibration=self.calibration,
+            draft_idx_mapping=idx_mapping,
+            all_token_ids=self._req_tokens.all_token_ids,
+            total_len=self._req_tokens.total_len,
         )
-        calibrated_probs = torch.empty(
-            cond_probs.shape, dtype=torch.float32, device=cond_probs.device
-        )
-        ngram_probs = torch.empty(
-            ngram_token_ids.shape, dtype=torch.float32, device=cond_probs.device
-        )
+        probs = self._trees.probs.new_empty(drafted.probs.shape)
+        ngram_probs = probs.new_empty(ngrams.token_ids.shape[1:])
         calibrate_probs(
-            calibrated_probs=calibrated_probs,
+            calibrated_probs=probs,
             ngram_probs=ngram_probs,
             calibration=self.calibration,
-            draft_idx_mapping=draft_idx_mapping,
-            ids=ids,
-            cond_probs=cond_probs,
-            ngram_token_ids=ngram_token_ids,
-            match_lens=match_lens,
-            total_len=req_tokens.total_len,
-            temperatures=req_tokens.temperatures,
+            draft_idx_mapping=idx_mapping,
+            ids=drafted.token_ids,
+            cond_probs=drafted.probs,
+            ngram_token_ids=ngrams.token_ids[0],
+            match_lens=ngrams.match_lens[0],
+            total_len=self._req_tokens.total_len,
+            temperatures=self._req_tokens.temperatures,
         )
-        return calibrated_probs, ngram_probs
+        return Candidates(drafted.token_ids, probs), ngram_probs
 
     def _build_tree(
         self,
         tokens: torch.Tensor,
-        draft_idx_mapping: torch.Tensor,
-        ids: torch.Tensor,
-        calibrated_probs: torch.Tensor,
-        ngram_token_ids: torch.Tensor,
+        idx_mapping: torch.Tensor,
+        candidates: Candidates,
+        ngrams: _Ngrams,
         ngram_probs: torch.Tensor,
         ids_are_ngrams: bool,
     ) -> None:
@@ -170,11 +154,11 @@ class TreeBuilder:
             parents=self._trees.parents,
             probs=self._trees.probs,
             is_ngram=self._trees.is_ngram,
-            draft_idx_mapping=draft_idx_mapping,
+            draft_idx_mapping=idx_mapping,
             branching=self._trees.branching,
-            ids=ids,
-            cond_probs=calibrated_probs.expand(-1, -1, ids.shape[2], -1),
-            ngram_token_ids=ngram_token_ids,
+            ids=candidates.token_ids,
+            cond_probs=candidates.probs.expand(-1, -1, candidates.token_ids.shape[2], -1),
+            ngram_token_ids=ngrams.token_ids[0],
             ngram_probs=ngram_probs,
             p_min=self._options.p_min,
             n_min=self._options.n_min,

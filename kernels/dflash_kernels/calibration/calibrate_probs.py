@@ -1,12 +1,15 @@
 """Turns the draft's confidence and a lookup's match into chances, and bets on each candidate."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from dflash_kernels.calibration import state
-from dflash_kernels.calibration.state import CalibrationState, load_ratio
-from dflash_kernels.op import Op
+from dflash_kernels.calibration.state import CalibrationState, hit_ratio, load_ratio, predict
+from dflash_kernels.op import HostOp
 
 _UNIT, _PRIOR = tl.constexpr(state.UNIT), tl.constexpr(state.PRIOR)
 _CLASSES, _NGRAM_CLASSES = tl.constexpr(state.CLASSES), tl.constexpr(state.NGRAM_CLASSES)
@@ -15,68 +18,64 @@ _CEILING, _BRANCHES = tl.constexpr(state.CEILING), tl.constexpr(state.MAX_NGRAM_
 _PROBS_PER_PROGRAM = 2048
 
 
+def _clip(prob: np.float32) -> np.float32:
+    """NaN becomes 0."""
+    return min(prob, np.float32(1)) if prob > 0 else np.float32(0)
+
+
+def _support(token: int, ids: np.ndarray, cond_probs: np.ndarray) -> float:
+    """The draft's probability for `token`, as a mean over the candidates before it."""
+    support = 0.0
+    for candidate in np.flatnonzero(ids == token):
+        for prob in cond_probs[:, candidate]:
+            support += float(_clip(prob)) / len(cond_probs)
+    return support
+
+
 def reference(
-    calibrated_probs: torch.Tensor,  # out, as `cond_probs`
-    ngram_probs: torch.Tensor,  # out, as `ngram_token_ids`
+    calibrated_probs: np.ndarray,  # out, as `cond_probs`
+    ngram_probs: np.ndarray,  # out, as `ngram_token_ids`
     calibration: CalibrationState,
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx; with -1, nothing is written
-    ids: torch.Tensor,  # [requests, depth, candidates]; the depth is 0 without a draft pass
-    cond_probs: torch.Tensor,  # [requests, depth, 1 or predecessors, candidates], contiguous
-    ngram_token_ids: torch.Tensor,  # [requests, nodes]
-    match_lens: torch.Tensor,  # [requests]
-    total_len: torch.Tensor,  # [max_num_reqs]
-    temperatures: torch.Tensor,  # [max_num_reqs]
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx; with -1, nothing is written
+    ids: np.ndarray,  # [requests, depth, candidates]; the depth is 0 without a draft pass
+    cond_probs: np.ndarray,  # [requests, depth, 1 or predecessors, candidates], contiguous
+    ngram_token_ids: np.ndarray,  # [requests, nodes]
+    match_lens: np.ndarray,  # [requests]
+    total_len: np.ndarray,  # [max_num_reqs]
+    temperatures: np.ndarray,  # [max_num_reqs]
 ) -> None:
-    ratios = calibration.ratios()
-
-    def predict(
-        predictions: torch.Tensor, tokens: torch.Tensor, classes: torch.Tensor, priors: torch.Tensor
-    ) -> None:
-        fixed_priors = (priors * state.UNIT).long()
-        predictions[:, : tokens.numel()] = torch.stack([tokens, classes, fixed_priors]).flatten(1)
-
-    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+    for request, req_idx in enumerate(draft_idx_mapping):
         if req_idx < 0:
             continue
-        predictions = calibration.predictions[req_idx].zero_()
+        predictions = calibration.predictions[req_idx]
+        predictions[:] = 0
         calibration.predicted_at[req_idx] = total_len[req_idx]
         offset = state.CLASSES if temperatures[req_idx] > 0 else 0
-        ngram_ids, match = ngram_token_ids[request], int(match_lens[request])
-        ngram_priors = (
-            calibration.ngram_priors if match else torch.zeros_like(calibration.ngram_priors)
-        )
-        by_match = calibration.match_classes[match : match + calibration.nodes]
-
-        classes = by_match + state.ALONE
-        predict(predictions, ngram_ids, classes + offset, ngram_priors[classes])
-        alone = (ngram_priors[classes] * ratios[classes + offset]).clamp(max=state.CEILING)
-        calibration.ngram_probs[req_idx] = ngram_probs[request] = alone
-        if ids.shape[1] == 0:
-            continue
-
-        priors, shared = cond_probs[request].nan_to_num().clamp(0, 1), calibration.shared
-        agrees = ids[request, :shared] == ngram_ids[:shared, None]
-        support = torch.where(agrees, priors[:shared].mean(1), 0).sum(1)
-        classes = by_match[:shared] + torch.bucketize(support, calibration.support_floors)
-        predict(
-            predictions[:, calibration.nodes :],
-            ngram_ids[:shared],
-            classes + offset,
-            ngram_priors[classes],
-        )
-        supported = ngram_priors[classes] * ratios[classes + offset]
-        ngram_probs[request, :shared] = supported.clamp(max=state.CEILING)
-
-        classes = (priors.sqrt() * (state.DRAFT_BINS - 0.01)).long() + state.NGRAM_CLASSES + offset
-        if not calibration.is_lattice:
-            classes[1:] += state.DRAFT_BINS
-        learnt = calibration.learnt
-        drafted = predictions[:, calibration.first_drafted :]
-        predict(drafted, ids[request, :learnt], classes[:learnt, 0], priors[:learnt, 0])
         # A request on which the draft does worse than usual gets less from it.
-        hits, expected = calibration.req_hit_counts[req_idx] + state.PRIOR
-        req_scale = (hits / expected).clamp(max=1)
-        calibrated_probs[request] = (priors * ratios[classes] * req_scale).clamp(max=state.CEILING)
+        hits, expected = calibration.req_hit_counts[req_idx]
+        req_scale = min((hits + state.PRIOR) / (expected + state.PRIOR), 1)
+        for step, column, candidate in np.ndindex(cond_probs.shape[1:]):
+            prior = _clip(cond_probs[request, step, column, candidate])
+            kind = state.NGRAM_CLASSES + int(np.sqrt(prior) * np.float32(state.DRAFT_BINS - 0.01))
+            kind += offset + (state.DRAFT_BINS if step and not calibration.is_lattice else 0)
+            prob = min(prior * hit_ratio(calibration, kind) * req_scale, state.CEILING)
+            calibrated_probs[request, step, column, candidate] = prob
+            if step < calibration.learnt and column == 0:
+                index = calibration.first_drafted + step * calibration.candidates + candidate
+                predict(calibration, req_idx, index, ids[request, step, candidate], kind, prior)
+
+        priors = calibration.ngram_priors * np.float32(match_lens[request] > 0)
+        for step, token in enumerate(ngram_token_ids[request]):
+            kind = calibration.match_classes[match_lens[request] + step]
+            alone = kind + state.ALONE
+            prob = predict(calibration, req_idx, step, token, alone + offset, priors[alone])
+            calibration.ngram_probs[req_idx, step] = prob
+            if step < ids.shape[1]:
+                support = _support(token, ids[request, step], cond_probs[request, step])
+                kind += (support > calibration.support_floors).sum()
+                index = calibration.nodes + step
+                prob = predict(calibration, req_idx, index, token, kind + offset, priors[kind])
+            ngram_probs[request, step] = prob
 
 
 @triton.jit
@@ -183,18 +182,7 @@ def _kernel(
     tl.store(ngram_probs + request * NODES + step, probs, is_node)
 
 
-def launch(
-    calibrated_probs: torch.Tensor,
-    ngram_probs: torch.Tensor,
-    calibration: CalibrationState,
-    draft_idx_mapping: torch.Tensor,
-    ids: torch.Tensor,
-    cond_probs: torch.Tensor,
-    ngram_token_ids: torch.Tensor,
-    match_lens: torch.Tensor,
-    total_len: torch.Tensor,
-    temperatures: torch.Tensor,
-) -> None:
+def launch(calibration: CalibrationState, cond_probs: torch.Tensor, **others: Any) -> None:
     requests, depth, columns, _ = cond_probs.shape
     steps = max(calibration.nodes, calibration.learnt, depth)
     block_columns = triton.next_power_of_2(columns)
@@ -202,8 +190,7 @@ def launch(
     block_steps = max(_PROBS_PER_PROGRAM // (block_columns * block_count), 1)
     block_steps = min(block_steps, triton.next_power_of_2(steps))
     _kernel[requests, triton.cdiv(steps, block_steps)](
-        calibrated_probs=calibrated_probs,
-        ngram_probs=ngram_probs,
+        **others,
         ngram_only_probs=calibration.ngram_probs,
         predictions=calibration.predictions,
         predicted_at=calibration.predicted_at,
@@ -212,20 +199,14 @@ def launch(
         match_classes=calibration.match_classes,
         support_floors=calibration.support_floors,
         ngram_priors=calibration.ngram_priors,
-        draft_idx_mapping=draft_idx_mapping,
-        ids=ids,
         cond_probs=cond_probs,
-        ngram_token_ids=ngram_token_ids,
-        match_lens=match_lens,
-        total_len=total_len,
-        temperatures=temperatures,
         DEPTH=depth,
         COLUMNS=columns,
         COUNT=calibration.candidates,
         NODES=calibration.nodes,
         SHARED=calibration.shared,
         LEARNT=calibration.learnt,
-        SIZE=calibration.size,
+        SIZE=len(calibration.prediction_steps),
         IS_LATTICE=calibration.is_lattice,
         BLOCK_STEPS=block_steps,
         BLOCK_COLUMNS=block_columns,
@@ -233,4 +214,4 @@ def launch(
     )
 
 
-calibrate_probs = Op(launch, reference)
+calibrate_probs = HostOp(launch, reference)

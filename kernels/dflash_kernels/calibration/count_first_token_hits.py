@@ -1,26 +1,29 @@
 """Counts how often the draft's first token was the text's next one, and notes its new guesses."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 
 def reference(
-    counts: torch.Tensor,  # in and out [2]: hits, and guesses judged
-    last_predicted_ids: torch.Tensor,  # in and out [max_num_reqs]
-    predicted_at: torch.Tensor,  # in and out [max_num_reqs]: the position that each is for
-    predicted_ids: torch.Tensor,  # [requests], with any stride
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
-    all_token_ids: torch.Tensor,  # [max_num_reqs, max length]
-    total_len: torch.Tensor,  # [max_num_reqs]
+    counts: np.ndarray,  # in and out [2]: hits, and guesses judged
+    last_predicted_ids: np.ndarray,  # in and out [max_num_reqs]
+    predicted_at: np.ndarray,  # in and out [max_num_reqs]: the position that each is for
+    predicted_ids: np.ndarray,  # [requests], with any stride
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx, or -1
+    all_token_ids: np.ndarray,  # [max_num_reqs, max length]
+    total_len: np.ndarray,  # [max_num_reqs]
 ) -> None:
-    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+    for request, req_idx in enumerate(draft_idx_mapping):
         if req_idx < 0:
             continue
-        position = int(predicted_at[req_idx])
-        if position < min(int(total_len[req_idx]), all_token_ids.shape[1]):
+        position = predicted_at[req_idx]
+        if position < min(total_len[req_idx], all_token_ids.shape[1]):
             counts[1] += 1
             if all_token_ids[req_idx, position] == last_predicted_ids[req_idx]:
                 counts[0] += 1
@@ -63,28 +66,22 @@ def _kernel(
 
 
 def launch(
-    counts: torch.Tensor,
-    last_predicted_ids: torch.Tensor,
-    predicted_at: torch.Tensor,
     predicted_ids: torch.Tensor,
     draft_idx_mapping: torch.Tensor,
     all_token_ids: torch.Tensor,
-    total_len: torch.Tensor,
+    **others: Any,
 ) -> None:
     _kernel[(triton.cdiv(len(draft_idx_mapping), 32),)](
-        counts,
-        last_predicted_ids,
-        predicted_at,
-        predicted_ids,
-        predicted_ids.stride(0),
-        draft_idx_mapping,
-        all_token_ids,
-        all_token_ids.stride(0),
-        total_len,
-        len(draft_idx_mapping),
+        **others,
+        predicted_ids=predicted_ids,
+        predicted_stride=predicted_ids.stride(0),
+        draft_idx_mapping=draft_idx_mapping,
+        all_token_ids=all_token_ids,
+        max_length=all_token_ids.stride(0),
+        requests=len(draft_idx_mapping),
         BLOCK=32,
         num_warps=1,
     )
 
 
-count_first_token_hits = Op(launch, reference)
+count_first_token_hits = HostOp(launch, reference)

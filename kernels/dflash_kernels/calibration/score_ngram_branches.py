@@ -4,13 +4,22 @@ They become a lattice in which each candidate follows only its own way. Column 0
 first way, which a tree takes as its copy, so it is empty.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from dflash_kernels.calibration import state
-from dflash_kernels.calibration.state import CalibrationState, load_ratio
-from dflash_kernels.op import Op
+from dflash_kernels.calibration.state import (
+    CalibrationState,
+    branch_class,
+    hit_ratio,
+    load_ratio,
+    predict,
+)
+from dflash_kernels.op import HostOp
 
 _UNIT, _PRIOR = tl.constexpr(state.UNIT), tl.constexpr(state.PRIOR)
 _CLASSES, _ALONE = tl.constexpr(state.CLASSES), tl.constexpr(state.ALONE)
@@ -20,42 +29,34 @@ _BRANCH_PRIOR = tl.constexpr(state.BRANCH_PRIOR)
 
 
 def reference(
-    ids: torch.Tensor,  # out [requests, nodes, ways]
-    cond_probs: torch.Tensor,  # out [requests, nodes, branches, branches]
+    ids: np.ndarray,  # out [requests, nodes, ways]
+    cond_probs: np.ndarray,  # out [requests, nodes, branches, branches]
     calibration: CalibrationState,  # `calibrate_probs` has just rated the first way.
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx; with -1, nothing is written
-    ngram_token_ids: torch.Tensor,  # [ways, requests, nodes]
-    match_lens: torch.Tensor,  # [ways, requests]
-    temperatures: torch.Tensor,  # [max_num_reqs]
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx; with -1, nothing is written
+    ngram_token_ids: np.ndarray,  # [ways, requests, nodes]
+    match_lens: np.ndarray,  # [ways, requests]
+    temperatures: np.ndarray,  # [max_num_reqs]
 ) -> None:
-    ratios = calibration.ratios()
-    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+    for request, req_idx in enumerate(draft_idx_mapping):
         if req_idx < 0:
             continue
-        ids[request] = ngram_token_ids[:, request].T
-        ids[request, :, 0] = -1
+        ids[request] = -1
         cond_probs[request] = 0
         offset = state.CLASSES if temperatures[req_idx] > 0 else 0
         first_fails = 1 - calibration.ngram_probs[req_idx, 0]
-        for branch in range(1, state.MAX_NGRAM_BRANCHES):
-            match = int(match_lens[branch, request])
-            if not match:
-                continue
-            is_tied = match == match_lens[0, request]
-            kind = state.branch_class(branch, match, bool(is_tied)) + offset
-            prediction = [
-                int(ngram_token_ids[branch, request, 0]),
-                kind,
-                int(state.BRANCH_PRIOR * state.UNIT),
-            ]
-            calibration.predictions[req_idx, :, calibration.first_branch + branch - 1] = (
-                torch.tensor(prediction)
-            )
-            first = state.BRANCH_PRIOR * ratios[kind] / first_fails
-            cond_probs[request, 0, 0, branch] = first.clamp(max=state.CEILING)
-            classes = calibration.match_classes[match + 1 : match + calibration.nodes] + state.ALONE
-            later = calibration.ngram_priors[classes] * ratios[classes + offset]
-            cond_probs[request, 1:, branch, branch] = later.clamp(max=state.CEILING)
+        for branch in np.flatnonzero(match_lens[1:, request]) + 1:
+            match_len, tokens = match_lens[branch, request], ngram_token_ids[branch, request]
+            kind = branch_class(branch, match_len, match_len == match_lens[0, request]) + offset
+            index = calibration.first_branch + branch - 1
+            prior = np.float32(state.BRANCH_PRIOR)
+            prob = predict(calibration, req_idx, index, tokens[0], kind, prior)
+            ids[request, 0, branch] = tokens[0]
+            cond_probs[request, 0, 0, branch] = min(prob / first_fails, state.CEILING)
+            for step in range(1, calibration.nodes):
+                kind = calibration.match_classes[match_len + step] + state.ALONE
+                prob = calibration.ngram_priors[kind] * hit_ratio(calibration, kind + offset)
+                ids[request, step, branch] = tokens[step]
+                cond_probs[request, step, branch, branch] = min(prob, state.CEILING)
 
 
 @triton.jit
@@ -114,33 +115,21 @@ def _kernel(
         tl.store(cond_probs + (place + column) * _BRANCHES + branch[None, :], weights, step < NODES)
 
 
-def launch(
-    ids: torch.Tensor,
-    cond_probs: torch.Tensor,
-    calibration: CalibrationState,
-    draft_idx_mapping: torch.Tensor,
-    ngram_token_ids: torch.Tensor,
-    match_lens: torch.Tensor,
-    temperatures: torch.Tensor,
-) -> None:
+def launch(calibration: CalibrationState, draft_idx_mapping: torch.Tensor, **others: Any) -> None:
     _kernel[(len(draft_idx_mapping),)](
-        ids=ids,
-        cond_probs=cond_probs,
+        **others,
         predictions=calibration.predictions,
         hit_counts=calibration.hit_counts,
         first_probs=calibration.ngram_probs,
         match_classes=calibration.match_classes,
         ngram_priors=calibration.ngram_priors,
         draft_idx_mapping=draft_idx_mapping,
-        ngram_token_ids=ngram_token_ids,
-        match_lens=match_lens,
-        temperatures=temperatures,
         NODES=calibration.nodes,
         FIRST_BRANCH=calibration.first_branch,
-        SIZE=calibration.size,
+        SIZE=len(calibration.prediction_steps),
         BLOCK_NODES=triton.next_power_of_2(calibration.nodes),
         num_warps=1,
     )
 
 
-score_ngram_branches = Op(launch, reference)
+score_ngram_branches = HostOp(launch, reference)

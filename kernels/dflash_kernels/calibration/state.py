@@ -1,14 +1,18 @@
-"""The books of calibration, which `calibrate_probs` and `update_calibration` keep.
+"""How often each class of prediction has come true.
 
-Every candidate is a bet on a token to come, with a prior probability and a class. The text settles
-it a step later, whether or not it was verified. A prior is then scaled by its class's hits over
-its expected hits. Tallies are integers, so that all ranks hold the same ones.
+Every candidate is a prediction of a later token, with a prior probability and a class. The text
+shows a step later whether it was right, verified or not. A prior is then scaled by its class's hits
+over its expected hits. The counts are integers, so that all ranks hold the same ones.
 """
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from dflash_kernels.op import Array
 from dflash_kernels.tree.lookup import MAX_MATCH
 
 NEVER = 1 << 30  # A length that no text reaches.
@@ -24,9 +28,7 @@ _SUPPORTS = (0.0, 0.01, 0.08, 0.3, 0.75)
 ALONE = len(_SUPPORTS)  # The draft has no say.
 NGRAM_CLASSES = (len(_MATCH_FLOORS) + 1) * (ALONE + 1)
 DRAFT_BINS = 12
-MAX_NGRAM_BRANCHES = (
-    4  # Of continuing, that lookup offers when it proposes alone. The first has rivals.
-)
+MAX_NGRAM_BRANCHES = 4  # The continuations that lookup offers when it proposes alone.
 BRANCH_PRIOR = 0.125
 FIRST_BRANCH_CLASS = NGRAM_CLASSES + 2 * DRAFT_BINS  # The draft's first depth has bins of its own.
 CLASSES = FIRST_BRANCH_CLASS + (MAX_NGRAM_BRANCHES - 1) * 3 * 2  # And all again when sampling.
@@ -45,54 +47,61 @@ def _ngram_priors() -> list[float]:
     return priors
 
 
-class CalibrationState:
-    """A request's bets lie in four runs.
+class CalibrationState(NamedTuple):
+    """A request's predictions lie in four runs.
 
-    They are `nodes` copied tokens as lookup alone rates them; the first `shared` of those again,
-    rated with the draft's support; the draft's candidates at its first `learnt` depths; and the
-    first token of each of lookup's rivals.
+    They are lookup's `nodes` tokens; the first `shared` of those again, in classes by the draft's
+    support; the draft's candidates at its first `learnt` depths; and the first token of each of
+    lookup's further branches.
     """
 
-    def __init__(
-        self,
-        max_num_reqs: int,
-        nodes: int,
-        depth: int,
-        candidates: int,
-        is_lattice: bool,
-        device: str | torch.device,
-    ) -> None:
-        self.nodes = nodes
-        self.candidates = candidates
-        self.is_lattice = is_lattice
-        self.shared = min(nodes, depth)
-        # Deeper in a lattice, a bet would depend on the candidate before it.
-        self.learnt = 1 if is_lattice else depth
-        self.first_drafted = nodes + self.shared
-        self.first_branch = self.first_drafted + self.learnt * candidates
-        self.size = self.first_branch + MAX_NGRAM_BRANCHES - 1
-        with torch.device(device):
-            drafted = torch.arange(self.learnt).repeat_interleave(candidates)
-            branches = torch.zeros(MAX_NGRAM_BRANCHES - 1, dtype=torch.int64)
-            runs = [torch.arange(nodes), torch.arange(self.shared), drafted, branches]
-            self.prediction_steps = torch.cat(runs)
-            match_sizes = torch.arange(MAX_MATCH + nodes)
-            match_bins = torch.bucketize(match_sizes, torch.tensor(_MATCH_FLOORS), right=True)
-            self.match_classes = match_bins * (ALONE + 1)
-            self.support_floors = torch.tensor(_SUPPORT_FLOORS)
-            self.ngram_priors = torch.tensor(_ngram_priors())
+    nodes: int
+    candidates: int
+    is_lattice: bool
+    shared: int
+    learnt: int
+    first_drafted: int
+    first_branch: int
+    prediction_steps: Array  # [predictions]: how many tokens ahead each one lies
+    match_classes: Array  # By the length of a match, the first of its classes.
+    support_floors: Array
+    ngram_priors: Array  # By class.
+    hit_counts: Array  # [classes, 2]: hits, and expected hits
+    req_hit_counts: Array  # [max_num_reqs, 2]: the same, for the draft's first depth
+    predictions: Array  # [max_num_reqs, 3, predictions]: the token, class and prior
+    predicted_at: Array  # [max_num_reqs]: the text's length at that time
+    ngram_probs: Array  # [max_num_reqs, nodes]: what lookup alone would offer
 
-            self.hit_counts = torch.zeros(2 * CLASSES, 2, dtype=torch.int64)  # Hits, expected.
-            self.req_hit_counts = torch.zeros(max_num_reqs, 2)  # For the first depth.
-            # Each bet's token, class and stake.
-            self.predictions = torch.zeros(max_num_reqs, 3, self.size, dtype=torch.int64)
-            self.predicted_at = torch.full((max_num_reqs,), NEVER, dtype=torch.int32)
-            self.ngram_probs = torch.zeros(max_num_reqs, nodes)  # What lookup alone would offer.
-
-    def ratios(self) -> torch.Tensor:
-        """Each class's hits over its expected hits."""
-        hits, expected = (self.hit_counts + PRIOR).unbind(1)
-        return hits / expected
+    @classmethod
+    def allocate(
+        cls, max_num_reqs: int, nodes: int, depth: int, candidates: int, is_lattice: bool
+    ) -> "CalibrationState":
+        """On the default device."""
+        shared = min(nodes, depth)
+        learnt = 1 if is_lattice else depth  # Deeper, it would depend on the candidate before.
+        drafted = torch.arange(learnt).repeat_interleave(candidates)
+        branches = torch.zeros(MAX_NGRAM_BRANCHES - 1, dtype=torch.int64)
+        steps = torch.cat([torch.arange(nodes), torch.arange(shared), drafted, branches])
+        match_lens = torch.arange(MAX_MATCH + nodes)
+        match_bins = torch.bucketize(match_lens, torch.tensor(_MATCH_FLOORS), right=True)
+        return cls(
+            nodes=nodes,
+            candidates=candidates,
+            is_lattice=is_lattice,
+            shared=shared,
+            learnt=learnt,
+            first_drafted=nodes + shared,
+            first_branch=len(steps) - len(branches),
+            prediction_steps=steps,
+            match_classes=match_bins * (ALONE + 1),
+            support_floors=torch.tensor(_SUPPORT_FLOORS),
+            ngram_priors=torch.tensor(_ngram_priors()),
+            hit_counts=torch.zeros(2 * CLASSES, 2, dtype=torch.int64),
+            req_hit_counts=torch.zeros(max_num_reqs, 2),
+            predictions=torch.zeros(max_num_reqs, 3, len(steps), dtype=torch.int64),
+            predicted_at=torch.full((max_num_reqs,), NEVER, dtype=torch.int32),
+            ngram_probs=torch.zeros(max_num_reqs, nodes),
+        )
 
     def forget_request(self, req_idx: int) -> None:
         # Assigning a number to an element would make the host wait for a GPU.
@@ -103,6 +112,26 @@ class CalibrationState:
         self.hit_counts.zero_()
         self.req_hit_counts.zero_()
         self.predicted_at.fill_(NEVER)
+
+
+def hit_ratio(calibration: CalibrationState, kind: int) -> np.float32:
+    """A class's hits over its expected hits. This and `predict` are for the references."""
+    hits, expected = calibration.hit_counts[kind]
+    return np.float32(hits + PRIOR) / np.float32(expected + PRIOR)
+
+
+def predict(
+    calibration: CalibrationState,
+    req_idx: int,
+    index: int,
+    token: int,
+    kind: int,
+    prior: np.float32,
+) -> float:
+    """Records a prediction, and returns its calibrated probability."""
+    prediction = calibration.predictions[req_idx, :, index]
+    prediction[0], prediction[1], prediction[2] = token, kind, int(prior * UNIT)
+    return min(float(prior * hit_ratio(calibration, kind)), CEILING)
 
 
 @triton.jit

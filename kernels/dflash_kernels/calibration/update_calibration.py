@@ -1,5 +1,6 @@
 """Tallies the bets of each request's last step against the text that has followed."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,39 +11,49 @@ from dflash_kernels.calibration.state import (
     REQ_DECAY,
     UNIT,
     CalibrationState,
+    hit_ratio,
     load_ratio,
 )
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 _BLOCK = 512
 
 
 def reference(
     calibration: CalibrationState,
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
-    all_token_ids: torch.Tensor,  # [max_num_reqs, max length]
-    total_len: torch.Tensor,  # [max_num_reqs]
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx, or -1
+    all_token_ids: np.ndarray,  # [max_num_reqs, max length]
+    total_len: np.ndarray,  # [max_num_reqs]
 ) -> None:
-    active, steps = draft_idx_mapping[draft_idx_mapping >= 0], calibration.prediction_steps
-    tokens, classes, fixed_priors = calibration.predictions[active].unbind(1)
-    start = calibration.predicted_at[active][:, None]
-    places = (start + steps).clamp(max=all_token_ids.shape[1] - 1)
-    is_hit = tokens == all_token_ids[active[:, None], places]
-    is_decided = steps < total_len[active][:, None] - start
-    # A copied token was a bet only if the text followed the copy that far.
-    followed = is_hit[:, : calibration.nodes].cumprod(1).sum(1, keepdim=True)
-    is_decided[:, : calibration.first_drafted] &= steps[: calibration.first_drafted] <= followed
-    fixed_priors = torch.where(is_decided, fixed_priors, 0)
-    hits = torch.where(is_hit & (fixed_priors > 0), UNIT, 0)
-    calibration.hit_counts.index_add_(
-        0, classes.flatten(), torch.stack([hits, fixed_priors], 2).flatten(0, 1)
-    )
-    calibration.hit_counts[calibration.hit_counts[:, 1] > MAX_COUNT] //= 2
+    for req_idx in draft_idx_mapping[draft_idx_mapping >= 0]:
+        tokens, classes, priors = calibration.predictions[req_idx]
+        text = all_token_ids[req_idx, calibration.predicted_at[req_idx] : total_len[req_idx]]
+        followed = 0  # Lookup's tokens count only as far as the text follows them.
+        while followed < min(calibration.nodes, len(text)) and tokens[followed] == text[followed]:
+            followed += 1
+        for index, step in enumerate(calibration.prediction_steps):
+            is_reached = index >= calibration.first_drafted or step <= followed
+            if priors[index] and step < len(text) and is_reached:
+                calibration.hit_counts[classes[index], 0] += (
+                    UNIT if tokens[index] == text[step] else 0
+                )
+                calibration.hit_counts[classes[index], 1] += priors[index]
+    for counts in calibration.hit_counts:
+        if counts[1] > MAX_COUNT:
+            counts[0] >>= 1
+            counts[1] >>= 1
 
-    first = slice(calibration.first_drafted, calibration.first_drafted + calibration.candidates)
-    expected = fixed_priors[:, first] * calibration.ratios()[classes[:, first]]
-    own = torch.stack([hits[:, first].sum(1), expected.sum(1)], 1)
-    calibration.req_hit_counts[active] = calibration.req_hit_counts[active] * REQ_DECAY + own
+    # A request's own counts are measured against the updated ones of all requests.
+    for req_idx in draft_idx_mapping[draft_idx_mapping >= 0]:
+        tokens, classes, priors = calibration.predictions[req_idx, :, calibration.first_drafted :]
+        text = all_token_ids[req_idx, calibration.predicted_at[req_idx] : total_len[req_idx]]
+        hits, expected = 0, 0.0
+        for index in range(calibration.candidates if len(text) else 0):
+            hits += UNIT if priors[index] and tokens[index] == text[0] else 0
+            expected += priors[index] * hit_ratio(calibration, classes[index])
+        counts = calibration.req_hit_counts[req_idx]
+        counts[0] = counts[0] * REQ_DECAY + hits
+        counts[1] = counts[1] * REQ_DECAY + expected
 
 
 @triton.jit
@@ -143,7 +154,11 @@ def launch(
     total_len: torch.Tensor,
 ) -> None:
     req_tokens = (draft_idx_mapping, all_token_ids, all_token_ids.stride(0), total_len)
-    sizes = {"FIRST_DRAFTED": calibration.first_drafted, "SIZE": calibration.size, "UNIT": UNIT}
+    sizes = {
+        "FIRST_DRAFTED": calibration.first_drafted,
+        "SIZE": len(calibration.prediction_steps),
+        "UNIT": UNIT,
+    }
     _count_hits[(len(draft_idx_mapping),)](
         calibration.hit_counts,
         calibration.predictions,
@@ -172,4 +187,4 @@ def launch(
     )
 
 
-update_calibration = Op(launch, reference)
+update_calibration = HostOp(launch, reference)

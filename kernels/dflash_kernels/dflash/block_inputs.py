@@ -1,48 +1,54 @@
 """Expands each request into the rows of its draft block: the anchor, then masks."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 
 def reference(
-    ids: torch.Tensor,  # out [padded requests, block]
-    positions: torch.Tensor,  # out [padded requests, block]
-    slot_mapping: torch.Tensor,  # out [padded requests, block]: -1 outside the request's own pages
-    draft_seq_lens: torch.Tensor,  # out [padded requests]: context and block
-    draft_idx_mapping: torch.Tensor,  # out [padded requests]: the req_idx, or -1
-    seq_lens: torch.Tensor,  # [requests]: the target's, with this step's rows
-    idx_mapping: torch.Tensor,  # [requests]
-    num_sampled: torch.Tensor,  # [requests]: 0 in the middle of a prompt
-    num_rejected: torch.Tensor,  # [requests]
-    anchors: torch.Tensor,  # [max_num_reqs]: the latest token
-    num_kv_blocks: torch.Tensor,  # [max_num_reqs]: the table is stale beyond this count
-    block_table: torch.Tensor,  # [requests, pages]
+    ids: np.ndarray,  # out [padded requests, block]
+    positions: np.ndarray,  # out [padded requests, block]
+    slot_mapping: np.ndarray,  # out [padded requests, block]: -1 outside the request's own pages
+    draft_seq_lens: np.ndarray,  # out [padded requests]: context and block
+    draft_idx_mapping: np.ndarray,  # out [padded requests]: the req_idx, or -1
+    seq_lens: np.ndarray,  # [requests]: the target's, with this step's rows
+    idx_mapping: np.ndarray,  # [requests]
+    num_sampled: np.ndarray,  # [requests]: 0 in the middle of a prompt
+    num_rejected: np.ndarray,  # [requests]
+    anchors: np.ndarray,  # [max_num_reqs]: the latest token
+    num_kv_blocks: np.ndarray,  # [max_num_reqs]: the table is stale beyond this count
+    block_table: np.ndarray,  # [requests, pages]
     kv_block_size: int,
     kv_block_stride: int,
     max_position: int,
     max_length: int,
     mask_id: int,
 ) -> None:
-    ids.fill_(mask_id)
-    positions.zero_()
-    slot_mapping.fill_(-1)
-    draft_seq_lens.zero_()
-    draft_idx_mapping.fill_(-1)
-    for request, req_idx in enumerate(idx_mapping.tolist()):
-        context = int(seq_lens[request] - num_rejected[request])
-        position = context + torch.arange(ids.shape[1], device=ids.device)
-        positions[request] = position.clamp(max=max_position)
+    ids[:] = mask_id
+    positions[:] = 0
+    slot_mapping[:] = -1
+    draft_seq_lens[:] = 0
+    draft_idx_mapping[:] = -1
+    for request, req_idx in enumerate(idx_mapping):
+        context = seq_lens[request] - num_rejected[request]
         draft_seq_lens[request] = min(context + ids.shape[1], max_length)
-        if num_sampled[request] == 0:
-            continue
-        draft_idx_mapping[request], ids[request, 0] = req_idx, anchors[req_idx]
-        owned = position[position < min(int(num_kv_blocks[req_idx]) * kv_block_size, max_length)]
-        kv_block = block_table[request, owned // kv_block_size].long()
-        slot = torch.where(kv_block > 0, kv_block * kv_block_stride + owned % kv_block_size, -1)
-        slot_mapping[request, : len(owned)] = slot
+        writable = 0
+        if num_sampled[request] > 0:
+            draft_idx_mapping[request] = req_idx
+            ids[request, 0] = anchors[req_idx]
+            writable = min(num_kv_blocks[req_idx] * kv_block_size, max_length)
+        for row in range(ids.shape[1]):
+            position = context + row
+            positions[request, row] = min(position, max_position)
+            kv_block = block_table[request, position // kv_block_size] if position < writable else 0
+            if kv_block > 0:
+                offset = position % kv_block_size
+                slot_mapping[request, row] = int(kv_block) * kv_block_stride + offset
 
 
 @triton.jit(do_not_specialize=["requests"])
@@ -93,44 +99,15 @@ def _kernel(
 
 
 def launch(
-    ids: torch.Tensor,
-    positions: torch.Tensor,
-    slot_mapping: torch.Tensor,
-    draft_seq_lens: torch.Tensor,
-    draft_idx_mapping: torch.Tensor,
-    seq_lens: torch.Tensor,
-    idx_mapping: torch.Tensor,
-    num_sampled: torch.Tensor,
-    num_rejected: torch.Tensor,
-    anchors: torch.Tensor,
-    num_kv_blocks: torch.Tensor,
-    block_table: torch.Tensor,
-    kv_block_size: int,
-    kv_block_stride: int,
-    max_position: int,
-    max_length: int,
-    mask_id: int,
+    ids: torch.Tensor, idx_mapping: torch.Tensor, block_table: torch.Tensor, **others: Any
 ) -> None:
     padded, rows = ids.shape
     _kernel[(padded,)](
         ids=ids,
-        positions=positions,
-        slot_mapping=slot_mapping,
-        draft_seq_lens=draft_seq_lens,
-        draft_idx_mapping=draft_idx_mapping,
-        seq_lens=seq_lens,
+        **others,
         idx_mapping=idx_mapping,
-        num_sampled=num_sampled,
-        num_rejected=num_rejected,
-        anchors=anchors,
-        num_kv_blocks=num_kv_blocks,
         block_table=block_table,
         table_stride=block_table.stride(0),
-        kv_block_size=kv_block_size,
-        kv_block_stride=kv_block_stride,
-        max_position=max_position,
-        max_length=max_length,
-        mask_id=mask_id,
         requests=len(idx_mapping),
         ROWS=rows,
         BLOCK=triton.next_power_of_2(rows),
@@ -138,4 +115,4 @@ def launch(
     )
 
 
-block_inputs = Op(launch, reference)
+block_inputs = HostOp(launch, reference)

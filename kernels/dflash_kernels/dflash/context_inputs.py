@@ -1,44 +1,44 @@
 """Finds which of the target's rows become draft context, and where in the cache they go."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 _BLOCK = 256
 
 
 def reference(
-    rows: torch.Tensor,  # out [tokens]: the target row that holds each context token
-    positions: torch.Tensor,  # out [tokens]
-    slot_mapping: torch.Tensor,  # out [tokens]: -1 for a rejected row, and for the null page
-    query_start_loc: torch.Tensor,  # [requests + 1]: the target's first row of each request
-    seq_lens: torch.Tensor,  # [requests]: the target's, with this step's rows
-    idx_mapping: torch.Tensor,  # [requests]: each request's req_idx
-    num_sampled: torch.Tensor,  # [requests]
-    num_rejected: torch.Tensor,  # [requests]
-    paths: torch.Tensor,  # [max_num_reqs, rows of a tree]: the accepted rows, if any were
-    block_table: torch.Tensor,  # [requests, pages]
+    rows: np.ndarray,  # out [tokens]: the target row that holds each context token
+    positions: np.ndarray,  # out [tokens]
+    slot_mapping: np.ndarray,  # out [tokens]: -1 for a rejected row, and for the null page
+    query_start_loc: np.ndarray,  # [requests + 1]: the target's first row of each request
+    seq_lens: np.ndarray,  # [requests]: the target's, with this step's rows
+    idx_mapping: np.ndarray,  # [requests]: each request's req_idx
+    num_sampled: np.ndarray,  # [requests]
+    num_rejected: np.ndarray,  # [requests]
+    paths: np.ndarray,  # [max_num_reqs, rows of a tree]: the accepted rows, if any were
+    block_table: np.ndarray,  # [requests, pages]
     kv_block_size: int,
     kv_block_stride: int,  # Slots from one page to the next.
     max_position: int,
 ) -> None:
-    for request, req_idx in enumerate(idx_mapping.tolist()):
-        start, end = query_start_loc[request : request + 2].tolist()
-        local = torch.arange(end - start, device=rows.device)
-        position = seq_lens[request] - (end - start) + local
-        kv_block = block_table[
-            request, (position // kv_block_size).clamp(max=block_table.shape[1] - 1)
-        ]
-        kept = (local < end - start - num_rejected[request]) & (kv_block > 0)
-        slot_mapping[start:end] = torch.where(
-            kept, kv_block.long() * kv_block_stride + position % kv_block_size, -1
-        )
-        positions[start:end] = position.clamp(max=max_position)
-        rows[start:end] = start + local
-        if (accepted := int(num_sampled[request])) > 1:
-            rows[start : start + accepted] = start + paths[req_idx, :accepted]
+    for request, req_idx in enumerate(idx_mapping):
+        start = query_start_loc[request]
+        query_len = query_start_loc[request + 1] - start
+        for row in range(query_len):
+            position = seq_lens[request] - query_len + row
+            is_kept = row < query_len - num_rejected[request]
+            kv_block = int(block_table[request, position // kv_block_size]) if is_kept else 0
+            slot = kv_block * kv_block_stride + position % kv_block_size
+            slot_mapping[start + row] = slot if kv_block > 0 else -1
+            positions[start + row] = min(position, max_position)
+            is_on_path = num_sampled[request] > max(row, 1)
+            rows[start + row] = start + (paths[req_idx, row] if is_on_path else row)
 
 
 @triton.jit
@@ -81,38 +81,17 @@ def _kernel(
 
 
 def launch(
-    rows: torch.Tensor,
-    positions: torch.Tensor,
-    slot_mapping: torch.Tensor,
-    query_start_loc: torch.Tensor,
-    seq_lens: torch.Tensor,
-    idx_mapping: torch.Tensor,
-    num_sampled: torch.Tensor,
-    num_rejected: torch.Tensor,
-    paths: torch.Tensor,
-    block_table: torch.Tensor,
-    kv_block_size: int,
-    kv_block_stride: int,
-    max_position: int,
+    idx_mapping: torch.Tensor, paths: torch.Tensor, block_table: torch.Tensor, **others: Any
 ) -> None:
     _kernel[(len(idx_mapping),)](
-        rows=rows,
-        positions=positions,
-        slot_mapping=slot_mapping,
-        query_start_loc=query_start_loc,
-        seq_lens=seq_lens,
+        **others,
         idx_mapping=idx_mapping,
-        num_sampled=num_sampled,
-        num_rejected=num_rejected,
         paths=paths,
         paths_stride=paths.stride(0),
         block_table=block_table,
         table_stride=block_table.stride(0),
-        kv_block_size=kv_block_size,
-        kv_block_stride=kv_block_stride,
-        max_position=max_position,
         BLOCK=_BLOCK,
     )
 
 
-context_inputs = Op(launch, reference)
+context_inputs = HostOp(launch, reference)

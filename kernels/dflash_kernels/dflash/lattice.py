@@ -1,5 +1,7 @@
 """DFlash2's selector: the score of every candidate after every candidate of the step before."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -56,25 +58,14 @@ def _kernel(
     tl.store(out, total, inside[:, None] & inside[None, :])
 
 
-def launch(
-    scores: torch.Tensor,
-    ids: torch.Tensor,
-    logits: torch.Tensor,
-    gates: torch.Tensor,
-    anchors: torch.Tensor,
-    predecessors: torch.Tensor,
-    successors: torch.Tensor,
-) -> None:
+def launch(ids: torch.Tensor, gates: torch.Tensor, anchors: torch.Tensor, **others: Any) -> None:
     requests, depth, count = ids.shape
     _kernel[requests, depth](
-        scores=scores,
+        **others,
         ids=ids,
-        logits=logits,
         gates=gates,
         anchors=anchors,
         anchors_stride=anchors.stride(0),
-        predecessors=predecessors,
-        successors=successors,
         COUNT=count,
         RANK=gates.shape[2],
         BLOCK=max(16, triton.next_power_of_2(count)),

@@ -1,5 +1,7 @@
 """Finishes the draft's context keys and values for all layers: norm, rotary, paged write."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -94,26 +96,20 @@ def _kernel(
 
 def launch(
     kv: torch.Tensor,
-    key_norms: torch.Tensor,
     cos_sin: torch.Tensor,
-    positions: torch.Tensor,
     slot_mapping: torch.Tensor,
     caches: PagedCaches | None,
-    eps: float,
-    value_scale: float,
     neox: bool,
+    **others: Any,
 ) -> None:
     tokens, layers, _, heads, size = kv.shape
     _kernel[tokens, layers](
         kv=kv,
-        key_norms=key_norms,
+        **others,
         cos_sin=cos_sin,
-        positions=positions,
         slot_mapping=slot_mapping,
         slot_mapping_stride=slot_mapping.stride(0),
         table=None if caches is None else caches.table,
-        eps=eps,
-        value_scale=value_scale,
         HEADS=heads,
         SIZE=size,
         ROTARY=cos_sin.shape[1],

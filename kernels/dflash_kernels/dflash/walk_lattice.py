@@ -1,10 +1,13 @@
 """Walks DFlash2's lattice from left to right, greedily or by sampling."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 
 def _uniform(seed: int, position: int) -> float:
@@ -17,31 +20,31 @@ def _uniform(seed: int, position: int) -> float:
 
 
 def reference(
-    tokens: torch.Tensor,  # out [requests, at least depth]
-    scores: torch.Tensor,  # [requests, depth, predecessor, candidate]
-    ids: torch.Tensor,  # [requests, depth, candidates]
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
-    temperatures: torch.Tensor,  # [max_num_reqs]
-    seeds: torch.Tensor,  # [max_num_reqs]
-    total_len: torch.Tensor,  # [max_num_reqs]: tokens so far
-    draft_logits: torch.Tensor
-    | None,  # in/out [max_num_reqs, steps, vocabulary]; None walks greedily
-    written_ids: torch.Tensor
-    | None,  # in/out [max_num_reqs, depth, candidates]: its finite entries
+    tokens: np.ndarray,  # out [requests, at least depth]
+    scores: np.ndarray,  # [requests, depth, predecessor, candidate]
+    ids: np.ndarray,  # [requests, depth, candidates]
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx, or -1
+    temperatures: np.ndarray,  # [max_num_reqs]
+    seeds: np.ndarray,  # [max_num_reqs]
+    total_len: np.ndarray,  # [max_num_reqs]: tokens so far
+    draft_logits: np.ndarray | None,  # in/out [max_num_reqs, steps, vocabulary]; None is greedy
+    written_ids: np.ndarray | None,  # in/out [max_num_reqs, depth, candidates]: its finite entries
 ) -> None:
-    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+    for request, req_idx in enumerate(draft_idx_mapping):
         choice = 0
         for step in range(ids.shape[1]):
-            row = scores[request, step, choice]
-            choice = int(row.argmax())
+            logits = scores[request, step, choice]
+            choice = int(logits.argmax())
             if draft_logits is not None and written_ids is not None and req_idx >= 0:
                 if temperatures[req_idx] > 0:
+                    weights = np.exp((logits - logits[choice]) / temperatures[req_idx]).cumsum()
                     draw = _uniform(int(seeds[req_idx]), int(total_len[req_idx]) + step)
-                    below = (row / temperatures[req_idx]).softmax(0).cumsum(0) <= draw
-                    choice = min(int(below.sum()), len(row) - 1)
-                draft_logits[req_idx, step, written_ids[req_idx, step]] = -torch.inf
-                draft_logits[req_idx, step, ids[request, step]] = row
-                written_ids[req_idx, step] = ids[request, step]
+                    choice = int((weights[:-1] <= draw * weights[-1]).sum())
+                for token in written_ids[req_idx, step]:
+                    draft_logits[req_idx, step, token] = -np.inf
+                for column, token in enumerate(ids[request, step]):
+                    draft_logits[req_idx, step, token] = logits[column]
+                    written_ids[req_idx, step, column] = token
             tokens[request, step] = ids[request, step, choice]
 
 
@@ -96,31 +99,18 @@ def _kernel(
 
 
 def launch(
-    tokens: torch.Tensor,
-    scores: torch.Tensor,
-    ids: torch.Tensor,
-    draft_idx_mapping: torch.Tensor,
-    temperatures: torch.Tensor,
-    seeds: torch.Tensor,
-    total_len: torch.Tensor,
-    draft_logits: torch.Tensor | None,
-    written_ids: torch.Tensor | None,
+    tokens: torch.Tensor, ids: torch.Tensor, draft_logits: torch.Tensor | None, **others: Any
 ) -> None:
     requests, depth, count = ids.shape
     strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
     _kernel[(requests,)](
         tokens=tokens,
         tokens_stride=tokens.stride(0),
-        scores=scores,
+        **others,
         ids=ids,
-        draft_idx_mapping=draft_idx_mapping,
-        temperatures=temperatures,
-        seeds=seeds,
-        total_len=total_len,
         draft_logits=draft_logits,
         req_stride=strides[0],
         step_stride=strides[1],
-        written_ids=written_ids,
         DEPTH=depth,
         COUNT=count,
         BLOCK=triton.next_power_of_2(count),
@@ -128,4 +118,4 @@ def launch(
     )
 
 
-walk_lattice = Op(launch, reference)
+walk_lattice = HostOp(launch, reference)

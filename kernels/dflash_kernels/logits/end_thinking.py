@@ -2,47 +2,45 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.logits.row_tokens import RowTokens, tokens_at
-from dflash_kernels.op import Op
+from dflash_kernels.logits.row_tokens import RowTokens, has_phrase, tokens_at
+from dflash_kernels.op import Array, HostOp
 
 FORCED = 1e9  # The logit that vLLM gives a token that must come next.
 
 
 class Thinking(NamedTuple):
-    budgets: torch.Tensor  # [max_num_reqs]: -1 for none
-    opened_at: torch.Tensor  # [max_num_reqs]: the committed text's last `opening`, or -1
-    closed_at: torch.Tensor  # [max_num_reqs]: and its last `closing`
-    opening: torch.Tensor  # The tokens that start reasoning
-    closing: torch.Tensor  # Those with which the model ends it
-    ending: torch.Tensor  # Those that are forced on it
-
-
-def _find_last_in_path(text: list[int], depth: int, phrase: list[int]) -> int:
-    """Where it starts, if it ends in the last `depth` tokens; or -1."""
-    for end in range(len(text), len(text) - depth, -1):
-        if text[:end][-len(phrase) :] == phrase:
-            return end - len(phrase)
-    return -1
+    budgets: Array  # [max_num_reqs]: -1 for none
+    opened_at: Array  # [max_num_reqs]: the committed text's last `opening`, or -1
+    closed_at: Array  # [max_num_reqs]: and its last `closing`
+    opening: Array  # The tokens that start reasoning
+    closing: Array  # Those with which the model ends it
+    ending: Array  # Those that are forced on it
 
 
 def reference(
-    logits: torch.Tensor,  # [rows, vocabulary]
+    logits: np.ndarray,  # [rows, vocabulary]
     row_tokens: RowTokens,
     thinking: Thinking,
 ) -> None:
-    opening, closing, ending = (phrase.tolist() for phrase in thinking[3:])
-    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping.tolist()):
-        text, depth = row_tokens.text(row), int(row_tokens.depths[row])
-        opened = max(int(thinking.opened_at[req_idx]), _find_last_in_path(text, depth, opening))
-        closed = max(int(thinking.closed_at[req_idx]), _find_last_in_path(text, depth, closing))
-        spent = len(text) - opened - len(opening)
+    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping):
+        length = row_tokens.total_len[req_idx] + row_tokens.depths[row]
+        opened, closed = thinking.opened_at[req_idx], thinking.closed_at[req_idx]
+        for end in range(row_tokens.total_len[req_idx] + 1, length + 1):
+            if has_phrase(row_tokens, row, end - len(thinking.opening), thinking.opening):
+                opened = max(opened, end - len(thinking.opening))
+            if has_phrase(row_tokens, row, end - len(thinking.closing), thinking.closing):
+                closed = max(closed, end - len(thinking.closing))
+        spent = length - opened - len(thinking.opening)
         if opened > closed and 0 <= thinking.budgets[req_idx] <= spent:
-            sizes = [size for size in range(1, len(ending)) if text[-size:] == ending[:size]]
-            logits[row, ending[max(sizes, default=0)]] = FORCED
+            written = len(thinking.ending) - 1  # How much of the ending the text already ends with.
+            while not has_phrase(row_tokens, row, length - written, thinking.ending[:written]):
+                written -= 1
+            logits[row, thinking.ending[written]] = FORCED
 
 
 @triton.jit
@@ -120,4 +118,4 @@ def launch(logits: torch.Tensor, row_tokens: RowTokens, thinking: Thinking) -> N
     )
 
 
-end_thinking = Op(launch, reference)
+end_thinking = HostOp(launch, reference)

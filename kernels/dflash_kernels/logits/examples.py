@@ -7,7 +7,7 @@ from dflash_kernels.logits.end_thinking import Thinking
 from dflash_kernels.logits.forbid_words import BadWords
 from dflash_kernels.logits.penalise_paths import Penalties
 from dflash_kernels.logits.row_tokens import RowTokens
-from dflash_kernels.logits.trace_paths import reference as trace
+from dflash_kernels.logits.trace_paths import trace_paths
 
 _LETTERS = 2  # So few that phrases often match.
 _MOST_WORDS = 6
@@ -22,7 +22,7 @@ class PathExamples(Examples):
     def _tokens_and_logits(self, letters: int) -> Arguments:
         traced = self.trace_paths()
         traced["tokens"] %= letters
-        trace(**traced)
+        trace_paths.reference(**traced)
         context, vocabulary = self.shape.context, self.shape.vocabulary
         row_tokens = RowTokens(
             expanded_idx_mapping=traced["expanded_idx_mapping"],

@@ -2,33 +2,35 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.logits.row_tokens import RowTokens, tokens_at
-from dflash_kernels.op import Op
+from dflash_kernels.logits.row_tokens import RowTokens, has_phrase, tokens_at
+from dflash_kernels.op import Array, HostOp
 
 
 class BadWords(NamedTuple):
-    tokens: torch.Tensor  # [max_num_reqs, most tokens]: the words, one after another
-    offsets: torch.Tensor  # [max_num_reqs, most words + 1]
-    num_words: torch.Tensor  # [max_num_reqs]
-    prompt_len: torch.Tensor  # [max_num_reqs]: no word starts inside the prompt
+    tokens: Array  # [max_num_reqs, most tokens]: the words, one after another
+    offsets: Array  # [max_num_reqs, most words + 1]
+    num_words: Array  # [max_num_reqs]
+    prompt_len: Array  # [max_num_reqs]: no word starts inside the prompt
 
 
 def reference(
-    logits: torch.Tensor,  # [rows, vocabulary]
+    logits: np.ndarray,  # [rows, vocabulary]
     row_tokens: RowTokens,
     words: BadWords,
 ) -> None:
-    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping.tolist()):
-        answer = row_tokens.text(row)[words.prompt_len[req_idx] :]
-        for word in range(words.num_words[req_idx]):
-            start, end = words.offsets[req_idx, word : word + 2].tolist()
-            *opening, last = words.tokens[req_idx, start:end].tolist()
-            if not opening or answer[-len(opening) :] == opening:
-                logits[row, last] = -torch.inf
+    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping):
+        length = row_tokens.total_len[req_idx] + row_tokens.depths[row]
+        offsets = words.offsets[req_idx]
+        for index in range(words.num_words[req_idx]):
+            word = words.tokens[req_idx, offsets[index] : offsets[index + 1]]
+            start = length - len(word) + 1
+            if start >= words.prompt_len[req_idx] and has_phrase(row_tokens, row, start, word[:-1]):
+                logits[row, word[-1]] = -np.inf
 
 
 @triton.jit
@@ -84,4 +86,4 @@ def launch(logits: torch.Tensor, row_tokens: RowTokens, words: BadWords) -> None
     )
 
 
-forbid_words = Op(launch, reference)
+forbid_words = HostOp(launch, reference)

@@ -2,40 +2,60 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from dflash_kernels.logits.row_tokens import RowTokens
-from dflash_kernels.op import Op
+from dflash_kernels.op import Array, HostOp
 
 _BLOCK = 2048
 
 
 class Penalties(NamedTuple):
-    repetition: torch.Tensor  # [max_num_reqs]
-    frequency: torch.Tensor  # [max_num_reqs]
-    presence: torch.Tensor  # [max_num_reqs]
-    prompt_bits: torch.Tensor  # [max_num_reqs, vocabulary / 32]: the tokens of the prompt
-    counts: torch.Tensor  # [max_num_reqs, vocabulary]: of the committed answer
+    repetition: Array  # [max_num_reqs]
+    frequency: Array  # [max_num_reqs]
+    presence: Array  # [max_num_reqs]
+    prompt_bits: Array  # [max_num_reqs, vocabulary / 32]: the tokens of the prompt
+    counts: Array  # [max_num_reqs, vocabulary]: of the committed answer
+
+
+def _list_tokens(counts: Array, prompt_bits: Array) -> list[int]:
+    """Those of the committed answer and of the prompt. They are few of the vocabulary's."""
+    tokens = [int(token) for token in np.flatnonzero(counts)]
+    for word in np.flatnonzero(prompt_bits):
+        for token in range(32 * word, min(32 * word + 32, len(counts))):
+            if prompt_bits[word] >> token % 32 & 1:
+                tokens.append(token)
+    return tokens
 
 
 def reference(
-    logits: torch.Tensor,  # [rows, vocabulary], in float32
+    logits: np.ndarray,  # [rows, vocabulary], in float32
     row_tokens: RowTokens,
     penalties: Penalties,
 ) -> None:
-    tokens = torch.arange(logits.shape[1], device=logits.device)
-    for row, req_idx in enumerate(row_tokens.expanded_idx_mapping.tolist()):
-        counts = penalties.counts[req_idx, tokens]
-        for token in row_tokens.path(row):
-            counts += tokens == token
-        in_prompt = penalties.prompt_bits[req_idx, tokens // 32] >> tokens % 32 & 1
+    listed_for, committed = -1, [0]
+    for row in range(len(logits)):
+        req_idx = int(row_tokens.expanded_idx_mapping[row])
         repetition = penalties.repetition[req_idx]
-        repeated = logits[row] * torch.where(logits[row] > 0, 1 / repetition, repetition)
-        logits[row] = torch.where(in_prompt + counts > 0, repeated, logits[row])
-        logits[row] -= penalties.frequency[req_idx] * counts
-        logits[row] -= penalties.presence[req_idx] * (counts > 0)
+        frequency = penalties.frequency[req_idx]
+        presence = penalties.presence[req_idx]
+        if repetition == 1 and frequency == 0 and presence == 0:
+            continue
+        counts = penalties.counts[req_idx, : logits.shape[1]]
+        if req_idx != listed_for:  # A request's rows are neighbours, so this is done once for it.
+            listed_for, committed = req_idx, _list_tokens(counts, penalties.prompt_bits[req_idx])
+        path = [int(token) for token in row_tokens.paths[row, : row_tokens.depths[row]]]
+        for token in set(committed + path):
+            count = counts[token] + path.count(token)
+            logits[row, token] *= (
+                np.float32(1) / repetition if logits[row, token] > 0 else repetition
+            )
+            if count > 0:
+                logits[row, token] -= frequency * np.float32(count)
+                logits[row, token] -= presence
 
 
 @triton.jit
@@ -98,4 +118,4 @@ def launch(logits: torch.Tensor, row_tokens: RowTokens, penalties: Penalties) ->
     )
 
 
-penalise_paths = Op(launch, reference)
+penalise_paths = HostOp(launch, reference)

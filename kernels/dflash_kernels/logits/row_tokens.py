@@ -6,20 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
+from dflash_kernels.op import Array
+
 
 class RowTokens(NamedTuple):
-    expanded_idx_mapping: torch.Tensor  # [rows]
-    all_token_ids: torch.Tensor  # [max_num_reqs, max_model_len], ending with each tree's root
-    total_len: torch.Tensor  # [max_num_reqs]
-    paths: torch.Tensor  # [rows, nodes]: the tokens below the root, down to the row's own
-    depths: torch.Tensor  # [rows]
-
-    def path(self, row: int) -> list[int]:
-        return self.paths[row, : self.depths[row]].tolist()
-
-    def text(self, row: int) -> list[int]:
-        req_idx = self.expanded_idx_mapping[row]
-        return self.all_token_ids[req_idx, : self.total_len[req_idx]].tolist() + self.path(row)
+    expanded_idx_mapping: Array  # [rows]
+    all_token_ids: Array  # [max_num_reqs, max_model_len], ending with each tree's root
+    total_len: Array  # [max_num_reqs]
+    paths: Array  # [rows, nodes]: the tokens below the root, down to the row's own
+    depths: Array  # [rows]
 
     def arguments(self) -> dict[str, torch.Tensor | int]:
         """For a kernel that has a parameter for each field, and for the strides."""
@@ -28,6 +23,19 @@ class RowTokens(NamedTuple):
             "nodes": self.paths.shape[1],
         }
         return self._asdict() | strides
+
+
+def has_phrase(row_tokens: RowTokens, row: int, start: int, phrase: Array) -> bool:
+    """Whether a row's text has `phrase` from `start` on. For the references, so on arrays."""
+    req_idx = row_tokens.expanded_idx_mapping[row]
+    committed = row_tokens.all_token_ids[req_idx, : row_tokens.total_len[req_idx]]
+    if start < 0:
+        return False
+    for index, token in enumerate(phrase, start):
+        depth = index - len(committed)
+        if token != (committed[index] if depth < 0 else row_tokens.paths[row, depth]):
+            return False
+    return True
 
 
 @triton.jit

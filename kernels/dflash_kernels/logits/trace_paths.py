@@ -1,27 +1,32 @@
 """Gives each row of logits the tokens of its own path, for the processors that read a history."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 
 def reference(
-    paths: torch.Tensor,  # out [rows, nodes]: the first `depths` of each row
-    depths: torch.Tensor,  # out [rows]
-    expanded_idx_mapping: torch.Tensor,  # [rows]
-    expanded_local_pos: torch.Tensor,  # [rows]: the row within its tree
-    tokens: torch.Tensor,  # [max_num_reqs, nodes]: the target reads -1, an unused node, as 0
-    parents: torch.Tensor,  # [max_num_reqs, nodes]
+    paths: np.ndarray,  # out [rows, nodes]: the first `depths` of each row
+    depths: np.ndarray,  # out [rows]
+    expanded_idx_mapping: np.ndarray,  # [rows]
+    expanded_local_pos: np.ndarray,  # [rows]: the row within its tree
+    tokens: np.ndarray,  # [max_num_reqs, nodes]: the target reads -1, an unused node, as 0
+    parents: np.ndarray,  # [max_num_reqs, nodes]
 ) -> None:
-    for row, node in enumerate(expanded_local_pos.tolist()):
-        req_idx, upwards = expanded_idx_mapping[row], []
-        while node:
-            upwards.append(max(int(tokens[req_idx, node - 1]), 0))
-            node = int(parents[req_idx, node - 1])
-        depths[row] = len(upwards)
-        paths[row, : len(upwards)] = torch.tensor(upwards[::-1])
+    for row, req_idx in enumerate(expanded_idx_mapping):
+        node = expanded_local_pos[row] - 1
+        depths[row] = 0
+        if node >= 0:
+            parent = row - node - 1 + parents[req_idx, node]
+            for depth in range(depths[parent]):
+                paths[row, depth] = paths[parent, depth]
+            paths[row, depths[parent]] = max(tokens[req_idx, node], 0)
+            depths[row] = depths[parent] + 1
 
 
 @triton.jit
@@ -50,26 +55,15 @@ def _kernel(
     tl.store(depths + row, tl.max(depth, 0))
 
 
-def launch(
-    paths: torch.Tensor,
-    depths: torch.Tensor,
-    expanded_idx_mapping: torch.Tensor,
-    expanded_local_pos: torch.Tensor,
-    tokens: torch.Tensor,
-    parents: torch.Tensor,
-) -> None:
+def launch(paths: torch.Tensor, **others: Any) -> None:
     rows, nodes = paths.shape
     _kernel[(rows,)](
         paths=paths,
-        depths=depths,
-        expanded_idx_mapping=expanded_idx_mapping,
-        expanded_local_pos=expanded_local_pos,
-        tokens=tokens,
-        parents=parents,
+        **others,
         NODES=nodes,
         BLOCK=triton.next_power_of_2(nodes),
         num_warps=1,
     )
 
 
-trace_paths = Op(launch, reference)
+trace_paths = HostOp(launch, reference)

@@ -5,75 +5,86 @@ so parents precede children and every prefix is the best tree of its size. Ties 
 parent, then to the earlier candidate.
 """
 
-import heapq
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 MAX_CANDIDATES = 62  # With the copied token, one bit each of an int64.
 
 
+def _add_ngram(weights: np.ndarray, ngram_column: int, ngram_prob: np.float32) -> None:
+    """Lookup's token gets its own probability, and the other candidates share what is left."""
+    one = np.float32(1)
+    others = max(one - weights[ngram_column], np.float32(1e-3))
+    for column, weight in enumerate(weights):
+        weights[column] = min(weight / others, one) * (one - ngram_prob)
+    weights[ngram_column] = ngram_prob
+
+
 def reference(
-    tokens: torch.Tensor,  # out [requests, nodes]: -1 past the last node
-    parents: torch.Tensor,  # out [max_num_reqs, nodes]: the parent's row
-    probs: torch.Tensor,  # out [max_num_reqs, nodes]: the path's probability
-    is_ngram: torch.Tensor,  # out [max_num_reqs, nodes]: whether lookup offered the node
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
-    branching: torch.Tensor,  # [max_num_reqs]: false builds a chain
-    ids: torch.Tensor,  # [requests, depth, candidates]; the depth may be 0
-    cond_probs: torch.Tensor,  # [requests, depth, predecessor, candidates]: probabilities
-    ngram_token_ids: torch.Tensor,  # [requests, nodes]: one more path, from lookup
-    ngram_probs: torch.Tensor,  # [requests, nodes]: of each token given those before; 0 ends it
+    tokens: np.ndarray,  # out [requests, nodes]: -1 past the last node
+    parents: np.ndarray,  # out [max_num_reqs, nodes]: the parent's row
+    probs: np.ndarray,  # out [max_num_reqs, nodes]: the path's probability
+    is_ngram: np.ndarray,  # out [max_num_reqs, nodes]: whether lookup offered the node
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx, or -1
+    branching: np.ndarray,  # [max_num_reqs]: false builds a chain
+    ids: np.ndarray,  # [requests, depth, candidates]; the depth may be 0
+    cond_probs: np.ndarray,  # [requests, depth, predecessor, candidates]: probabilities
+    ngram_token_ids: np.ndarray,  # [requests, nodes]: one more path, from lookup
+    ngram_probs: np.ndarray,  # [requests, nodes]: of each token given those before; 0 ends it
     p_min: float,  # No edge is less probable than this.
     n_min: int,  # A tree that is not this deep is dropped.
     ids_are_ngrams: bool,  # The candidates are lookup's too.
 ) -> None:
-    tokens.fill_(-1)
-    count, one = ids.shape[2], np.float32(1)
-
-    def children(request: int, depth: int, column: int, copying: bool) -> list[tuple]:
-        """(column, token, probability, whether it follows the copy) for each child."""
-        found = {}
-        if depth < ids.shape[1]:
-            weights = cond_probs[request, depth, column % count].cpu().numpy()
-            found = dict(enumerate(zip(ids[request, depth].tolist(), weights, strict=True)))
-        share = np.float32(ngram_probs[request, depth].item() if copying else 0)
-        if not share > 0:
-            return [(c, token, weight, False) for c, (token, weight) in found.items()]
-        ngram_id = int(ngram_token_ids[request, depth])
-        own = next((c for c, (token, _) in found.items() if token == ngram_id), count)
-        rest = max(one - found.pop(own, (0, np.float32(0)))[1], np.float32(1e-3))
-        others = [(c, t, min(w / rest, one) * (one - share), False) for c, (t, w) in found.items()]
-        return [*others, (own, ngram_id, share, True)]
-
-    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
+    nodes, count = tokens.shape[1], ids.shape[2]
+    tokens[:] = -1
+    for request, req_idx in enumerate(draft_idx_mapping):
         if req_idx < 0:
             continue
-        parents[req_idx], probs[req_idx] = 0, 0
-        is_ngram[req_idx] = False
-        frontier: list[tuple] = []
-        prob, depth, column, copying, deepest = one, 0, 0, True, 0
-        for row in range(tokens.shape[1]):
-            if not branching[req_idx]:
-                frontier.clear()
-            for c, token, weight, follows in children(request, depth, column, copying):
-                if weight >= p_min and prob * weight > 0:
-                    heapq.heappush(frontier, (-prob * weight, row, c, token, depth + 1, follows))
-            if not frontier:
+        # By row: the path probabilities of its children that are not in the tree, and their best.
+        children = np.zeros((nodes, count + 1), np.float32)
+        best = np.zeros(nodes, np.float32)
+        depths = np.zeros(nodes + 1, np.int64)
+        ngram_columns = np.full(nodes, -1)
+        prob, column, on_ngram, size = np.float32(1), 0, True, 0
+        for row in range(nodes):
+            depth, weights = depths[row], children[row]
+            ngram_column = count
+            for candidate in range(count if depth < ids.shape[1] else 0):
+                weights[candidate] = cond_probs[request, depth, column % count, candidate]
+                if on_ngram and ids[request, depth, candidate] == ngram_token_ids[request, depth]:
+                    ngram_column = min(ngram_column, candidate)
+            if on_ngram and ngram_probs[request, depth] > 0:
+                _add_ngram(weights, ngram_column, ngram_probs[request, depth])
+                ngram_columns[row] = ngram_column
+            for candidate, weight in enumerate(weights):
+                weights[candidate] = prob * weight if weight >= np.float32(p_min) else 0
+            best[row] = weights.max()
+
+            parent = int(best.argmax()) if branching[req_idx] else row
+            prob, column = best[parent], int(children[parent].argmax())
+            if not prob > 0:
                 break
-            negated, parent, column, token, depth, copying = heapq.heappop(frontier)
-            prob, deepest = -negated, max(deepest, depth)
+            children[parent, column] = 0
+            best[parent] = children[parent].max()
+            on_ngram, step = column == ngram_columns[parent], depths[parent]
+            token = ngram_token_ids[request, step] if on_ngram else ids[request, step, column]
             tokens[request, row] = token
             parents[req_idx, row] = parent
-            probs[req_idx, row] = float(prob)
-            is_ngram[req_idx, row] = copying or ids_are_ngrams
-        if deepest < n_min:
-            tokens[request], parents[req_idx], probs[req_idx] = -1, 0, 0
-            is_ngram[req_idx] = False
+            probs[req_idx, row] = prob
+            is_ngram[req_idx, row] = on_ngram or ids_are_ngrams
+            depths[row + 1] = step + 1
+            size += 1
+        unused = size if depths.max() >= n_min else 0
+        tokens[request, unused:] = -1
+        parents[req_idx, unused:] = 0
+        probs[req_idx, unused:] = 0
+        is_ngram[req_idx, unused:] = False
 
 
 @triton.jit
@@ -211,36 +222,22 @@ def _kernel(
 
 def launch(
     tokens: torch.Tensor,
-    parents: torch.Tensor,
-    probs: torch.Tensor,
-    is_ngram: torch.Tensor,
-    draft_idx_mapping: torch.Tensor,
-    branching: torch.Tensor,
     ids: torch.Tensor,
     cond_probs: torch.Tensor,
-    ngram_token_ids: torch.Tensor,
-    ngram_probs: torch.Tensor,
     p_min: float,
-    n_min: int,
     ids_are_ngrams: bool,
+    **others: Any,
 ) -> None:
     (requests, nodes), (_, depth, count) = tokens.shape, ids.shape
     _kernel[(requests,)](
         tokens=tokens,
-        parents=parents,
-        probs=probs,
-        is_ngram=is_ngram,
-        draft_idx_mapping=draft_idx_mapping,
-        branching=branching,
+        **others,
         ids=ids,
         cond_probs=cond_probs,
         request_stride=cond_probs.stride(0),
         depth_stride=cond_probs.stride(1),
         column_stride=cond_probs.stride(2),
-        ngram_token_ids=ngram_token_ids,
-        ngram_probs=ngram_probs,
         p_min=float(p_min),
-        n_min=n_min,
         IDS_ARE_NGRAMS=ids_are_ngrams,
         DEPTH=depth,
         COUNT=count,
@@ -251,4 +248,4 @@ def launch(
     )
 
 
-build_tree = Op(launch, reference)
+build_tree = HostOp(launch, reference)

@@ -1,40 +1,46 @@
 """Gives the target's rows their tree: positions by depth, and the rows that each may see."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 _BLOCK_ROWS = 16
 
 
 def reference(
-    tree_mask: torch.Tensor,  # out [tokens, rows of a tree]: itself and its ancestors
-    positions: torch.Tensor,  # out [tokens]
-    backend_seq_lens: torch.Tensor,  # out [padded requests]: `seq_lens`, less each tree's context
-    query_start_loc: torch.Tensor,  # [padded requests + 1]: padding has no rows
-    seq_lens: torch.Tensor,  # [padded requests]
-    idx_mapping: torch.Tensor,  # [requests]
-    prefill_len: torch.Tensor,  # [max_num_reqs]: rows that start inside the prompt are a chain
-    parents: torch.Tensor,  # [max_num_reqs, nodes]
+    tree_mask: np.ndarray,  # out [tokens, rows of a tree]: itself and its ancestors
+    positions: np.ndarray,  # out [tokens]
+    backend_seq_lens: np.ndarray,  # out [padded requests]: `seq_lens`, less each tree's context
+    query_start_loc: np.ndarray,  # [padded requests + 1]: padding has no rows
+    seq_lens: np.ndarray,  # [padded requests]
+    idx_mapping: np.ndarray,  # [requests]
+    prefill_len: np.ndarray,  # [max_num_reqs]: rows that start inside the prompt are a chain
+    parents: np.ndarray,  # [max_num_reqs, nodes]
 ) -> None:
     """A request with more rows than a tree has is left alone."""
-    backend_seq_lens.copy_(seq_lens)
-    for request, req_idx in enumerate(idx_mapping.tolist()):
-        start, end = query_start_loc[request : request + 2].tolist()
-        if end - start > tree_mask.shape[1]:
+    tree_len = tree_mask.shape[1]
+    for request, seq_len in enumerate(seq_lens):
+        start = query_start_loc[request]
+        query_len = query_start_loc[request + 1] - start
+        backend_seq_lens[request] = query_len if 1 < query_len <= tree_len else seq_len
+        if not 0 < query_len <= tree_len:
             continue
-        if end - start > 1:
-            backend_seq_lens[request] = end - start
-        root = int(seq_lens[request]) - (end - start)
-        links = parents[req_idx].tolist() if root >= prefill_len[req_idx] else range(end - start)
-        tree_mask[start:end] = 0
-        for row in range(end - start):
-            if row:
-                tree_mask[start + row] = tree_mask[start + links[row - 1]]
-            tree_mask[start + row, row] = 1
-        positions[start:end] = root + tree_mask[start:end].sum(1) - 1
+        req_idx, root = idx_mapping[request], seq_len - query_len
+        tree_mask[start : start + query_len] = 0
+        for row in range(query_len):
+            ancestor, depth = row, 0
+            while ancestor > 0:
+                tree_mask[start + row, ancestor] = 1
+                is_chain = root < prefill_len[req_idx]
+                ancestor = ancestor - 1 if is_chain else parents[req_idx, ancestor - 1]
+                depth += 1
+            tree_mask[start + row, 0] = 1
+            positions[start + row] = root + depth
 
 
 @triton.jit
@@ -74,30 +80,16 @@ def _kernel(
     tl.store(positions + start + row, root + depth, row < count)
 
 
-def launch(
-    tree_mask: torch.Tensor,
-    positions: torch.Tensor,
-    backend_seq_lens: torch.Tensor,
-    query_start_loc: torch.Tensor,
-    seq_lens: torch.Tensor,
-    idx_mapping: torch.Tensor,
-    prefill_len: torch.Tensor,
-    parents: torch.Tensor,
-) -> None:
+def launch(tree_mask: torch.Tensor, seq_lens: torch.Tensor, **others: Any) -> None:
     tree_len = tree_mask.shape[1]
     _kernel[len(seq_lens), triton.cdiv(tree_len, _BLOCK_ROWS)](
         tree_mask=tree_mask,
-        positions=positions,
-        backend_seq_lens=backend_seq_lens,
-        query_start_loc=query_start_loc,
+        **others,
         seq_lens=seq_lens,
-        idx_mapping=idx_mapping,
-        prefill_len=prefill_len,
-        parents=parents,
         TREE_LEN=tree_len,
         BLOCK_ROWS=_BLOCK_ROWS,
         BLOCK=triton.next_power_of_2(tree_len),
     )
 
 
-lay_out_tree = Op(launch, reference)
+lay_out_tree = HostOp(launch, reference)

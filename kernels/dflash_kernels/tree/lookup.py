@@ -5,43 +5,64 @@ whose next token no better way has. A way never holds an id outside the vocabula
 reaching one, as it does at the end of the text.
 """
 
-from itertools import takewhile
-
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 MAX_MATCH = 32
 _SPLITS, _BLOCK = 8, 1024
 
 
+def _rank_matches(text: np.ndarray, match_lens: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Fills in `match_lens`, best first, and returns where each of those matches ends."""
+    ends = np.zeros(len(match_lens), np.int64)
+    for end in range(len(text) - 1, 0, -1):
+        if match_lens[-1] == MAX_MATCH:  # No earlier match can be better.
+            break
+        if text[end - 1] != text[-1] or not 0 <= text[end] < vocab_size:
+            continue
+        size = 1
+        while size < min(MAX_MATCH, end) and text[end - 1 - size] == text[-1 - size]:
+            size += 1
+        rank = len(ends) - 1  # Of the match that this one would replace.
+        for branch in range(len(ends)):
+            if match_lens[branch] and text[ends[branch]] == text[end]:
+                rank = branch
+        if size > match_lens[rank]:
+            while rank > 0 and size > match_lens[rank - 1]:
+                match_lens[rank] = match_lens[rank - 1]
+                ends[rank] = ends[rank - 1]
+                rank -= 1
+            match_lens[rank] = size
+            ends[rank] = end
+    return ends
+
+
 def reference(
-    ngram_token_ids: torch.Tensor,  # out [ways, requests, count]
-    match_lens: torch.Tensor,  # out [branches, requests]: 0 for no match
-    draft_idx_mapping: torch.Tensor,  # [requests]: the req_idx, or -1
-    all_token_ids: torch.Tensor,  # [max_num_reqs, max length]
-    total_len: torch.Tensor,  # [max_num_reqs]
+    ngram_token_ids: np.ndarray,  # out [ways, requests, count]
+    match_lens: np.ndarray,  # out [branches, requests]: 0 for no match
+    draft_idx_mapping: np.ndarray,  # [requests]: the req_idx, or -1
+    all_token_ids: np.ndarray,  # [max_num_reqs, max length]
+    total_len: np.ndarray,  # [max_num_reqs]
     vocab_size: int,
 ) -> None:
-    ngram_token_ids.fill_(-1)
-    match_lens.zero_()
-    steps = torch.arange(ngram_token_ids.shape[2], device=ngram_token_ids.device)
-    for request, req_idx in enumerate(draft_idx_mapping.tolist()):
-        text = all_token_ids[req_idx, : total_len[req_idx] if req_idx >= 0 else 0]
-        tokens, best = text.tolist(), {}  # By next token, the match's size and end.
-        for size in range(1, min(MAX_MATCH, len(text) - 1) + 1):
-            found = (text[:-1].unfold(0, size, 1) == text[-size:]).all(1).nonzero()
-            for start in found.flatten().tolist():
-                if 0 <= tokens[start + size] < vocab_size:
-                    best[tokens[start + size]] = (size, start + size)
-        for branch, (size, end) in enumerate(
-            sorted(best.values(), reverse=True)[: len(ngram_token_ids)]
-        ):
-            usable = list(takewhile(lambda token: 0 <= token < vocab_size, tokens[end:]))
-            ngram_token_ids[branch, request] = text[end + steps % len(usable)]
-            match_lens[branch, request] = size
+    ngram_token_ids[:] = -1
+    match_lens[:] = 0
+    for request, req_idx in enumerate(draft_idx_mapping):
+        if req_idx < 0:
+            continue
+        text = all_token_ids[req_idx, : total_len[req_idx]]
+        ends = _rank_matches(text, match_lens[:, request], vocab_size)
+        for branch in np.flatnonzero(ends):
+            following = text[ends[branch] :][: ngram_token_ids.shape[2]]
+            period = 1
+            while period < len(following) and 0 <= following[period] < vocab_size:
+                period += 1
+            for step in range(ngram_token_ids.shape[2]):
+                ngram_token_ids[branch, request, step] = following[step % period]
 
 
 @triton.jit
@@ -148,4 +169,4 @@ def launch(
     )
 
 
-lookup = Op(launch, reference)
+lookup = HostOp(launch, reference)

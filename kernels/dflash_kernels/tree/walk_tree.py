@@ -1,41 +1,47 @@
 """Follows the target's own samples down the tree, for as long as a child carries them."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from dflash_kernels.op import Op
+from dflash_kernels.op import HostOp
 
 
 def reference(
-    sampled: torch.Tensor,  # out [requests, rows of a tree]: -1 past the last
-    num_sampled: torch.Tensor,  # out [requests]
-    paths: torch.Tensor,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
-    num_ngram_accepted: torch.Tensor,  # out [max_num_reqs]: the accepted nodes that lookup offered
-    samples: torch.Tensor,  # [rows]: the target's token after each row
-    positions: torch.Tensor,  # [rows]
-    cu_num_logits: torch.Tensor,  # [requests + 1]
-    idx_mapping: torch.Tensor,  # [requests]
-    prefill_len: torch.Tensor,  # [max_num_reqs]: drafts after a root inside the prompt are padding
-    tokens: torch.Tensor,  # [max_num_reqs, nodes]
-    parents: torch.Tensor,  # [max_num_reqs, nodes]
-    is_ngram: torch.Tensor,  # [max_num_reqs, nodes]
+    sampled: np.ndarray,  # out [requests, rows of a tree]: -1 past the last
+    num_sampled: np.ndarray,  # out [requests]
+    paths: np.ndarray,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
+    num_ngram_accepted: np.ndarray,  # out [max_num_reqs]: the accepted nodes that lookup offered
+    samples: np.ndarray,  # [rows]: the target's token after each row
+    positions: np.ndarray,  # [rows]
+    cu_num_logits: np.ndarray,  # [requests + 1]
+    idx_mapping: np.ndarray,  # [requests]
+    prefill_len: np.ndarray,  # [max_num_reqs]: drafts after a root inside the prompt are padding
+    tokens: np.ndarray,  # [max_num_reqs, nodes]
+    parents: np.ndarray,  # [max_num_reqs, nodes]
+    is_ngram: np.ndarray,  # [max_num_reqs, nodes]
 ) -> None:
-    sampled.fill_(-1)
-    for request, req_idx in enumerate(idx_mapping.tolist()):
-        start, end = cu_num_logits[request : request + 2].tolist()
-        nodes = end - start - 1 if positions[start] >= prefill_len[req_idx] else 0
-        path = [0]
+    sampled[:] = -1
+    for request, req_idx in enumerate(idx_mapping):
+        start = cu_num_logits[request]
+        is_decoding = positions[start] >= prefill_len[req_idx]
+        nodes = cu_num_logits[request + 1] - start - 1 if is_decoding else 0
+        for row in range(paths.shape[1]):
+            paths[req_idx, row] = row
+        sampled[request, 0] = samples[start]
+        num_ngram_accepted[req_idx] = 0
+        depth = 0
         for node in range(nodes):
-            if (
-                parents[req_idx, node] == path[-1]
-                and tokens[req_idx, node] == samples[start + path[-1]]
-            ):
-                path.append(node + 1)
-        num_sampled[request] = len(path)
-        num_ngram_accepted[req_idx] = sum(int(is_ngram[req_idx, row - 1]) for row in path[1:])
-        sampled[request, : len(path)] = samples[start:end][path]
-        paths[req_idx] = torch.tensor([*path, *range(len(path), paths.shape[1])])
+            is_child = parents[req_idx, node] == paths[req_idx, depth]
+            if is_child and tokens[req_idx, node] == sampled[request, depth]:
+                depth += 1
+                paths[req_idx, depth] = node + 1
+                sampled[request, depth] = samples[start + node + 1]
+                num_ngram_accepted[req_idx] += is_ngram[req_idx, node]
+        num_sampled[request] = depth + 1
 
 
 @triton.jit
@@ -79,38 +85,15 @@ def _kernel(
     tl.store(num_ngram_accepted + req_idx, tl.sum(on_ngram.to(tl.int32), 0))
 
 
-def launch(
-    sampled: torch.Tensor,
-    num_sampled: torch.Tensor,
-    paths: torch.Tensor,
-    num_ngram_accepted: torch.Tensor,
-    samples: torch.Tensor,
-    positions: torch.Tensor,
-    cu_num_logits: torch.Tensor,
-    idx_mapping: torch.Tensor,
-    prefill_len: torch.Tensor,
-    tokens: torch.Tensor,
-    parents: torch.Tensor,
-    is_ngram: torch.Tensor,
-) -> None:
+def launch(sampled: torch.Tensor, **others: Any) -> None:
     requests, tree_len = sampled.shape
     _kernel[(requests,)](
         sampled=sampled,
-        num_sampled=num_sampled,
-        paths=paths,
-        num_ngram_accepted=num_ngram_accepted,
-        samples=samples,
-        positions=positions,
-        cu_num_logits=cu_num_logits,
-        idx_mapping=idx_mapping,
-        prefill_len=prefill_len,
-        tokens=tokens,
-        parents=parents,
-        is_ngram=is_ngram,
+        **others,
         TREE_LEN=tree_len,
         BLOCK=triton.next_power_of_2(tree_len),
         num_warps=1,
     )
 
 
-walk_tree = Op(launch, reference)
+walk_tree = HostOp(launch, reference)

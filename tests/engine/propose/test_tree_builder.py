@@ -27,22 +27,28 @@ def on_the_device():
         yield
 
 
-def build(cond_probs, nodes, branching=True, ngram_token_ids=(), chance=0.0, p_min=0.0, n_min=0):
+def build(
+    cond_probs, nodes, branching=True, ngram_token_ids=(), ngram_prob=0.0, p_min=0.0, n_min=0
+):
     """Each node's path of tokens, and its probability. Candidate c is token c."""
     depth, count, _ = cond_probs.shape
-    tokens, parents = (
-        torch.zeros(1, nodes, dtype=torch.int64),
-        torch.zeros(1, nodes, dtype=torch.int32),
-    )
-    probs, is_ngram = (
-        torch.zeros(1, nodes),
-        torch.tensor([[*ngram_token_ids, *[0] * nodes][:nodes]]),
-    )
+    tokens = torch.zeros(1, nodes, dtype=torch.int64)
+    parents, probs = tokens.int(), tokens.float()
     build_tree.triton(
-        tokens, parents, probs, probs.bool(), torch.tensor([0]), torch.tensor([branching]),
-        torch.arange(count).repeat(1, depth, 1), cond_probs[None], is_ngram,
-        chance * (torch.arange(nodes) < len(ngram_token_ids))[None], p_min, n_min, False,
-    )  # fmt: skip
+        tokens=tokens,
+        parents=parents,
+        probs=probs,
+        is_ngram=probs.bool(),
+        draft_idx_mapping=torch.tensor([0]),
+        branching=torch.tensor([branching]),
+        ids=torch.arange(count).repeat(1, depth, 1),
+        cond_probs=cond_probs[None],
+        ngram_token_ids=torch.tensor([[*ngram_token_ids, *[0] * nodes][:nodes]]),
+        ngram_probs=ngram_prob * (torch.arange(nodes) < len(ngram_token_ids))[None],
+        p_min=p_min,
+        n_min=n_min,
+        ids_are_ngrams=False,
+    )
     paths = [()]
     for token, parent in zip(tokens[0].tolist(), parents[0].tolist(), strict=True):
         if token >= 0:
@@ -73,7 +79,7 @@ def test_the_tree_is_the_best_n_paths_in_order(seed, depth, count, nodes, is_lat
     assert [every[path] for path in tree] == pytest.approx(best, rel=1e-5)
 
 
-EDGES = torch.tensor([[0.6, 0.3], [0.2, 0.7], [0.1, 0.05]], device=DEVICE)[:, None].expand(
+PROBS = torch.tensor([[0.6, 0.3], [0.2, 0.7], [0.1, 0.05]], device=DEVICE)[:, None].expand(
     -1, 2, -1
 )
 
@@ -90,14 +96,14 @@ def test_ties_go_to_the_earlier_parent_then_the_earlier_candidate():
 
 
 def test_chains_and_cuts():
-    assert list(build(EDGES, 5, branching=False)) == [(0,), (0, 1), (0, 1, 0)]
-    assert list(build(EDGES, 5, branching=False, p_min=0.15)) == [(0,), (0, 1)]
-    assert list(build(EDGES, 9, p_min=0.25)) == [(0,), (0, 1), (1,), (1, 1)]
-    assert not build(EDGES, 9, p_min=0.25, n_min=3)
+    assert list(build(PROBS, 5, branching=False)) == [(0,), (0, 1), (0, 1, 0)]
+    assert list(build(PROBS, 5, branching=False, p_min=0.15)) == [(0,), (0, 1)]
+    assert list(build(PROBS, 9, p_min=0.25)) == [(0,), (0, 1), (1,), (1, 1)]
+    assert not build(PROBS, 9, p_min=0.25, n_min=3)
 
 
 def test_a_confident_copy_runs_deeper_than_the_block_and_merges_with_the_draft():
-    tree = build(EDGES, 255, ngram_token_ids=[1, 9, 0, 9, 9], chance=0.9)
+    tree = build(PROBS, 255, ngram_token_ids=[1, 9, 0, 9, 9], ngram_prob=0.9)
     assert list(tree)[:5] == [(1, 9, 0, 9, 9)[:size] for size in range(1, 6)]
     assert tree[(0,)] == pytest.approx(0.1 * 0.6 / 0.7)
 
@@ -157,12 +163,15 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
         torch.zeros(8),
         1000,
     )
-    calibration, everyone = CalibrationState(8, 1, 1, 1, False, DEVICE), torch.arange(8)
+    calibration, everyone = CalibrationState.allocate(8, 1, 1, 1, False), torch.arange(8)
     cond_probs, probs = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
     predicted_ids = torch.ones(8, 1, 1, dtype=torch.int64)
     for step in range(1, 500):
         update_calibration.reference(
-            calibration, everyone, req_tokens.all_token_ids, req_tokens.total_len
+            calibration=calibration,
+            draft_idx_mapping=everyone,
+            all_token_ids=req_tokens.all_token_ids,
+            total_len=req_tokens.total_len,
         )
         calibrate_probs.reference(
             calibrated_probs=cond_probs,
@@ -188,9 +197,11 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
 def test_the_shortlist_admits_any_token_of_its_shard():
     head, hidden = torch.randn(3000, 32), torch.randn(2, 32)
     shortlist = Shortlist(head, 3000, 3000, 9000)
-    assert len(shortlist.rows) == 500 and 2999 not in shortlist.rows
+    assert len(shortlist.vocab_idx) == 500 and 2999 not in shortlist.vocab_idx
     shortlist.admit(torch.tensor([5, 3001, 5999, 4321, 8000, 10**6]))
-    assert {1, 2999, 1321} <= set(shortlist.rows.tolist()) and len(shortlist.rows.unique()) == 500
+    assert {1, 2999, 1321} <= set(shortlist.vocab_idx.tolist()) and len(
+        shortlist.vocab_idx.unique()
+    ) == 500
     torch.testing.assert_close(
-        shortlist.logits(hidden), hidden @ head[shortlist.rows].T, atol=1e-4, rtol=1e-4
+        shortlist.logits(hidden), hidden @ head[shortlist.vocab_idx].T, atol=1e-4, rtol=1e-4
     )

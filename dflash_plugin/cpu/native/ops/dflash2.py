@@ -1,6 +1,7 @@
 """The kernels of DFlash2's convolution and selector. `dflash_kernels` specifies each."""
 
-import numpy as np
+from typing import Any
+
 import torch
 
 from dflash_plugin.cpu.native.lang import (
@@ -14,13 +15,10 @@ from dflash_plugin.cpu.native.lang import (
 from dflash_plugin.cpu.native.launch import Kernel
 from dflash_plugin.cpu.native.rows import (
     LANES,
-    NEG_INF,
     WIDE,
-    argmax,
     copy,
     dot,
     fill,
-    logsumexp,
     share,
 )
 
@@ -120,103 +118,15 @@ def _lattice(
     release(after)
 
 
-def lattice(
-    scores: Tensor,
-    ids: Tensor,
-    logits: Tensor,
-    gates: Tensor,
-    anchors: Tensor,
-    predecessors: Tensor,
-    successors: Tensor,
-) -> None:
+def lattice(ids: Tensor, gates: Tensor, anchors: Tensor, **others: Any) -> None:
     _lattice(
-        scores=scores,
+        **others,
         ids=ids,
-        logits=logits,
         gates=gates,
         anchors=anchors,
-        predecessors=predecessors,
-        successors=successors,
         requests=ids.shape[0],
         depth=ids.shape[1],
         count=ids.shape[2],
         rank=gates.shape[2],
         anchors_stride=anchors.stride(0),
-    )
-
-
-@Kernel
-def _walk_lattice(
-    tokens: Ints,
-    scores: Floats,
-    ids: Ints,
-    draft_idx_mapping: Ints,
-    temperatures: Floats,
-    seeds: Ints,
-    total_len: Ints,
-    draft_logits: Floats,
-    written_ids: Ints,
-    requests: int,
-    depth: int,
-    count: int,
-    tokens_stride: int,
-    req_stride: int,
-    step_stride: int,
-) -> None:
-    for request in range(requests):
-        req_idx, choice = draft_idx_mapping[request], 0
-        for step in range(depth):
-            candidates = ids + (request * depth + step) * count
-            row = scores + ((request * depth + step) * count + choice) * count
-            choice = argmax(row, count)
-            if draft_logits and req_idx >= 0:
-                temperature = temperatures[req_idx]
-                if temperature > 0:
-                    bits = (seeds[req_idx] ^ seeds[req_idx] >> 32) & 0x7FFFFFFF
-                    for _ in range(3):
-                        bits = (bits + total_len[req_idx] + step) * 0x2C1B3C6D & 0x7FFFFFFF
-                        bits ^= bits >> 15
-                    left, total = (bits >> 7) / 2**24, logsumexp(row, count, temperature)
-                    choice = 0
-                    for i in range(count - 1):
-                        left -= np.exp(row[i] / temperature - total)
-                        if left >= 0:
-                            choice += 1
-                logits = draft_logits + (req_idx * req_stride + step * step_stride)
-                written = written_ids + (req_idx * depth + step) * count
-                for i in range(count):
-                    logits[written[i]] = NEG_INF
-                for i in range(count):
-                    logits[candidates[i]], written[i] = row[i], candidates[i]
-            tokens[request * tokens_stride + step] = candidates[choice]
-
-
-def walk_lattice(
-    tokens: Tensor,
-    scores: Tensor,
-    ids: Tensor,
-    draft_idx_mapping: Tensor,
-    temperatures: Tensor,
-    seeds: Tensor,
-    total_len: Tensor,
-    draft_logits: Tensor | None,
-    written_ids: Tensor | None,
-) -> None:
-    strides = (0, 0) if draft_logits is None else draft_logits.stride()[:2]
-    _walk_lattice(
-        tokens=tokens,
-        scores=scores,
-        ids=ids,
-        draft_idx_mapping=draft_idx_mapping,
-        temperatures=temperatures,
-        seeds=seeds,
-        total_len=total_len,
-        draft_logits=draft_logits,
-        written_ids=written_ids,
-        requests=ids.shape[0],
-        depth=ids.shape[1],
-        count=ids.shape[2],
-        tokens_stride=tokens.stride(0),
-        req_stride=strides[0],
-        step_stride=strides[1],
     )

@@ -1,29 +1,30 @@
 """The native version of each kernel in `dflash_kernels`."""
 
-from dflash_kernels.checks import ALL_OPS
-from dflash_kernels.dflash.shortlist_logits import shortlist_logits
-from dflash_kernels.op import Implementation, Op
+from dflash_kernels import checks
+from dflash_kernels.op import HostOp, Implementation, Op
 from dflash_plugin.cpu.native import attention, truncation
-from dflash_plugin.cpu.native.ops import calibration, dflash2, draft, gdn, mla, paths, trees
+from dflash_plugin.cpu.native.ops import dflash2, gdn, kv_cache, mla
+from dflash_plugin.cpu.native.ops.loops import CompiledLoops
 
-NATIVE_OPS = [op for op in ALL_OPS if op is not shortlist_logits]  # PackedShortlist needs none.
-
-
-def native_of(op: Op) -> Implementation:
-    modules = (
-        attention,
-        calibration,
-        dflash2,
-        draft,
-        mla,
-        paths,
-        gdn,
-        trees,
-        truncation,
-    )
-    return next(getattr(module, op.name) for module in modules if hasattr(module, op.name))
+COMPILED_LOOPS: dict[Op, CompiledLoops] = {
+    op: CompiledLoops(op.loops) for op in checks.ALL_OPS if isinstance(op, HostOp)
+}
+# The others read bfloat16 or fp8, or need SIMD. `PackedShortlist` replaces `shortlist_logits`.
+NATIVE_OPS: dict[Op, Implementation] = {
+    checks.tree_attention: attention.tree_attention,
+    checks.merge_mla: mla.merge_mla,
+    checks.move_path: kv_cache.move_path,
+    checks.store_context: kv_cache.store_context,
+    checks.rank_logits: truncation.rank_logits,
+    checks.block_conv: dflash2.block_conv,
+    checks.lattice: dflash2.lattice,
+    checks.tree_conv: gdn.tree_conv,
+    checks.tree_delta: gdn.tree_delta,
+    checks.commit_states: gdn.commit_states,
+    **COMPILED_LOOPS,
+}
 
 
 def use_native_ops() -> None:
-    for op in NATIVE_OPS:
-        op.implementation = native_of(op)
+    for op, native in NATIVE_OPS.items():
+        op.implementation = native

@@ -8,7 +8,7 @@ from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.engine.propose.dflash.inputs import BlockBuffers
 from dflash_plugin.engine.propose.dflash.top_k import DraftHead
 from dflash_plugin.engine.propose.token_ids import RequestTokens
-from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
+from dflash_plugin.engine.propose.tree_builder import Candidates, TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 
 
@@ -68,7 +68,9 @@ class CandidateSelector:
             scores = self._selector(hidden, ids, scores, self._block.ids[:num_reqs, 0])
         if self.builder is not None:
             cond_probs = scores.exp()[:, :, None] if as_log_probs else scores.softmax(-1)
-            self.builder.build(tokens, self._block.draft_idx_mapping[:num_reqs], ids, cond_probs)
+            self.builder.build(
+                tokens, self._block.draft_idx_mapping[:num_reqs], Candidates(ids, cond_probs)
+            )
         elif self._selector is not None:
             self._walk_lattice(tokens, ids, scores)
         else:

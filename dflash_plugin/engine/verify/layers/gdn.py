@@ -216,4 +216,10 @@ class GDNLayers:
             num_sampled=num_sampled,
             paths=self._tree.paths,
         )
-        commit_states(self._caches, self._records, accepted, slot_mapping, self._kv_block_size)
+        commit_states(
+            caches=self._caches,
+            records=self._records,
+            accepted=accepted,
+            slot_mapping=slot_mapping,
+            kv_block_size=self._kv_block_size,
+        )

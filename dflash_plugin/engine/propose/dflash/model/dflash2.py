@@ -14,7 +14,7 @@ def convolve_blocks(
     x: torch.Tensor, base: torch.Tensor, deltas: torch.Tensor, block: int
 ) -> torch.Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    block_conv(out, x.contiguous(), base, deltas, block)
+    block_conv(out=out, x=x.contiguous(), base=base, deltas=deltas, block=block)
     return out
 
 
@@ -74,6 +74,12 @@ class Selector(nn.Module):
         scores = logits.new_empty((*ids.shape, ids.shape[2]))
         gates = self.hidden_projection(hidden).view(*ids.shape[:2], -1)
         lattice(
-            scores, ids, logits, gates, anchors, self.predecessor_codebook, self.successor_codebook
+            scores=scores,
+            ids=ids,
+            logits=logits,
+            gates=gates,
+            anchors=anchors,
+            predecessors=self.predecessor_codebook,
+            successors=self.successor_codebook,
         )
         return scores
