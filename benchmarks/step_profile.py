@@ -86,7 +86,7 @@ def shares_of_a_default_step():
 def draft_pass(e, length):
     """Its lower-quartile milliseconds, and the pages that it holds at the end."""
     speculator, seen = e.runner.speculator, []
-    (group,) = speculator.layout.group_blocks
+    (group,) = speculator.source.layout.group_blocks
     manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
 
     def timed(num_reqs):

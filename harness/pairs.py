@@ -102,7 +102,7 @@ def for_builtin(draft):
     """A copy that names vLLM's own class, with its taps ascending as that class needs."""
 
     def build(folder):
-        from dflash_plugin.engine.plugin import builtin_name
+        from dflash_plugin.engine.config.fallback import builtin_name
 
         config, tensors = checkpoints.load(draft)
         architecture = builtin_name(config["architectures"][0])

@@ -22,8 +22,8 @@ from dflash_plugin.cpu.replay.by_shape import FORWARD, Replayed, StepShape, repl
 from dflash_plugin.cpu.replay.shrinking import PRIMES
 from dflash_plugin.cpu.replay.target import ReplayedTarget
 from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.config.hooks import SpecConfigHooks
 from dflash_plugin.engine.config.resolved import is_recurrent
-from dflash_plugin.engine.config.speculative import SpecConfigHooks
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 
@@ -90,11 +90,8 @@ class CpuWorker(CPUWorker):
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             self._replay_target()
         if is_ours:
-            speculator = runner.speculator
-            if speculator.has_draft:
-                speculator.draft = Replayed(
-                    speculator.draft, int, self._on_record, _patience_of_draft
-                )
+            if source := runner.speculator.source:
+                source.forward = Replayed(source.forward, int, self._on_record, _patience_of_draft)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:

@@ -1,6 +1,7 @@
 """Puts our draft model in place of vLLM's, and keeps vLLM's under another name."""
 
 from vllm import ModelRegistry
+from vllm.config import SpeculativeConfig
 
 from dflash_plugin.engine.compat.config import (
     patch_draft_configuration,
@@ -8,17 +9,15 @@ from dflash_plugin.engine.compat.config import (
     patch_missing_draft,
 )
 from dflash_plugin.engine.compat.scheduler import patch_grammar_masks
-from dflash_plugin.engine.config.checkpoint import config_without_draft, configure_draft
+from dflash_plugin.engine.config.checkpoint import configure_draft
+from dflash_plugin.engine.config.fallback import builtin_name
 from dflash_plugin.engine.scheduler import grammar
+from dflash_plugin.options.schema import asks_for_lookup, is_resolved
 
 BUILTIN = {
     "DFlashDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
     "DFlash2DraftModel": "qwen3_dflash2:DFlash2Qwen3ForCausalLM",
 }
-
-
-def builtin_name(architecture: str) -> str:
-    return f"{architecture}BuiltIn"
 
 
 def register_with_vllm() -> None:
@@ -34,3 +33,15 @@ def register_with_vllm() -> None:
         ModelRegistry.register_model(
             architecture, "dflash_plugin.engine.propose.dflash.model:DFlashDraft"
         )
+
+
+def config_without_draft(spec: SpeculativeConfig) -> type:
+    from dflash_plugin.engine.config.lookup import LookupConfig
+
+    options = spec.speculator_options or {}
+    if not (is_resolved(options) or asks_for_lookup(options)):
+        raise ValueError(
+            'The speculative config has no "model". Give a DFlash draft there, or serve without '
+            'one: "speculator_options": {"lookup": true}.'
+        )
+    return LookupConfig

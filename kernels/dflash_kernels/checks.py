@@ -38,14 +38,7 @@ from dflash_kernels.tree.lay_out_tree import lay_out_tree
 from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.walk_tree import walk_tree
 
-CHAIN_OPS = (
-    context_inputs,
-    store_context,
-    block_inputs,
-    rank_logits,
-    count_first_token_hits,
-    walk_tree,
-)
+DFLASH_OPS = (context_inputs, store_context, block_inputs, rank_logits, count_first_token_hits)
 DFLASH2_OPS = (block_conv, lattice, walk_lattice)
 TREE_OPS = (
     shortlist_logits,
@@ -60,7 +53,7 @@ TREE_OPS = (
 )
 GDN_OPS = (tree_conv, tree_delta, commit_states)
 PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
-ALL_OPS = (*CHAIN_OPS, *DFLASH2_OPS, *TREE_OPS, *GDN_OPS, *PATH_OPS, merge_mla)
+ALL_OPS = (*DFLASH_OPS, walk_tree, *DFLASH2_OPS, *TREE_OPS, *GDN_OPS, *PATH_OPS, merge_mla)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:

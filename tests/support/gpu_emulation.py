@@ -16,7 +16,7 @@ _HOST_READS |= {"__int__", "__bool__", "__float__", "__index__"}
 # On the CPU every tensor is the host's. These functions read ones that are so on a GPU as well.
 HOST_TENSORS = {
     "BlockLayout._build",
-    "AcceptanceAlarm.poll",
+    "AcceptanceMonitor.poll",
     "start_copy",
     "agree_across_data_ranks",
 }
@@ -74,7 +74,7 @@ class Launches(TorchDispatchMode):
             stack.append(frame.f_code)
             frame = frame.f_back
         in_graph = any(code.co_name == "run_fullgraph" for code in stack)
-        in_speculator = any(code.co_qualname == "Proposer.propose" for code in stack)
+        in_speculator = any(code.co_qualname == "TreeSpeculator.propose" for code in stack)
         caller = next(c for c in stack if _is_ours(c) or "/vllm/" in c.co_filename)
         if not in_graph and (in_speculator or _is_ours(caller)):
             self.names.append(name)

@@ -16,7 +16,7 @@ MODULES = """
     vllm.model_executor.models.deepseek_v2 vllm.model_executor.models.qwen3
     vllm.model_executor.models.qwen3_5 vllm.model_executor.models.qwen3_moe
     vllm.model_executor.layers.quantization.online.base
-    dflash_plugin.engine.propose.dflash.model dflash_plugin.engine.propose.dflash.source
+    dflash_plugin.engine.propose.dflash.model dflash_plugin.engine.propose.dflash.speculator
 """
 
 if current_platform.is_cpu():  # On a GPU these imports may start CUDA, which no fork can then use.

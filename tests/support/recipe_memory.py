@@ -11,8 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from dflash_kernels.gdn.records import Records
 from dflash_plugin.checkpoint import memory
-from dflash_plugin.engine.propose.token_ids import RequestTokens
-from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
+from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 from tests.support.gpu_emulation import PeakMemory
 from tests.support.real_sizes import MODELS

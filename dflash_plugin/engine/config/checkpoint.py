@@ -1,6 +1,7 @@
 """Reads a draft's config for vLLM, whatever its layout."""
 
 import copy
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,11 +13,11 @@ from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError, OtherMethod
 from dflash_plugin.checkpoint.inspection import Inspection, inspect_draft
 from dflash_plugin.checkpoint.parse import read_draft
+from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config.fallback import reason_in_settings
 from dflash_plugin.engine.config.remote_drafts import find_draft, is_remote
 from dflash_plugin.engine.log import logger
-from dflash_plugin.options.schema import asks_for_lookup, is_resolved
 
 
 @cache
@@ -63,18 +64,6 @@ def inspection_of(spec: SpeculativeConfig) -> Inspection | None:
         raise
 
 
-def config_without_draft(spec: SpeculativeConfig) -> type:
-    from dflash_plugin.engine.config.lookup import LookupConfig
-
-    options = spec.speculator_options or {}
-    if not (is_resolved(options) or asks_for_lookup(options)):
-        raise ValueError(
-            'The speculative config has no "model". Give a DFlash draft there, or serve without '
-            'one: "speculator_options": {"lookup": true}.'
-        )
-    return LookupConfig
-
-
 def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> None:
     """Runs vLLM's own `configure`, with our parser if the draft is ours to serve."""
     inspection = inspection_of(spec)
@@ -97,3 +86,12 @@ def configure_draft(spec: SpeculativeConfig, configure: Callable[[], None]) -> N
         return configure()
     finally:
         set_fields(spec, target_model_config=target)
+
+
+def request_aux_layers(spec: SpeculativeConfig, draft: DraftSpec) -> None:
+    """vLLM counts the embedding's output as number 0. Workers inherit the variable."""
+    layers = sorted({layer_id + 1 for layer_id in draft.aux_layer_ids or ()})
+    spec.draft_model_config.hf_config.update({"eagle_aux_hidden_state_layer_ids": layers})
+    if draft.aux_stream is not None:
+        reads_mixture = draft.aux_stream == "attn_res"
+        os.environ["VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"] = "1" if reads_mixture else "0"

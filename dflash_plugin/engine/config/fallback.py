@@ -1,9 +1,12 @@
-"""The deployments that vLLM's own DFlash serves and we do not."""
+"""The settings under which vLLM's own DFlash serves, or the target's layers run its own code."""
 
-from vllm.config import SpeculativeConfig
+from vllm import envs
+from vllm.config import SpeculativeConfig, VllmConfig
 
 from dflash_plugin.checkpoint.spec import DraftSpec
-from dflash_plugin.engine.compat.config import changed_settings
+from dflash_plugin.engine.compat.config import (
+    changed_settings,
+)
 from dflash_plugin.options.presets import reason_for_builtin
 
 
@@ -37,3 +40,25 @@ def restate_for_builtin(spec: SpeculativeConfig, draft: DraftSpec) -> None:
     config.update({"dflash_config": nested, "is_causal": is_causal})
     if "partial_rotary_factor" not in draft.rope:
         (getattr(config, "rope_parameters", None) or {}).pop("partial_rotary_factor", None)
+
+
+def builtin_name(architecture: str) -> str:
+    return f"{architecture}BuiltIn"
+
+
+def reason_for_vllm_layers(config: VllmConfig) -> str | None:
+    model, parallel = config.model_config, config.parallel_config
+    is_two_sided = model.is_mm_prefix_lm or model.rswa_window is not None
+    offloads = config.cache_config.kv_offloading_size is not None  # It becomes a connector later.
+    has_connector = config.kv_transfer_config is not None or offloads
+    reasons = {
+        "the target has two-sided attention": is_two_sided,
+        "a KV connector would save rows before they are moved": has_connector,
+        "VLLM_BATCH_INVARIANT is set, and a tree's rounding varies": envs.VLLM_BATCH_INVARIANT,
+        "elastic EP warms up on a live cache, where no proof can run": parallel.enable_elastic_ep,
+        "micro-batching is on": parallel.use_ubatching,
+        "batch-sharded sampling is on": parallel.enable_batch_sharded_sampling,
+        "per-token outputs are exported": config.aux_output_config.enabled,
+        "KV sharing's fast prefill is on": config.cache_config.kv_sharing_fast_prefill,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

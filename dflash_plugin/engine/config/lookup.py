@@ -7,13 +7,9 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config.fallback import reason_in_settings
-from dflash_plugin.engine.config.resolved import deployment_of
-from dflash_plugin.engine.config.speculative import (
-    PluginConfig,
-    SpecConfigHooks,
-    adopt_options,
-    tree_check_mode,
-)
+from dflash_plugin.engine.config.hooks import SpecConfigHooks, adopt_options
+from dflash_plugin.engine.config.resolved import deployment_of, tree_check_mode
+from dflash_plugin.engine.config.speculative import PluginConfig
 from dflash_plugin.engine.log import logger
 from dflash_plugin.options.presets import resolve_without_draft
 from dflash_plugin.options.schema import (
@@ -25,7 +21,7 @@ from dflash_plugin.options.schema import (
 
 class LookupConfig(SpecConfigHooks, SpeculatorConfig):
     base_method = "dflash"
-    speculator_class = "dflash_plugin.engine.propose.lookup.LookupSpeculator"
+    speculator_class = "dflash_plugin.engine.propose.speculator.TreeSpeculator"
     supported_options = PluginConfig.supported_options
 
     @classmethod

@@ -1,11 +1,21 @@
 """What vLLM's config says of where and how the target runs."""
 
-from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+import os
+
+from vllm.config import (
+    ModelConfig,
+    ParallelConfig,
+    SpeculativeConfig,
+)
 from vllm.platforms import current_platform
 
 from dflash_plugin.checkpoint.geometry import read_geometry
+from dflash_plugin.checkpoint.parse import parse_draft
+from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec
+from dflash_plugin.engine.compat.versions import describe_untested_vllm
 from dflash_plugin.options.presets import Deployment
+from dflash_plugin.options.schema import Options
 
 GPU_WORKER = "dflash_plugin.engine.runner.worker.TreeWorker"
 
@@ -52,3 +62,18 @@ def target_of(spec: SpeculativeConfig) -> TargetSpec:
         streams=getattr(text, "hc_mult", 1),
         geometry=read_geometry(text.to_dict()),
     )
+
+
+def draft_of(spec: SpeculativeConfig) -> DraftSpec:
+    return parse_draft(spec.draft_model_config.hf_config.to_dict(), spec.model)
+
+
+def options_of(spec: SpeculativeConfig) -> Options:
+    return Options(**spec.speculator_options)
+
+
+def tree_check_mode() -> str:
+    mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
+    if mode not in ("enforce", "warn"):
+        raise ValueError(f"DFLASH_PLUGIN_TREE_PROOF is {mode!r}; set it to enforce or warn.")
+    return "enforce" if describe_untested_vllm() else mode

@@ -1,49 +1,35 @@
 """Checks the pair and settles the options, before any weight loads."""
 
-import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import torch
 from typing_extensions import override
-from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig, get_current_vllm_config
-from vllm.platforms import current_platform
+from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 from dflash_kernels.tree.build_tree import MAX_CANDIDATES
 from dflash_plugin.checkpoint.errors import BuiltinOnly, DraftError
 from dflash_plugin.checkpoint.inspection import Inspection
 from dflash_plugin.checkpoint.pair import Serving, check_pair
-from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import fit_to_target
 from dflash_plugin.engine.compat.patch import set_fields
-from dflash_plugin.engine.compat.scheduler import (
-    patch_cache_groups,
-    patch_end_of_turn,
-    patch_prompt_chunks,
-    patch_statistics,
+from dflash_plugin.engine.config.checkpoint import inspection_of, request_aux_layers
+from dflash_plugin.engine.config.fallback import (
+    builtin_name,
+    reason_in_settings,
+    restate_for_builtin,
 )
-from dflash_plugin.engine.compat.versions import describe_untested_vllm
-from dflash_plugin.engine.config import batch_schedule, cudagraph_sizes, token_limits
-from dflash_plugin.engine.config.aux_layers import request_aux_layers
-from dflash_plugin.engine.config.checkpoint import inspection_of
-from dflash_plugin.engine.config.fallback import reason_in_settings, restate_for_builtin
+from dflash_plugin.engine.config.hooks import SpecConfigHooks, adopt_options
 from dflash_plugin.engine.config.resolved import (
-    GPU_WORKER,
-    can_use_our_worker,
     deployment_of,
-    is_gpu_path,
-    is_recurrent,
+    draft_of,
+    options_of,
     target_of,
+    tree_check_mode,
 )
-from dflash_plugin.engine.config.settings import reason_for_vllm_layers
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.plugin import builtin_name
-from dflash_plugin.engine.scheduler import hybrid_cache, turns
-from dflash_plugin.engine.scheduler.metrics import Metrics
-from dflash_plugin.engine.scheduler.stats import DFlashSchedulerStats, StatsCollector
 from dflash_plugin.options.presets import (
-    count_wanted_spec_tokens,
     needs_vllm_sampler,
     resolve_with_draft,
 )
@@ -51,104 +37,11 @@ from dflash_plugin.options.schema import (
     MAX_NODES,
     Options,
     check_options,
-    is_resolved,
 )
-
-_MOST_TOKENS_ON_DEVICE = 64 << 20  # 256 MiB, which the KV cache loses.
-
-
-def tree_check_mode() -> str:
-    mode = os.environ.get("DFLASH_PLUGIN_TREE_PROOF") or "enforce"
-    if mode not in ("enforce", "warn"):
-        raise ValueError(f"DFLASH_PLUGIN_TREE_PROOF is {mode!r}; set it to enforce or warn.")
-    return "enforce" if describe_untested_vllm() else mode
-
-
-def draft_of(spec: SpeculativeConfig) -> DraftSpec:
-    return parse_draft(spec.draft_model_config.hf_config.to_dict(), spec.model)
-
-
-def options_of(spec: SpeculativeConfig) -> Options:
-    return Options(**spec.speculator_options)
-
-
-class SpecConfigHooks:
-    """What depends on the engine's limits. `patch_engine_configuration` calls its methods."""
-
-    spec_config: SpeculativeConfig
-
-    @property
-    @override
-    def prefer_dense_token_history(self) -> bool:  # type: ignore[misc]
-        """Lookup scans the history, which vLLM otherwise maps from host memory.
-
-        It has room for every request at full length, so it moves only if that is little.
-        """
-        config = get_current_vllm_config()
-        tokens = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
-        return options_of(self.spec_config).lookup and tokens <= _MOST_TOKENS_ON_DEVICE
-
-    def reserve_spec_tokens(self, config: VllmConfig) -> None:
-        """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
-        spec = self.spec_config
-        options = options_of(spec)
-        if options.one_state and (reason := reason_for_vllm_layers(config)):
-            logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
-            options = replace(options, one_state=False)
-        if config.cache_config.use_replayssm:
-            _choose_state_scheme(config, options)
-        set_fields(spec, num_speculative_tokens=token_limits.count_spec_tokens(config, options))
-        if options.tree_nodes and (options.one_state or not is_recurrent(config.model_config)):
-            options = replace(options, tree_nodes=spec.num_speculative_tokens)
-        set_fields(spec, speculator_options=asdict(options))
-        # The scheduler's process comes here too, as it starts.
-        patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
-        if config.model_config.is_hybrid:
-            patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
-            patch_cache_groups(hybrid_cache.split_groups)
-        if is_recurrent(config.model_config):
-            patch_end_of_turn(turns.has_exact_state)
-
-    def extend_decode_graphs(self, config: VllmConfig) -> None:
-        """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
-        compilation, options = config.compilation_config, options_of(self.spec_config)
-        chosen_sizes = (
-            compilation.cudagraph_capture_sizes,
-            compilation.max_cudagraph_capture_size,
-            compilation.decode_cudagraph_capture_request_sizes,
-            compilation.max_decode_cudagraph_capture_requests,
-        )
-        defaults = current_platform.get_cudagraph_capture_defaults(config)
-        counts_requests = defaults.max_decode_requests is not None
-        if counts_requests or any(x is not None for x in chosen_sizes):
-            return
-        if is_gpu_path() and options.cuts_proposals:
-            set_fields(
-                compilation, max_decode_cudagraph_capture_requests=cudagraph_sizes.MOST_REQUESTS
-            )
-        elif self.spec_config.num_speculative_tokens > options.depth:
-            max_num_reqs = defaults.legacy_max_tokens // (options.depth + 1)
-            set_fields(compilation, max_decode_cudagraph_capture_requests=max_num_reqs)
-
-    def add_graph_query_lens(
-        self, config: VllmConfig, query_lens: dict[int, int]
-    ) -> dict[int, int]:
-        """Both map the rows of each request in a graph to the most requests that it has."""
-        options, nodes = options_of(self.spec_config), self.spec_config.num_speculative_tokens
-        if not (is_gpu_path() and options.cuts_proposals):
-            return query_lens
-        max_num_reqs = config.scheduler_config.max_num_seqs
-        max_reqs = {
-            draft_len + 1: min(cudagraph_sizes.max_num_reqs_for(draft_len), max_num_reqs)
-            for draft_len in cudagraph_sizes.cudagraph_draft_lens(options, nodes)
-        }
-        if options.budget == "auto":
-            return max_reqs
-        return max_reqs | query_lens
 
 
 class PluginConfig(SpecConfigHooks, DFlashSpeculatorConfig):
-    speculator_class = "dflash_plugin.engine.propose.dflash.source.DFlashSource"
+    speculator_class = "dflash_plugin.engine.propose.dflash.speculator.DFlashTreeSpeculator"
     supported_options = DFlashSpeculatorConfig.supported_options | {"speculator_options"}
     adaptive_verification_uses_draft_logits = False
 
@@ -175,41 +68,6 @@ class PluginConfig(SpecConfigHooks, DFlashSpeculatorConfig):
     def num_query_tokens(self) -> int:
         depth = options_of(self.spec_config).depth
         return depth if self.sample_from_anchor else depth + 1
-
-
-def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool) -> None:
-    """Records them, and chooses the worker and the slots that a batch reserves."""
-    deployment = deployment_of(spec)
-    nodes = count_wanted_spec_tokens(options, deployment)
-    if not is_resolved(spec.speculator_options or {}):  # `reserve_spec_tokens` may raise it.
-        set_fields(spec, num_speculative_tokens=min(nodes, options.depth))
-    set_fields(spec, speculator_options=asdict(options))
-    if getattr(spec, "draft_temperature_scale", None) == 0:
-        # It only asks for greedy drafts, and would hide a request's temperature from calibration.
-        set_fields(spec, draft_temperature_scale=None)
-    if deployment.pp_size > 1 and options.lookup:
-        logger.info_once(
-            "dflash-plugin verifies chains on a fixed budget, because pipeline parallelism is on."
-        )
-    if is_gpu_path():
-        set_fields(spec, enable_adaptive_verification=False)  # Our budget takes its place.
-        _choose_worker(spec.target_parallel_config, options)
-    if options.budget == "auto":
-        batch_schedule.schedule_auto_budget(spec, nodes, on_gpu=is_gpu_path())
-    elif is_gpu_path() and sets_schedule:
-        batch_schedule.schedule_fixed_budget(spec, nodes, options.depth)
-
-
-def _choose_state_scheme(config: VllmConfig, options: Options) -> None:
-    """ReplaySSM also keeps one recurrent state, but verifies only short chains."""
-    if not options.one_state:
-        logger.info_once("dflash-plugin leaves the recurrent state to --use-replayssm.")
-        return
-    set_fields(config.cache_config, use_replayssm=False)
-    logger.warning_once(
-        "dflash-plugin turns --use-replayssm off, because one_state keeps the recurrent state. "
-        'For ReplaySSM, which verifies no trees, set "one_state": false in speculator_options.'
-    )
 
 
 def _fall_back(spec: SpeculativeConfig, reason: str) -> None:
@@ -291,16 +149,3 @@ def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) 
             "with an attention backend that has non-causal attention."
         )
     return replace(options, block_layout=layout)
-
-
-def _choose_worker(parallel: ParallelConfig, options: Options) -> None:
-    if can_use_our_worker(parallel):
-        set_fields(parallel, worker_cls=GPU_WORKER)
-    elif options.builds_trees or options.one_state:
-        raise ValueError(
-            f"These speculator_options need the plugin's worker, but worker_cls is "
-            f"{parallel.worker_cls!r} and the executor {parallel.distributed_executor_backend!r}. "
-            "Drop that setting, or the options."
-        )
-    else:
-        logger.info("dflash-plugin keeps your worker, so vLLM's sampler verifies plain chains.")

@@ -4,13 +4,13 @@ import torch
 
 from dflash_kernels.calibration.count_first_token_hits import count_first_token_hits
 from dflash_kernels.calibration.state import NEVER
-from dflash_plugin.engine.propose.token_ids import RequestTokens
+from dflash_plugin.engine.propose.tree_builder import RequestTokens
 
 _WINDOW = 128  # The fewest first tokens that are judged at a time.
 _LOWEST_RATE = 0.08
 _PAUSE = 512  # Draft passes between verdicts.
 
-CAUSES = (
+_CAUSES = (
     "Likely causes: a draft that was trained for too short a time; "
     "prompts sent without the chat template; a thinking mode that the draft was not "
     "trained for; a draft of another model or fine-tune of the same shape; wrong rotary settings "
@@ -44,9 +44,7 @@ class AcceptanceMonitor:
         return self._checked_predictions > 0
 
     def forget_request(self, req_idx: int) -> None:
-        self._predicted_at[req_idx].fill_(
-            NEVER
-        )  # An assignment would make the host wait for a GPU.
+        self._predicted_at[req_idx].fill_(NEVER)  # An assignment would wait for a GPU.
 
     def record(self, draft_idx_mapping: torch.Tensor, predicted_ids: torch.Tensor) -> None:
         """Part of the draft pass, and so of its graph."""
@@ -60,15 +58,14 @@ class AcceptanceMonitor:
             total_len=self._req_tokens.total_len,
         )
 
-    def poll(self) -> float | None:
-        """Call after each draft pass. Returns the rate of hits, once, if it is near zero."""
+    def poll(self) -> str | None:
+        """Call after each draft pass. Returns a warning, once, if the rate of hits is near zero."""
         self._pause -= 1
         if self._pause > 0 or self._has_warned:
             return None
         # The copy is not awaited, so on a GPU these may be the counts of an earlier poll.
-        all_hits, all_predictions = self._host_counts.copy_(
-            self._counts, non_blocking=True
-        ).tolist()
+        self._host_counts.copy_(self._counts, non_blocking=True)
+        all_hits, all_predictions = self._host_counts.tolist()
         count = all_predictions - self._checked_predictions
         if count < _WINDOW:
             return None
@@ -77,4 +74,9 @@ class AcceptanceMonitor:
         self._checked_predictions = all_predictions
         self._pause = _PAUSE
         self._has_warned = rate < _LOWEST_RATE
-        return rate if self._has_warned else None
+        if not self._has_warned:
+            return None
+        return (
+            f"dflash-plugin: acceptance is near zero ({rate:.0%} of the draft's first tokens are "
+            f"right). {_CAUSES}"
+        )

@@ -1,43 +1,135 @@
-"""What the runner and the budget need of a proposer, with a draft or without."""
-
-from abc import abstractmethod
-from typing import ClassVar
+"""Proposes each request's next tree, from a draft's candidates and from lookup."""
 
 import torch
 from typing_extensions import override
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backend import AttentionMetadata
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
+from dflash_kernels.op import Op
 from dflash_plugin.engine.compat.runner import is_warm_up
+from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
+from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.propose.acceptance_monitor import AcceptanceMonitor
+from dflash_plugin.engine.propose.kernel_check import check_kernels
+from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, DraftSource, VerifiedStep
 from dflash_plugin.engine.propose.step_plan import StepPlan
-from dflash_plugin.engine.propose.token_ids import RequestTokens
-from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
-from dflash_plugin.options.schema import Options
-
-
-def request_tokens_of(req_states: RequestState, temperatures: torch.Tensor) -> RequestTokens:
-    tokens, total_len = req_states.all_token_ids.gpu, req_states.total_len.gpu
-    return RequestTokens(tokens, total_len, temperatures, req_states.vocab_size)
+from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
+from dflash_plugin.engine.ranks import log_once_per_engine
 
 
 class TreeSpeculator(BaseSpeculator):
-    has_draft: ClassVar[bool]
-    options: Options
-    req_tokens: RequestTokens
-    trees: Trees
-    builder: TreeBuilder | None  # None for plain DFlash.
-    draft_attn_layer_names: set[str]
+    """As it is, it serves lookup alone. A subclass loads a draft, and calls `use_source`."""
+
+    source: DraftSource | None = None
+    monitor: AcceptanceMonitor | None = None
+    builder: TreeBuilder | None = None  # None for a plain chain from the draft.
     plan = StepPlan()
     _has_new_requests = True
     _is_serving = False  # Until the first real request, all text is synthetic.
 
+    @override
+    @torch.inference_mode()
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: dict[str, AttentionMetadata],
+        slot_mappings: dict[str, torch.Tensor],
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        last_sampled: torch.Tensor,
+        next_prefill_tokens: torch.Tensor,
+        temperature: torch.Tensor,
+        seeds: torch.Tensor,
+        dp_sync_state: DPSyncState | None = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        mm_inputs: tuple[list[torch.Tensor], torch.Tensor] | None = None,
+        is_profile: bool = False,
+        num_speculative_tokens: int | None = None,
+    ) -> torch.Tensor:
+        step = VerifiedStep(
+            batch=input_batch,
+            attn_metadata=attn_metadata,
+            aux_hidden_states=aux_hidden_states or [],
+            num_sampled=num_sampled,
+            num_rejected=num_rejected,
+            last_sampled=last_sampled.flatten(),
+            dp_sync_state=dp_sync_state,
+            is_profile=is_profile,
+        )
+        if dummy_run:
+            return self._propose_nothing(step, has_cache=not skip_attn_for_dummy_run)
+        drafted, looked_up = self._split([] if num_speculative_tokens == 0 else input_batch.req_ids)
+        with self.plan.timer:
+            self._copy_sampling_params(temperature, seeds)
+            if self.source:
+                self.source.update(step, will_draft=bool(drafted))
+            if not drafted:
+                return self._look_up(input_batch, looked_up)
+            reqs = DraftBatch.first(input_batch.num_reqs, step)
+            if len(drafted) == input_batch.num_reqs:
+                return self._draft(step, reqs)
+            index = async_tensor_h2d(drafted, num_sampled.device, torch.int64)
+            tokens = self._draft(step, reqs.select(drafted, index))
+            return self._look_up(input_batch, looked_up).index_copy_(0, index, tokens)
+
+    def _split(self, req_ids: list[str]) -> tuple[list[int], list[int]]:
+        """The batch_idx of the requests that the draft serves, and of those that only lookup does."""
+        drafted, looked_up = [], []
+        for batch_idx, req_id in enumerate(req_ids):
+            if req_id in self.plan.opted_out:
+                continue
+            if self.source and self.plan.runs_draft and req_id not in self.plan.skipped:
+                drafted.append(batch_idx)
+            elif self.options.lookup:
+                looked_up.append(batch_idx)
+        return drafted, looked_up
+
+    def _copy_sampling_params(self, temperature: torch.Tensor, seeds: torch.Tensor) -> None:
+        if self._has_new_requests:  # vLLM moves these buffers when it adds a request.
+            self.temperature.copy_(temperature)
+            self.seeds.copy_(seeds)
+            self._has_new_requests = False
+
+    def _draft(self, step: VerifiedStep, reqs: DraftBatch) -> torch.Tensor:
+        assert self.source and self.monitor
+        tokens = self.source.draft(step, reqs, self.plan.draft_timer)
+        if self._is_serving and (warning := self.monitor.poll()):
+            log_once_per_engine(logger.warning_once, warning)
+        return tokens
+
+    def _look_up(self, batch: InputBatch, batch_idx: list[int]) -> torch.Tensor:
+        """The batch's proposals: lookup's for `batch_idx`, and none for the others."""
+        if self.builder and len(batch_idx) == batch.num_reqs:
+            return self.builder.look_up(batch.idx_mapping)
+        tokens = batch.idx_mapping.new_full((batch.num_reqs, self.trees.nodes), -1)
+        if self.builder and batch_idx:
+            index = async_tensor_h2d(batch_idx, tokens.device, torch.int64)
+            tokens.index_copy_(0, index, self.builder.look_up(batch.idx_mapping[index]))
+        return tokens
+
+    def _propose_nothing(self, step: VerifiedStep, has_cache: bool) -> torch.Tensor:
+        is_skipped = step.dp_sync_state is not None and step.dp_sync_state.skip_drafts
+        if self.source and (not has_cache or (self.plan.runs_draft and not is_skipped)):
+            self.source.dummy_draft(step, has_cache)
+        return self._look_up(step.batch, [])
+
+    def follow(self, plan: StepPlan) -> None:
+        """vLLM calls `propose`, so the plan cannot be one of its arguments."""
+        self.plan = plan
+
     @property
-    @abstractmethod
     def needs_acceptance_samples(self) -> bool:
-        """Whether the draft must run, for the alarm to judge it."""
+        """Whether the draft must run, so that the monitor can rate it."""
+        return self.monitor is not None and not self.monitor.has_enough_samples
 
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
@@ -45,21 +137,75 @@ class TreeSpeculator(BaseSpeculator):
             self._is_serving = True
             self.reset_state()
         self._has_new_requests = True
+        for part in filter(None, (self.builder, self.monitor)):
+            part.forget_request(req_index)
+
+    # Start-up, in vLLM's order.
+
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        device: torch.device,
+        req_states: RequestState,
+        draft_ops: tuple[Op, ...] = (),
+    ) -> None:
+        """`draft_ops` are the kernels of a subclass's source."""
+        self.options = options_of(vllm_config.speculative_config)
+        if draft_ops and vllm_config.watermark_config is not None:
+            self.options = self.options.plain()
+        if is_gpu_path():
+            check_kernels(vllm_config, draft_ops, self.options, device)
+        max_num_reqs = vllm_config.scheduler_config.max_num_seqs
+        self.temperature = torch.zeros(max_num_reqs, dtype=torch.float32, device=device)
+        self.seeds = torch.zeros(max_num_reqs, dtype=torch.int64, device=device)
+        self.req_states = req_states
+        self.req_tokens = RequestTokens(
+            all_token_ids=req_states.all_token_ids.gpu,
+            total_len=req_states.total_len.gpu,
+            temperatures=self.temperature,
+            vocab_size=req_states.vocab_size,
+        )
+        self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
+        if not draft_ops:
+            self.builder = TreeBuilder(
+                self.trees, self.req_tokens, self.options, 1, is_lattice=True
+            )
+            self.announce("no draft")
+
+    def use_source(self, source: DraftSource) -> None:
+        self.source = source
+        self.monitor = AcceptanceMonitor(self.req_tokens)
+        if self.options.builds_trees:
+            self.builder = TreeBuilder(
+                self.trees, self.req_tokens, self.options, source.top_k, source.is_lattice
+            )
+        source.outputs = DraftOutputs(
+            self.builder.build if self.builder else None, self.monitor.record
+        )
+
+    def announce(self, draft: str, details: str = "") -> None:
+        options = self.options
+        log_once_per_engine(
+            logger.info_once,
+            f"dflash-plugin active: {draft}, up to {self.trees.nodes} verified, "
+            f"tree_nodes={options.tree_nodes}, lookup={str(options.lookup).lower()}, "
+            f"budget={options.budget}, p_min={options.p_min}, n_min={options.n_min}{details}",
+        )
+
+    @override
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        if self.source:
+            self.source.init_cudagraph_manager(cudagraph_mode)
+
+    @override
+    def capture(self) -> None:
+        if self.source:
+            self.source.capture()
+
+    @override
+    def reset_state(self) -> None:
         if self.builder:
-            self.builder.forget_request(req_index)
-
-    def follow(self, plan: StepPlan) -> None:
-        """vLLM calls `propose`, so the plan cannot be one of its arguments."""
-        self.plan = plan
-
-    def look_up(self, batch: InputBatch, batch_idx: list[int]) -> torch.Tensor:
-        """The batch's proposals: lookup's for `batch_idx`, and none for the others."""
-        if len(batch_idx) == batch.num_reqs:
-            assert self.builder is not None
-            return self.builder.look_up(batch.idx_mapping)
-        tokens = batch.idx_mapping.new_full((batch.num_reqs, self.trees.nodes), -1)
-        if batch_idx:
-            assert self.builder is not None
-            index = async_tensor_h2d(batch_idx, tokens.device, torch.int64)
-            tokens.index_copy_(0, index, self.builder.look_up(batch.idx_mapping[index]))
-        return tokens
+            self.builder.calibration.reset()
+        if self.source and self.monitor:
+            self.source.reset_state()
+            self.monitor.reset()

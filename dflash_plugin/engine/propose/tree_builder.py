@@ -10,8 +10,16 @@ from dflash_kernels.calibration.state import MAX_NGRAM_BRANCHES, CalibrationStat
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import lookup
-from dflash_plugin.engine.propose.token_ids import RequestTokens
 from dflash_plugin.options.schema import Options
+
+
+class RequestTokens(NamedTuple):
+    """What proposals may read of the requests, by req_idx."""
+
+    all_token_ids: torch.Tensor  # [max_num_reqs, max length]: the prompt and the output so far
+    total_len: torch.Tensor  # [max_num_reqs]
+    temperatures: torch.Tensor  # [max_num_reqs]
+    vocab_size: int  # A prompt may hold other ids, such as an image's, which cannot be embedded.
 
 
 class Trees:

@@ -35,11 +35,10 @@ from dflash_plugin.engine.scheduler.stats import (
     WorkerStepStats,
     extend,
 )
-from dflash_plugin.engine.verify.drafts_handler import TreeDraftsHandler
 from dflash_plugin.engine.verify.layers import mamba_state
 from dflash_plugin.engine.verify.layers.base import TargetLayers
 from dflash_plugin.engine.verify.logits_processors import needs_a_chain
-from dflash_plugin.engine.verify.sampler import TreeSampler, needs_vllm_sampler
+from dflash_plugin.engine.verify.sampler import TreeDraftsHandler, TreeSampler, needs_vllm_sampler
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
 
 

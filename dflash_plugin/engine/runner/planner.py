@@ -19,8 +19,7 @@ from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.config import cudagraph_sizes
 from dflash_plugin.engine.config.batch_schedule import GPU_FREE_ROWS
-from dflash_plugin.engine.config.resolved import is_gpu_path
-from dflash_plugin.engine.config.speculative import options_of
+from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
 from dflash_plugin.engine.propose.speculator import TreeSpeculator
 from dflash_plugin.engine.propose.step_plan import StepPlan
@@ -47,7 +46,7 @@ def _make_rank_sync(config: VllmConfig, speculator: TreeSpeculator | None) -> Ra
         DeviceTimer(*buffers) if is_gpu_path() else HostTimer(*buffers, speculator.req_tokens)
     )
     kind = Budget if options.budget == "auto" else FixedBudget
-    budget = kind(len(trees.probs), trees.nodes, speculator.has_draft, options.lookup)
+    budget = kind(len(trees.probs), trees.nodes, speculator.source is not None, options.lookup)
     return RankSync(config, budget, timer)
 
 

@@ -19,10 +19,10 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.engine.compat.runner import count_blocks
 from dflash_plugin.engine.compat.versions import describe_untested_vllm
-from dflash_plugin.engine.config.speculative import tree_check_mode
+from dflash_plugin.engine.config.resolved import tree_check_mode
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.propose.start_up import on_any_rank
+from dflash_plugin.engine.ranks import on_any_rank
 from dflash_plugin.engine.runner import check_requests as steps
 from dflash_plugin.engine.runner.check_requests import GivenRequest
 from dflash_plugin.engine.verify.layer_probe import LayerProbe

@@ -6,14 +6,18 @@ plain decoding emits for the same seed, and no draft probability is needed.
 
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm.config import SpeculativeConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 
 from dflash_kernels.tree.walk_tree import walk_tree
 from dflash_plugin.engine.compat.runner import SamplerHooks
 from dflash_plugin.engine.propose.tree_builder import Trees
+from dflash_plugin.engine.scheduler.grammar import pack_nodes
 from dflash_plugin.engine.verify.logits_processors import on_paths
 
 _GATHERED_ROWS = 64
@@ -106,3 +110,18 @@ class TreeSampler(SamplerHooks, RejectionSampler):
             if processed is not logits:
                 gather_in_place(processed, rows)
         return processed, sampled, num_sampled
+
+
+class TreeDraftsHandler(DraftTokensHandler):
+    """Sends the scheduler each node's parent with its token, for `grammar.py`."""
+
+    def __init__(self, trees: Trees) -> None:
+        super().__init__(trees.parents.device)
+        self._trees = trees
+
+    @override
+    def set_draft_tokens(self, input_batch: InputBatch, draft_tokens: torch.Tensor) -> None:
+        if input_batch.has_structured_output_reqs:  # Or vLLM sends only their number.
+            parents = self._trees.parents[input_batch.idx_mapping, : draft_tokens.shape[1]]
+            draft_tokens = pack_nodes(draft_tokens, parents)
+        super().set_draft_tokens(input_batch, draft_tokens)

@@ -74,7 +74,7 @@ def breaches(cls):
 
 def test_every_override_has_its_original_and_takes_its_calls():
     classes = our_subclasses()
-    assert {"TreeWorker", "TreeSampler", "DFlashSource", "PluginConfig"} < {
+    assert {"TreeWorker", "TreeSampler", "DFlashTreeSpeculator", "PluginConfig"} < {
         c.__name__ for c in classes
     }
     assert [(cls.__name__, breach) for cls in classes for breach in breaches(cls)] == []
@@ -118,7 +118,7 @@ def test_only_compat_asks_which_version_is_installed():
 # Objects of our own, of PyTorch's and of Triton's, as the code names them.
 NOT_VLLMS = {
     "engine": "draft forward layers.tree plan Relaying report self._report self.tree_layers.tree",
-    "cpu": "builder DraftHead interpreter interpreter.GridExecutor module.weight proposer weight",
+    "cpu": "builder DraftHead interpreter interpreter.GridExecutor module.weight source weight",
 }
 
 

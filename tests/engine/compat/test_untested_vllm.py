@@ -9,7 +9,7 @@ import dflash_plugin
 from dflash_plugin.cli import main
 from dflash_plugin.engine.compat import versions
 from dflash_plugin.engine.compat.patch import Patch
-from dflash_plugin.engine.config.speculative import tree_check_mode
+from dflash_plugin.engine.config.resolved import tree_check_mode
 from dflash_plugin.porting import changes
 from harness.engine import TREES, dflash, vllm_log
 from harness.oracles import assert_greedy

@@ -40,7 +40,7 @@ def test_a_new_draft_serves_everywhere_as_the_trainer_measured(kind, tmp_path):
     assert figure > 2
     for speculative in (dflash(draft, depth=7), dflash(theirs, None, 7)):
         with engine(target, speculative) as e:
-            is_ours = type(e.runner.speculator).__name__ == "DFlashSource"
+            is_ours = type(e.runner.speculator).__name__ == "DFlashTreeSpeculator"
             assert is_ours == (speculative["model"] == str(draft))
             outputs = e.generate(held_out_prompts(work), greedy(32))
             for output in outputs[:4]:

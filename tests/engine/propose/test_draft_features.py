@@ -169,7 +169,7 @@ def test_draft_window_bounds_what_is_read_and_held(target, tmp_path):
     oracle = TorchOracle(target, draft, replace(DRAFT, layers=(Layer(20, False),) * 2))
     with engine(target, dflash(draft, PLAIN | {"draft_window": 20})) as e:
         assert e.said("MiB per request")
-        (group,) = e.runner.speculator.layout.group_blocks
+        (group,) = e.runner.speculator.source.layout.group_blocks
         manager, held = (
             e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group],
             [],

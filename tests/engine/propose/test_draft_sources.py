@@ -108,7 +108,7 @@ def test_new_weights_may_arrive_a_few_at_a_time(kind, tmp_path):
         update(e, new, bucket_size=3)
         assert addresses_in(e.runner.get_draft_model()) == before
         assert_drafts_as(TorchOracle(target, draft, spec, new), e)
-        assert any(graph.replays for graph in e.runner.speculator.graphs.graphs.values())
+        assert any(graph.replays for graph in e.runner.speculator.source.graphs.graphs.values())
 
 
 @pytest.mark.usefixtures("reloadable")
@@ -156,7 +156,7 @@ def publish(request, monkeypatch, tmp_path):
 
 
 def test_a_remote_draft_goes_through_our_parser_and_the_pair_check(publish):
-    from dflash_plugin.engine.config.speculative import draft_of
+    from dflash_plugin.engine.config.resolved import draft_of
 
     pair, config = tiny_pair("dense"), checkpoints.as_speculators(DRAFT.to_config(), new_head=1)
     name = publish(config)

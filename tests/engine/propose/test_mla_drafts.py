@@ -131,7 +131,7 @@ def test_interpreted_graphs_on_vllms_triton_mla(layout, monkeypatch):
     with engine(target, dflash(draft, PLAIN | {"block_layout": layout}), max_num_seqs=2) as e:
         outputs = e.generate(prompts(7, 40), [greedy(n, logprobs=None) for n in (3, 12)])
         assert_served_rightly(e, target, draft, outputs)
-        assert any(graph.replays for graph in e.runner.speculator.graphs.graphs.values())
+        assert any(graph.replays for graph in e.runner.speculator.source.graphs.graphs.values())
 
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")

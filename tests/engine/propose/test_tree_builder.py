@@ -14,8 +14,7 @@ from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import MAX_MATCH, lookup
 from dflash_plugin.engine.propose.shortlist import Shortlist
-from dflash_plugin.engine.propose.token_ids import RequestTokens
-from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
+from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -62,7 +62,7 @@ def watch_draft_writes(e):
         tokens = propose(batch, *args, **kwargs)
         changed = (before.view(torch.int32) != draft_caches(e)[0].view(torch.int32)).any(3).any(1)
         (group,), tables, size = (
-            speculator.layout.group_blocks,
+            speculator.source.layout.group_blocks,
             e.runner.block_tables,
             changed.shape[1],
         )
@@ -100,13 +100,13 @@ def test_the_whole_block_lies_in_reserved_blocks(case):
     """Prompts of every length put the block, and each accepted run, at every place in a page."""
     with case.engine() as e:
         watch_draft_writes(e)
-        layout, fill = e.runner.speculator.layout, e.runner.speculator.layout.fill
+        layout, fill = e.runner.speculator.source.layout, e.runner.speculator.source.layout.fill
 
         def checked_fill(members, requests, *args):
             fill(members, requests, *args)
             slot_mapping = next(iter(layout.slot_mappings(requests).values())).view(requests, -1)
             assert (
-                slot_mapping[e.runner.speculator.block.draft_idx_mapping[:requests] >= 0]
+                slot_mapping[e.runner.speculator.source.block.draft_idx_mapping[:requests] >= 0]
                 >= KV_BLOCK_SIZE
             ).all()
 

@@ -30,7 +30,7 @@ def test_neither_an_arrival_nor_a_step_waits_for_the_device(case, monkeypatch):
             e.generate(prompts(7, 14, 60), [greedy(10), greedy(10, presence_penalty=1), greedy(4)])
     # The CPU's shortlist is not the GPU's, which the next test runs.
     late_copies = {"start_copy"} if case == "full" else set()
-    assert waits.functions == {"BlockLayout._build", "AcceptanceAlarm.poll"} | late_copies
+    assert waits.functions == {"BlockLayout._build", "AcceptanceMonitor.poll"} | late_copies
 
 
 def test_the_gpus_shortlist_does_not_wait_for_the_device():

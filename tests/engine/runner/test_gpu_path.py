@@ -65,7 +65,7 @@ def test_captured_graphs_replay_rightly_as_the_batch_shrinks(case, monkeypatch, 
             greedy(scale * n, logprobs=0 if uses_native_kernels() else None) for n in (3, 6, 18)
         ]
         assert_right(e, e.generate(PROMPTS, settings), case, draft)
-        for manager in (e.runner.cudagraph_manager, e.runner.speculator.graphs):
+        for manager in (e.runner.cudagraph_manager, e.runner.speculator.source.graphs):
             assert len(manager.graphs) == 2 and all(
                 graph.replays for graph in manager.graphs.values()
             )

@@ -128,14 +128,14 @@ def test_graphs_reach_as_many_requests_with_trees_as_with_chains(
 
 def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_path):
     """The draft is useless, so that the warm-up's requests alone would sound the alarm."""
-    from dflash_plugin.engine.propose.dflash.source import DFlashSource
+    from dflash_plugin.engine.propose.dflash.speculator import DFlashTreeSpeculator
     from dflash_plugin.engine.runner.worker import TreeWorker
 
     emulate_gpu(monkeypatch, checks_kernels=True)
     pair, calls = tiny_pair("dense"), []
     config, _ = checkpoints.load(pair.draft)
     draft = checkpoints.save(tmp_path / "draft", config, checkpoints.random_tensors(DRAFT))
-    propose, reset_state = DFlashSource.propose, DFlashSource.reset_state
+    propose, reset_state = DFlashTreeSpeculator.propose, DFlashTreeSpeculator.reset_state
 
     def noting_propose(speculator, *args, **kwargs):
         calls.append("profile" if kwargs.get("skip_attn_for_dummy_run") else "propose")
@@ -147,8 +147,8 @@ def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_pat
         reset_state(speculator)
         assert not calibration.hit_counts.any() and (calibration.predicted_at == NEVER).all()
 
-    monkeypatch.setattr(DFlashSource, "propose", noting_propose)
-    monkeypatch.setattr(DFlashSource, "reset_state", noting_reset)
+    monkeypatch.setattr(DFlashTreeSpeculator, "propose", noting_propose)
+    monkeypatch.setattr(DFlashTreeSpeculator, "reset_state", noting_reset)
     crowd = {"max_num_seqs": 160, "max_num_batched_tokens": 2048}
     with engine(pair.target, dflash(draft, FULL | {"tree_nodes": 7}), **crowd) as e:
         assert isinstance(e.core.model_executor.driver_worker.worker, TreeWorker)

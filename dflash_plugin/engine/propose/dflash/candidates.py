@@ -7,8 +7,8 @@ from dflash_kernels.dflash.walk_lattice import walk_lattice
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.engine.propose.dflash.inputs import BlockBuffers
 from dflash_plugin.engine.propose.dflash.top_k import DraftHead
-from dflash_plugin.engine.propose.token_ids import RequestTokens
-from dflash_plugin.engine.propose.tree_builder import Candidates, TreeBuilder, Trees
+from dflash_plugin.engine.propose.source import DraftOutputs
+from dflash_plugin.engine.propose.tree_builder import Candidates
 from dflash_plugin.options.schema import Options
 
 
@@ -27,50 +27,37 @@ class CandidateSelector:
     """It writes into the speculator's `draft_tokens`, and its logits if they are wanted."""
 
     def __init__(
-        self,
-        speculator: DraftModelSpeculator,
-        options: Options,
-        block: BlockBuffers,
-        trees: Trees,
-        req_tokens: RequestTokens,
+        self, speculator: DraftModelSpeculator, options: Options, block: BlockBuffers
     ) -> None:
         self._speculator = speculator
         self._depth = options.depth
         self._block = block
-        self._trees = trees
-        self._req_tokens = req_tokens
         draft = speculator.model
         self._selector = draft.model.candidate_selector
-        count = _count_candidates(draft.spec, options, draft.head_vocab_size())
-        self.head = DraftHead(draft, options.draft_head, count)
-        self.builder = None
-        if options.builds_trees:
-            self.builder = TreeBuilder(
-                trees, req_tokens, options, count, self._selector is not None
-            )
+        self.top_k = _count_candidates(draft.spec, options, draft.head_vocab_size())
+        self.head = DraftHead(draft, options.draft_head, self.top_k)
         self._written_ids = None
         if speculator.draft_logits is not None and self._selector is not None:
-            shape = (speculator.max_num_reqs, options.depth, count)
+            shape = (speculator.max_num_reqs, options.depth, self.top_k)
             self._written_ids = torch.zeros(shape, dtype=torch.int64, device=speculator.device)
 
-    def choose(self, hidden: torch.Tensor, num_reqs: int) -> torch.Tensor:
+    def choose(self, hidden: torch.Tensor, num_reqs: int, outputs: DraftOutputs) -> torch.Tensor:
         """`hidden` is [requests * depth, width]. Returns the draft's own first tokens."""
         tokens = self._speculator.draft_tokens[:num_reqs]
         if self._speculator.draft_logits is not None and self._selector is None:
             tokens[:, : self._depth] = self._sample(hidden, num_reqs).view(num_reqs, self._depth)
             return tokens[:, 0]
 
-        as_log_probs = self.builder is not None and self._selector is None
+        as_log_probs = outputs.build_trees is not None and self._selector is None
         ids, scores = self.head.candidates(hidden, as_log_probs)
         ids = ids.view(num_reqs, self._depth, -1)
         scores = scores.view_as(ids)
         if self._selector is not None:
             scores = self._selector(hidden, ids, scores, self._block.ids[:num_reqs, 0])
-        if self.builder is not None:
+        if outputs.build_trees is not None:
             cond_probs = scores.exp()[:, :, None] if as_log_probs else scores.softmax(-1)
-            self.builder.build(
-                tokens, self._block.draft_idx_mapping[:num_reqs], Candidates(ids, cond_probs)
-            )
+            idx_mapping = self._block.draft_idx_mapping[:num_reqs]
+            outputs.build_trees(tokens, idx_mapping, Candidates(ids, cond_probs))
         elif self._selector is not None:
             self._walk_lattice(tokens, ids, scores)
         else:
@@ -86,7 +73,7 @@ class CandidateSelector:
             draft_idx_mapping=self._block.draft_idx_mapping[: len(tokens)],
             temperatures=self._speculator.temperature,
             seeds=self._speculator.seeds,
-            total_len=self._req_tokens.total_len,
+            total_len=self._speculator.req_tokens.total_len,
             draft_logits=None if draft_logits is None else draft_logits.values,
             written_ids=self._written_ids,
         )

@@ -2,23 +2,20 @@
 
 import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from dflash_kernels.dflash.context_inputs import context_inputs
 from dflash_plugin.engine.compat.kv_cache import GroupBlocks, groups_of
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
-from dflash_plugin.engine.propose.tree_builder import Trees
+from dflash_plugin.engine.propose.source import VerifiedStep
 
 
-def order_aux_hidden_states(
-    draft: DFlashDraft, hidden: list[torch.Tensor], tokens: int
-) -> list[torch.Tensor]:
-    """vLLM gives each tapped layer once, in the target's order; `fc` wants the checkpoint's."""
-    aux_layer_ids = draft.spec.aux_layer_ids or ()
-    if len(hidden[0]) > tokens:  # The rest fills up a graph.
-        hidden = [layer[:tokens] for layer in hidden]
-    by_layer = dict(zip(sorted(set(aux_layer_ids)), hidden, strict=True))
-    return [by_layer[layer_id] for layer_id in aux_layer_ids]
+def order_aux_hidden_states(draft: DFlashDraft, step: VerifiedStep) -> list[torch.Tensor]:
+    """vLLM gives each layer's once, in the target's order; `fc` wants the checkpoint's."""
+    layer_ids, hidden = draft.spec.aux_layer_ids or (), step.aux_hidden_states
+    if len(hidden[0]) > step.batch.num_tokens:  # The others are a graph's padding.
+        hidden = [layer[: step.batch.num_tokens] for layer in hidden]
+    by_layer = dict(zip(sorted(set(layer_ids)), hidden, strict=True))
+    return [by_layer[layer_id] for layer_id in layer_ids]
 
 
 class ContextWriter:
@@ -28,14 +25,10 @@ class ContextWriter:
     """
 
     def __init__(
-        self,
-        draft: DFlashDraft,
-        trees: Trees,
-        cache_config: KVCacheConfig,
-        max_tokens: int,
+        self, draft: DFlashDraft, paths: torch.Tensor, cache_config: KVCacheConfig, max_tokens: int
     ) -> None:
         self._draft = draft
-        self._trees = trees
+        self._paths = paths
         groups = groups_of([each.attn.layer_name for each in draft.attentions], cache_config)
         draft.context_store.bind(groups)
         self.max_position = len(draft.attentions[0].rotary_emb.cos_sin_cache) - 1
@@ -44,13 +37,8 @@ class ContextWriter:
             self._positions = torch.zeros(max_tokens, dtype=torch.int64)
             self._slot_mapping = torch.full((max(groups) + 1, max_tokens), -1)
 
-    def locate(
-        self,
-        batch: InputBatch,
-        num_sampled: torch.Tensor,
-        num_rejected: torch.Tensor,
-        group_blocks: dict[int, GroupBlocks],
-    ) -> None:
+    def locate(self, step: VerifiedStep, group_blocks: dict[int, GroupBlocks]) -> None:
+        batch = step.batch
         for group, blocks in group_blocks.items():
             context_inputs(
                 rows=self._rows,
@@ -59,9 +47,9 @@ class ContextWriter:
                 query_start_loc=batch.query_start_loc,
                 seq_lens=batch.seq_lens,
                 idx_mapping=batch.idx_mapping,
-                num_sampled=num_sampled,
-                num_rejected=num_rejected,
-                paths=self._trees.paths,
+                num_sampled=step.num_sampled,
+                num_rejected=step.num_rejected,
+                paths=self._paths,
                 block_table=blocks.block_table,
                 kv_block_size=blocks.kv_block_size,
                 kv_block_stride=blocks.kv_block_stride,

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from vllm.config import VllmConfig
@@ -10,45 +10,18 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadata
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, init_attn_backend
 from vllm.v1.worker.gpu.block_table import BlockTables
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.dflash.block_inputs import block_inputs
 from dflash_plugin.engine.compat.kv_cache import GroupBlocks, groups_of
 from dflash_plugin.engine.compat.layers import stop_planning_ahead
-from dflash_plugin.engine.config.speculative import options_of
+from dflash_plugin.engine.config.resolved import options_of
 from dflash_plugin.engine.propose.dflash.loading import changed, draft_config
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
+from dflash_plugin.engine.propose.source import DraftBatch
 from dflash_plugin.options.schema import Options
 
 Metadata = dict[str, AttentionMetadata]  # By layer name.
-
-
-class DraftBatch(NamedTuple):
-    """The requests of a draft pass, as the target's step has left them."""
-
-    idx_mapping: torch.Tensor
-    seq_lens: torch.Tensor
-    num_sampled: torch.Tensor
-    num_rejected: torch.Tensor
-    seq_lens_cpu_upper_bound: torch.Tensor
-
-    @classmethod
-    def first(
-        cls, count: int, batch: InputBatch, num_sampled: torch.Tensor, num_rejected: torch.Tensor
-    ) -> "DraftBatch":
-        bounds = batch.seq_lens_cpu_upper_bound[:count]
-        return cls(batch.idx_mapping[:count], batch.seq_lens, num_sampled, num_rejected, bounds)
-
-    def select(self, batch_idx: list[int], index: torch.Tensor) -> "DraftBatch":
-        """`index` holds `batch_idx` on the device."""
-        return DraftBatch(
-            idx_mapping=self.idx_mapping[index],
-            seq_lens=self.seq_lens[index],
-            num_sampled=self.num_sampled[index],
-            num_rejected=self.num_rejected[index],
-            seq_lens_cpu_upper_bound=self.seq_lens_cpu_upper_bound[batch_idx],
-        )
 
 
 class BlockBuffers:

@@ -14,7 +14,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, get_draft_quant_con
 from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.engine.compat.patch import set_fields
-from dflash_plugin.engine.config.speculative import draft_of, options_of
+from dflash_plugin.engine.config.resolved import draft_of, options_of
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 
 

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from dflash_plugin.engine.config.fallback import reason_for_vllm_layers
 from dflash_plugin.engine.config.resolved import is_recurrent
-from dflash_plugin.engine.config.settings import reason_for_vllm_layers
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
 from dflash_plugin.engine.verify.layers.attention import AttentionLayers
 from dflash_plugin.engine.verify.layers.gdn import GDNLayers

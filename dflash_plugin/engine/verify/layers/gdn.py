@@ -30,7 +30,7 @@ from dflash_plugin.engine.compat.gdn import (
     run_gdn_core,
 )
 from dflash_plugin.engine.compat.kv_cache import groups_of
-from dflash_plugin.engine.config.speculative import options_of
+from dflash_plugin.engine.config.resolved import options_of
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.verify.layer_probe import LayerProbe

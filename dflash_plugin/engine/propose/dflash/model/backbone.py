@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
-from dflash_plugin.engine.config.speculative import draft_of, options_of
+from dflash_plugin.engine.config.resolved import draft_of, options_of
 from dflash_plugin.engine.propose.dflash.model.dflash2 import BlockConv, Selector
 from dflash_plugin.engine.propose.dflash.model.gqa import GQADraftAttention
 from dflash_plugin.engine.propose.dflash.model.mla import MLADraftAttention

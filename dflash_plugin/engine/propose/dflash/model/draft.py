@@ -28,7 +28,8 @@ from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.stored import read_mask_embedding
 from dflash_plugin.checkpoint.tensors import ServingCheck, canonical_name
 from dflash_plugin.engine.compat.layers import fused_rms_norm, leave_out_of_reloads
-from dflash_plugin.engine.config.speculative import PluginConfig, draft_of
+from dflash_plugin.engine.config.resolved import draft_of
+from dflash_plugin.engine.config.speculative import PluginConfig
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.dflash.model.attention import ContextStore, DraftAttention
 from dflash_plugin.engine.propose.dflash.model.backbone import Backbone

@@ -1,0 +1,40 @@
+"""Holds the kernels that this engine will run to their references, on its own GPU."""
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+
+from dflash_kernels import checks
+from dflash_kernels.op import Op
+from dflash_plugin.engine.compat.kv_cache import FP8_CACHES
+from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.ranks import on_any_rank
+from dflash_plugin.options.schema import Options
+
+
+def check_kernels(
+    config: VllmConfig, draft_ops: tuple[Op, ...], options: Options, device: torch.device
+) -> None:
+    ops = (*draft_ops, checks.walk_tree)
+    if options != options.plain():
+        ops += checks.TREE_OPS
+    elif options.one_state:
+        ops += (checks.lay_out_tree,)
+    if options.one_state:
+        ops += checks.GDN_OPS
+    if options.tree_nodes:
+        ops += checks.PATH_OPS
+    if options.tree_nodes and config.model_config.use_mla:
+        ops += (checks.merge_mla,)
+    dtype = config.speculative_config.draft_model_config.dtype
+    is_fp8 = config.cache_config.cache_dtype in FP8_CACHES
+    faults = checks.replace_faulty(ops, dtype, device, is_fp8)
+    for op, fault in faults.items():
+        logger.warning(
+            "dflash-plugin: kernel %s failed its check on this device (%s). Its reference "
+            "runs instead, without CUDA graphs, which is much slower. Please report this.",
+            op,
+            fault,
+        )
+    if on_any_rank(bool(faults)):
+        set_fields(config.compilation_config, cudagraph_mode=CUDAGraphMode.NONE)

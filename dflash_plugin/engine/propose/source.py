@@ -1,0 +1,80 @@
+"""What the speculator needs of a kind of draft."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backend import AttentionMetadata
+from vllm.v1.worker.gpu.dp_utils import DPSyncState
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from dflash_plugin.engine.propose.tree_builder import Candidates
+
+
+class VerifiedStep(NamedTuple):
+    """What vLLM gives `propose`."""
+
+    batch: InputBatch
+    attn_metadata: dict[str, AttentionMetadata]
+    aux_hidden_states: list[torch.Tensor]
+    num_sampled: torch.Tensor
+    num_rejected: torch.Tensor
+    last_sampled: torch.Tensor  # [max_num_reqs]
+    dp_sync_state: DPSyncState | None
+    is_profile: bool
+
+
+class DraftBatch(NamedTuple):
+    """The requests of a draft pass, as the target's step has left them."""
+
+    idx_mapping: torch.Tensor
+    seq_lens: torch.Tensor
+    num_sampled: torch.Tensor
+    num_rejected: torch.Tensor
+    seq_lens_cpu_upper_bound: torch.Tensor
+
+    @classmethod
+    def first(cls, count: int, step: VerifiedStep, is_idle: bool = False) -> "DraftBatch":
+        batch = step.batch
+        num_sampled = torch.zeros_like(step.num_sampled) if is_idle else step.num_sampled
+        idx_mapping, bounds = batch.idx_mapping[:count], batch.seq_lens_cpu_upper_bound[:count]
+        return cls(idx_mapping, batch.seq_lens, num_sampled, step.num_rejected, bounds)
+
+    def select(self, batch_idx: list[int], index: torch.Tensor) -> "DraftBatch":
+        """`index` holds `batch_idx` on the device."""
+        *on_device, on_host = self
+        return self._make([*(each[index] for each in on_device), on_host[batch_idx]])
+
+
+class DraftOutputs(NamedTuple):
+    """A source calls these from its draft pass, so that one CUDA graph holds them too."""
+
+    # Takes the tokens to write, the req_idx of each request, and its candidates. With None, the
+    # source writes a plain chain itself.
+    build_trees: Callable[[torch.Tensor, torch.Tensor, Candidates], None] | None
+    record_first_tokens: Callable[[torch.Tensor, torch.Tensor], None]
+
+
+class DraftSource(Protocol):
+    top_k: int  # Candidates at each depth.
+    is_lattice: bool  # Whether their probabilities depend on the candidate before.
+    outputs: DraftOutputs  # The speculator sets this.
+
+    def update(self, step: VerifiedStep, will_draft: bool) -> None:
+        """In every step: brings the draft's cache up to the text, or leaves that to `draft`."""
+
+    def draft(
+        self, step: VerifiedStep, reqs: DraftBatch, timer: AbstractContextManager[None]
+    ) -> torch.Tensor:
+        """The proposals of `reqs`. `timer` goes round the work that skipping the draft saves."""
+
+    def dummy_draft(self, step: VerifiedStep, has_cache: bool) -> None:
+        """The same work and collectives with no writes, for an idle rank or the memory profile."""
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None: ...
+
+    def capture(self) -> None: ...
+
+    def reset_state(self) -> None: ...
