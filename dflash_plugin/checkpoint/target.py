@@ -1,7 +1,8 @@
 """What a draft needs to know of its target."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import AliasChoices, Field
@@ -13,6 +14,15 @@ from dflash_plugin.checkpoint.geometry import Geometry, read_geometry
 from dflash_plugin.checkpoint.spec import DraftSpec
 
 _WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
+_TWO_SIDED_FAMILIES = (
+    "bagel",
+    "gemma3",
+    "molmo2",
+    "molmo3",
+    "moondream3",
+    "paligemma",
+    "shieldgemma2",
+)
 _MISTRAL_CONFIG = "params.json"
 
 
@@ -26,6 +36,8 @@ class TargetSpec:
     streams: int = 1  # Parallel residual streams, as in DeepSeek-V4.
     heads: int | None = None  # Left out where vLLM has checked them already.
     geometry: Geometry | None = None
+    config: Mapping[str, Any] = field(default_factory=dict, compare=False)  # Of its language model.
+    is_two_sided: bool = False
 
 
 def _named(*names: str) -> Any:
@@ -51,12 +63,20 @@ def _language_model(raw: Any) -> Any:
     return raw
 
 
+def _is_two_sided(outer: dict[str, Any], text: dict[str, Any]) -> bool:
+    """As vLLM decides it, for a server that takes images. Such an image's tokens see each other."""
+    is_listed = outer.get("model_type") in _TWO_SIDED_FAMILIES
+    has_images = text.get("use_bidirectional_attention") == "vision"
+    return bool(outer.get("is_mm_prefix_lm", is_listed) or has_images or outer.get("rswa_window"))
+
+
 def read_target(model: str, revision: str | None = None, vocab_size: int = 0) -> TargetSpec:
     """`vocab_size` stands in where the config states none, as Gemma 3's does not."""
     path = source.find_config(model, revision)
     if not path.exists() and path.with_name(_MISTRAL_CONFIG).exists():
         path = path.with_name(_MISTRAL_CONFIG)
-    raw = _language_model(source.read_json(path))
+    outer = source.read_json(path)
+    raw = _language_model(outer)
     keys = _TargetKeys.read(raw, str(path))
     vocab_size = keys.vocab_size or vocab_size
     if not (keys.hidden_size and keys.layers and vocab_size):
@@ -73,6 +93,8 @@ def read_target(model: str, revision: str | None = None, vocab_size: int = 0) ->
         streams=keys.hc_mult,
         heads=keys.num_attention_heads if isinstance(keys.num_attention_heads, int) else None,
         geometry=read_geometry(raw),
+        config=raw,
+        is_two_sided=_is_two_sided(outer, raw),
     )
 
 

@@ -11,15 +11,14 @@ from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 from dflash_plugin.cli.pair_findings import planned_target
 from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.options.presets import (
-    Deployment,
     count_wanted_spec_tokens,
     resolve_with_draft,
     resolve_without_draft,
 )
 from dflash_plugin.options.schema import LOOKUP_DEPTH, Options, check_options
+from dflash_plugin.options.support import Deployment, reason_for_chains
 
 _FULL = """Add --speculative-config '{"speculator_options": {"preset": "full"}}' for trees."""
-_TREE_CACHES = (None, "auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
 _PIPELINED_FAMILIES = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v4", "kimi_k2", "kimi_linear"),
     *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -37,16 +36,16 @@ def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> li
         return []
     deployment = Deployment(
         on_gpu=on_gpu,
-        family=target.family,
+        config=target.config,
         has_experts=geometry.has_experts,
         is_mla=geometry.mla_head_size is not None,
         is_recurrent=geometry.is_recurrent,
-        is_sparse=geometry.is_sparse,
+        is_two_sided=target.is_two_sided,
         dp_size=serve_args.dp_size,
         pp_size=serve_args.pp_size,
     )
     options = _resolve(serve_args, draft, deployment)
-    findings = [_verification(serve_args, geometry, deployment, options)]
+    findings = [_verification(serve_args, deployment, options)]
     if draft:
         draft = fit_to_target(draft, target).with_window(options.draft_window)
         findings += _pipeline(serve_args, target)
@@ -63,24 +62,12 @@ def _resolve(serve_args: ServeArgs, draft: DraftSpec | None, deployment: Deploym
     return options.plain() if serve_args.uses_vllm_sampler else options
 
 
-def _obstacle_to_trees(
-    serve_args: ServeArgs, geometry: Geometry, deployment: Deployment
-) -> str | None:
-    has_other_recurrence = deployment.is_recurrent and not deployment.has_gated_delta
-    reasons = {
-        "pipeline parallelism is on": serve_args.pp_size > 1,
-        "the sample methods need vLLM's sampler": serve_args.uses_vllm_sampler,
-        "the target's recurrent layers are not Gated DeltaNet": has_other_recurrence,
-        "the target has sparse MLA": geometry.is_sparse,
-        f"the KV cache is in {serve_args.cache_dtype}": serve_args.cache_dtype not in _TREE_CACHES,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _verification(
-    serve_args: ServeArgs, geometry: Geometry, deployment: Deployment, options: Options
-) -> Finding:
-    reason, fix = _obstacle_to_trees(serve_args, geometry, deployment), ""
+def _verification(serve_args: ServeArgs, deployment: Deployment, options: Options) -> Finding:
+    reason, fix = reason_for_chains(deployment, serve_args.cache_dtype or "auto"), ""
+    if serve_args.pp_size > 1:
+        reason = "pipeline parallelism is on"
+    elif serve_args.uses_vllm_sampler:
+        reason = "the sample methods need vLLM's sampler"
     if reason is None and not options.tree_nodes:
         reason = "the options ask for no trees"
         fix = "" if serve_args.speculative.get("speculator_options") else _FULL
@@ -154,7 +141,7 @@ def _state_memory(
     held = _size(memory.count_state_bytes(layers, ranks, target.dtype, num_spec_tokens))
     states = f"{1 + num_spec_tokens} recurrent states" if num_spec_tokens else "one recurrent state"
     fix = ""
-    if num_spec_tokens and deployment.has_gated_delta and serve_args.pp_size == 1:
+    if num_spec_tokens and deployment.max_one_state_rows and serve_args.pp_size == 1:
         one = _size(memory.count_state_bytes(layers, ranks, target.dtype, 0))
         fix = f'With "one_state": true, or "preset": "full", it holds one, of {one}.'
     yield Finding("ok", "state_memory", f"A request holds {states}: {held} on each rank.", fix)

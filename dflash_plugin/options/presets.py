@@ -1,14 +1,11 @@
 """The options that a deployment gets. The engine and `doctor` both ask here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from dflash_kernels.limits import MAX_GDN_ROWS
 from dflash_plugin.options.schema import FULL, PLAIN, Options
-
-# Their recurrent layers are all Gated DeltaNet. Slots are counted before any layer exists.
-_ONE_STATE_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+from dflash_plugin.options.support import Deployment
 
 # The keys of `--speculative-config` that we honour, or hand over, or that vLLM applies or refuses
 # for us, or that belong to other methods. To ignore a newer one might change the answers.
@@ -28,28 +25,6 @@ KNOWN_SETTINGS = frozenset({
     "synthetic_acceptance_length", "synthetic_acceptance_rates", "target_model_config",
     "target_parallel_config", "tensor_parallel_size", "use_local_argmax_reduction", "xpress_topc",
 })  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Deployment:
-    on_gpu: bool
-    family: str  # The `model_type` of the target's language model.
-    has_experts: bool
-    is_mla: bool
-    is_recurrent: bool
-    is_sparse: bool = False
-    dp_size: int = 1
-    pp_size: int = 1  # Of the pipeline.
-    has_our_worker: bool = True
-
-    @property
-    def needs_dp_sync(self) -> bool:
-        """Such ranks share their experts, and vLLM gives them no schedule by batch size."""
-        return self.dp_size > 1 and self.has_experts
-
-    @property
-    def has_gated_delta(self) -> bool:
-        return self.family in _ONE_STATE_FAMILIES
 
 
 def resolve_with_draft(given: Mapping[str, Any], depth: int, deployment: Deployment) -> Options:
@@ -90,7 +65,7 @@ def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment
     if overrides.get("tree_nodes"):
         preset = replace(preset, one_state=True)  # A recurrent layer's trees need it.
     options = replace(preset, **overrides)
-    if not deployment.has_gated_delta or options.depth >= MAX_GDN_ROWS:
+    if options.depth >= deployment.max_one_state_rows:
         options = replace(options, one_state=False)
     if deployment.pp_size > 1:
         # Earlier stages hear of a proposal's tokens alone, and of its acceptance some steps late.
@@ -101,7 +76,8 @@ def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment
 def count_wanted_spec_tokens(options: Options, deployment: Deployment) -> int:
     """The draft tokens to reserve for a request, if the engine's limits leave room."""
     # Each slot would hold a whole state, or an indexer's scores for the longest context.
-    if (deployment.is_recurrent and not options.one_state) or deployment.is_sparse:
+    has_indexer = any(kind.has_indexer for kind in deployment.layer_kinds)
+    if (deployment.is_recurrent and not options.one_state) or has_indexer:
         return min(options.tree_nodes or options.depth, options.depth)
     if not options.tree_nodes and options.lookup and options.budget == "auto":
         return max(options.depth, FULL.tree_nodes)  # Unused rows cost nothing.

@@ -47,13 +47,11 @@ TREE_OPS = (
     calibrate_probs,
     score_ngram_branches,
     build_tree,
-    lay_out_tree,
-    tree_attention,
-    move_path,
 )
+ATTENTION_OPS = (lay_out_tree, tree_attention, merge_mla, move_path)
 GDN_OPS = (tree_conv, tree_delta, commit_states)
 PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
-ALL_OPS = (*DFLASH_OPS, walk_tree, *DFLASH2_OPS, *TREE_OPS, *GDN_OPS, *PATH_OPS, merge_mla)
+ALL_OPS = (walk_tree, *DFLASH_OPS, *DFLASH2_OPS, *TREE_OPS, *ATTENTION_OPS, *GDN_OPS, *PATH_OPS)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:

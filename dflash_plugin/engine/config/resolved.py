@@ -14,8 +14,8 @@ from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec
 from dflash_plugin.engine.compat.versions import describe_untested_vllm
-from dflash_plugin.options.presets import Deployment
 from dflash_plugin.options.schema import Options
+from dflash_plugin.options.support import Deployment
 
 GPU_WORKER = "dflash_plugin.engine.runner.worker.TreeWorker"
 
@@ -38,12 +38,11 @@ def deployment_of(spec: SpeculativeConfig) -> Deployment:
     target, parallel = spec.target_model_config, spec.target_parallel_config
     return Deployment(
         on_gpu=is_gpu_path(),
-        family=target.hf_text_config.model_type,
+        config=target.hf_text_config.to_dict() | {"model_type": target.hf_text_config.model_type},
         has_experts=target.is_moe,
         is_mla=target.use_mla,
         is_recurrent=is_recurrent(target),
-        is_sparse=hasattr(target.hf_text_config, "index_topk")
-        or hasattr(target.hf_text_config, "dsa_config"),
+        is_two_sided=target.is_mm_prefix_lm or target.rswa_window is not None,
         dp_size=parallel.data_parallel_size,
         pp_size=parallel.pipeline_parallel_size,
         has_our_worker=can_use_our_worker(parallel),

@@ -2,12 +2,12 @@
 
 from vllm.config import VllmConfig
 
-from dflash_kernels.limits import MAX_GDN_ROWS
 from dflash_plugin.engine.config.cudagraph_sizes import MOST_ROWS
 from dflash_plugin.engine.config.resolved import deployment_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.options.presets import count_wanted_spec_tokens
 from dflash_plugin.options.schema import Options, check_n_min
+from dflash_plugin.options.support import Deployment
 
 
 def count_recorded_rows(config: VllmConfig) -> int:
@@ -18,7 +18,7 @@ def count_recorded_rows(config: VllmConfig) -> int:
     return min(wanted, limit, config.scheduler_config.max_num_batched_tokens)
 
 
-def _find_limits(config: VllmConfig, options: Options) -> dict[str, int]:
+def _find_limits(config: VllmConfig, options: Options, deployment: Deployment) -> dict[str, int]:
     """The most slots that each of the engine's settings leaves room for."""
     target = config.speculative_config.target_model_config
     num_tokens = config.scheduler_config.max_num_batched_tokens
@@ -29,12 +29,12 @@ def _find_limits(config: VllmConfig, options: Options) -> dict[str, int]:
         f"--max-model-len is {target.max_model_len}": target.max_model_len - 2,
     }
     if options.one_state:
-        rows = MAX_GDN_ROWS
+        rows = deployment.max_one_state_rows
         limits[f"a recurrent layer verifies up to {rows} rows"] = rows - 1
     constraint = f"--max-num-seqs {num_reqs} trees must fit --max-num-batched-tokens {num_tokens}"
     if config.lora_config is not None:
         limits[f"with LoRA, {constraint}"] = num_tokens // num_reqs - 1
-    if options.budget == "auto" and deployment_of(config.speculative_config).needs_dp_sync:
+    if options.budget == "auto" and deployment.needs_dp_sync:
         limits[f"with data-parallel experts, {constraint}"] = num_tokens // num_reqs - 1
     return limits
 
@@ -44,17 +44,13 @@ def count_spec_tokens(config: VllmConfig, options: Options) -> int:
 
     Slots up to the user's own `num_speculative_tokens` are for vLLM to refuse.
     """
-    num_spec_tokens = wanted = count_wanted_spec_tokens(
-        options, deployment_of(config.speculative_config)
-    )
-    cause, limit = min(_find_limits(config, options).items(), key=lambda entry: entry[1])
-    if wanted > max(limit, options.depth):
-        num_spec_tokens = max(limit, options.depth)
+    deployment = deployment_of(config.speculative_config)
+    wanted = count_wanted_spec_tokens(options, deployment)
+    cause, limit = min(_find_limits(config, options, deployment).items(), key=lambda x: x[1])
+    count = min(wanted, max(limit, options.depth))
+    if count < wanted:
         logger.warning_once(
-            f"dflash-plugin verifies up to {num_spec_tokens} nodes for a request, "
-            f"not {wanted}: {cause}."
+            f"dflash-plugin verifies up to {count} nodes for a request, not {wanted}: {cause}."
         )
-    check_n_min(
-        options.n_min, num_spec_tokens if options.lookup else min(num_spec_tokens, options.depth)
-    )
-    return num_spec_tokens
+    check_n_min(options.n_min, count if options.lookup else min(count, options.depth))
+    return count

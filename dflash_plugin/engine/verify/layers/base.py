@@ -6,16 +6,15 @@ from typing import ClassVar, Protocol
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.engine.config.fallback import reason_for_vllm_layers
-from dflash_plugin.engine.config.resolved import is_recurrent
+from dflash_plugin.engine.config.resolved import deployment_of
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
-from dflash_plugin.engine.verify.layers.attention import AttentionLayers
-from dflash_plugin.engine.verify.layers.gdn import GDNLayers
-from dflash_plugin.engine.verify.layers.mla import MLALayers
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
+from dflash_plugin.options.support import LAYER_KINDS, reason_for_chains
 
 
 class TreeLayers(Protocol):
@@ -54,9 +53,6 @@ class TreeLayers(Protocol):
         """Leave the caches as if only each request's accepted path had been run."""
 
 
-ADAPTERS: tuple[type[TreeLayers], ...] = (AttentionLayers, MLALayers, GDNLayers)
-
-
 class TargetLayers:
     """The adapters of one target, together. One unmasked layer would corrupt the text."""
 
@@ -65,24 +61,22 @@ class TargetLayers:
         self.verifies_trees = True
         self._adapters: list[TreeLayers] = []
         self._unserved = dict(layers)
-        for adapter in ADAPTERS:
+        for path in filter(None, (kind.adapter for kind in LAYER_KINDS)):
+            adapter = resolve_obj_by_qualname(path)
             names = [name for name, layer in self._unserved.items() if adapter.serves(layer)]
             if names:
                 self._adapters.append(adapter([self._unserved.pop(name) for name in names], tree))
 
     def unsupported(self, config: VllmConfig) -> str | None:
-        if reason := reason_for_vllm_layers(config):
+        deployment = deployment_of(config.speculative_config)
+        reason = reason_for_chains(deployment, config.cache_config.cache_dtype)
+        if reason := reason or reason_for_vllm_layers(config):
             return reason
         for adapter in self._adapters:
             if reason := adapter.unsupported(config):
                 return reason
-        if not self._unserved:
-            return None
-        if is_recurrent(config.model_config):
-            return "the target has recurrent layers of a kind that has no tree kernel"
-        if config.model_config.use_mla:
-            return "the target has sparse MLA, or another kind that has no tree kernel"
-        return f"{next(iter(self._unserved))} is a kind of layer that has no tree kernel"
+        name = next(iter(self._unserved), None)
+        return None if name is None else f"{name} is a kind of layer that has no tree kernel"
 
     def for_chains(self, config: VllmConfig) -> "TargetLayers | None":
         """Lets go of every adapter that chains have no use for. None if that is all of them."""
