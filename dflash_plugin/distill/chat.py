@@ -9,12 +9,11 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from dflash_plugin.distill.answering import Ending, Prompt
+from dflash_plugin.distill.settings import Messages
 from dflash_plugin.distill.teacher import loading
 
 _OPENERS: dict[str, Any] = json.loads(Path(__file__).with_name("openers.json").read_bytes())
 _SLOT = "@@prompt@@"
-
-Messages = list[dict[str, Any]]
 
 
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:

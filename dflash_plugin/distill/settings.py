@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+Messages = list[dict[str, Any]]  # A conversation, in OpenAI's form.
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
-from dflash_plugin.outputs import unrecorded
 from dflash_plugin.outputs.errors import OutputError
 from dflash_plugin.outputs.ownership import RECORD, OwnFiles, check_holds_no_input, not_ours
 
@@ -67,14 +66,13 @@ class DraftFolder:
         names = sorted(path.name for path in self.path.iterdir())
         if not names:
             return
-        if RECORD in names:
-            files = OwnFiles(self.path, _FIX)
-            files.load()
-            names.remove(RECORD)
-            for name in names:
-                files.check(name)
-        elif foreign := unrecorded.first_foreign(self.path):
-            raise not_ours(foreign, _FIX)
+        if RECORD not in names:
+            raise not_ours(self.path, _FIX)
+        files = OwnFiles(self.path, _FIX)
+        files.load()
+        names.remove(RECORD)
+        for name in names:
+            files.check(name)
         if not self._overwrite:
             raise OutputError(f"{self.path} exists. Choose another folder, or pass --overwrite.")
 

@@ -61,7 +61,7 @@ def test_prompts_as_people_save_them(name, text, encoding, tmp_path):
         (b"\n \n", "has no prompts"),
         (b'{"prompt": "a"}\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
         (b'{"prompt": "a"}\n{"answer": "b"}\n', "line 2 has no prompt among 'answer'"),
-        (b'"a"\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8 text. Save it as UTF-8"),
+        (b'"a"\n{"prompt": "caf\xe9"}', "is not UTF-8 text. Save it as UTF-8"),
         (b'[\n"a",\n"b"\n', "line 3 is not valid JSON"),
     ],
 )
@@ -134,7 +134,7 @@ def test_a_bare_list_keeps_its_commas_and_braces(name, tmp_path):
         ),
         ("a.csv", b'id,prompt\n1,"a\nb"\n2,"c\n', "line 4 is not a row of the table"),
         ("a.csv", b"prompt;temperature\nWhy?;0,7\n", "line 2: temperature is '0,7'"),
-        ("a.csv", b"prompt\nOk\ncaf\xe9\n", "line 3 is not UTF-8"),
+        ("a.csv", b"prompt\nOk\ncaf\xe9\n", "a.csv is not UTF-8"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\xff", r"in one of these forms: .*\.csv"),
         ("a.jsonl.gz", gzip.compress(b'"a"\n' * 99, mtime=0)[:-9], "truncated or is not gzip"),
         ("a.parquet", b"PAR1", "truncated or is not Parquet"),

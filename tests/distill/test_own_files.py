@@ -16,7 +16,7 @@ from dflash_plugin.distill import checksums, run
 from dflash_plugin.outputs.ownership import RECORD
 from harness.pairs import tiny_pair
 
-UNRECORDED = Path(__file__).with_name("unrecorded")  # Written by commit b09feeb, with these flags.
+RELEASED = Path(__file__).with_name("b09feeb")  # Written by that commit, with these flags.
 FLAGS = "--output-len 8 --anchors 8 --save-every 0 --steps 4 --kind dflash"
 PROMPTS = "abc\nbcd\ncde\nfgh\nabd\nMNk\n"
 
@@ -133,12 +133,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("is_recorded", [True, False])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_draft_that_the_user_changed_is_kept(name, is_recorded, refused):
+def test_a_draft_that_the_user_changed_is_kept(name, refused):
     assert distill("--out d") == 0
-    if not is_recorded:
-        make_unrecorded("d")
     CHANGES[name]()
     refused(distill, "--out d --overwrite", f"d/{name} is not as dflash-plugin wrote it")
     refused(convert, "start d --overwrite", f"d/{name} is not as dflash-plugin wrote it")
@@ -260,26 +257,20 @@ def test_the_checksum_of_100_gb_is_quick_and_sees_each_tensor():
     path.unlink()
 
 
-def make_unrecorded(draft):
-    Path(draft, RECORD).unlink()
-    for name in ("README.md", "config.json"):
-        shutil.copyfile(UNRECORDED / name, Path(draft, name))
-    for path in Path(draft).iterdir():
-        os.utime(path, (1e9, 1e9))
-
-
-def test_a_draft_of_b09feeb_opens_and_is_replaced():
+def test_a_draft_of_b09feeb_opens_and_is_never_replaced(refused):
     assert distill("--out d") == 0
-    make_unrecorded("d")
-    shutil.copytree("d", "converted", ignore=shutil.ignore_patterns("README.md"))
+    Path("d", RECORD).unlink()
+    shutil.copyfile(RELEASED / "config.json", "d/config.json")
     assert read_safetensors("d").spec.block_size == 8
-    assert distill("--out d --overwrite") == convert("d converted --overwrite") == 0
+    assert convert("d converted") == distill("--init d --out tuned") == 0
+    refused(distill, "--out d --overwrite", "d is not as dflash-plugin wrote it")
+    refused(convert, "start d --overwrite", "d is not as dflash-plugin wrote it")
 
 
 def test_a_work_folder_of_b09feeb_resumes_unless_the_target_changed(interrupt, refused, capsys):
     interrupt("--out d")
     for name in ("answers.json", "training.json"):
-        shutil.copyfile(UNRECORDED / name, f"d.work/{name}")
+        shutil.copyfile(RELEASED / name, f"d.work/{name}")
     edit("d.work/answers.json", "TARGET", str(Path("m").resolve()))
     change_weights("m", lambda tensor: tensor.neg_(), part="o_proj")
     refused(distill, "--out d", "a change to the target's weights")

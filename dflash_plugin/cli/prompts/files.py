@@ -68,15 +68,13 @@ def _read_pieces(path: Path) -> Pieces:
     number = 1
     try:
         with opener(path, "rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            text = io.TextIOWrapper(file, encoding, "surrogateescape")
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
             while piece := text.readline(_PIECE):
-                piece.encode()  # It fails on the bytes that were escaped, so in the right line.
                 yield number, piece.removeprefix("\ufeff")  # Joined files have several marks.
                 number += piece.count("\n")
     except UnicodeError:
         raise CommandError(
-            f"{path}, line {number} is not UTF-8 text. Save it as UTF-8, in one of these forms: "
+            f"{path} is not UTF-8 text. Save it as UTF-8, in one of these forms: "
             f"{', '.join(SUFFIXES)}."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

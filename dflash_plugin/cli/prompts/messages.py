@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from dflash_plugin.cli.prompts.limits import load_json
-
-Messages = list[dict[str, Any]]
+from dflash_plugin.distill.settings import Messages
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),

@@ -45,7 +45,8 @@ class DraftBatch(NamedTuple):
     def select(self, batch_idx: list[int], index: torch.Tensor) -> "DraftBatch":
         """`index` holds `batch_idx` on the device."""
         *on_device, on_host = self
-        return self._make([*(each[index] for each in on_device), on_host[batch_idx]])
+        fields = [*(each[index] for each in on_device), on_host[batch_idx]]
+        return DraftBatch(*fields)
 
 
 class DraftOutputs(NamedTuple):

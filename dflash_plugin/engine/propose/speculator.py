@@ -8,7 +8,7 @@ from vllm.v1.attention.backend import AttentionMetadata
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
 from dflash_kernels.op import Op
@@ -82,7 +82,7 @@ class TreeSpeculator(BaseSpeculator):
             return self._look_up(input_batch, looked_up).index_copy_(0, index, tokens)
 
     def _split(self, req_ids: list[str]) -> tuple[list[int], list[int]]:
-        """The batch_idx of the requests that the draft serves, and of those that only lookup does."""
+        """The batch_idx of each request that the draft serves, and of each that lookup does."""
         drafted, looked_up = [], []
         for batch_idx, req_id in enumerate(req_ids):
             if req_id in self.plan.opted_out:
@@ -137,8 +137,10 @@ class TreeSpeculator(BaseSpeculator):
             self._is_serving = True
             self.reset_state()
         self._has_new_requests = True
-        for part in filter(None, (self.builder, self.monitor)):
-            part.forget_request(req_index)
+        if self.builder:
+            self.builder.forget_request(req_index)
+        if self.monitor:
+            self.monitor.forget_request(req_index)
 
     # Start-up, in vLLM's order.
 
@@ -151,7 +153,8 @@ class TreeSpeculator(BaseSpeculator):
     ) -> None:
         """`draft_ops` are the kernels of a subclass's source."""
         self.options = options_of(vllm_config.speculative_config)
-        if draft_ops and vllm_config.watermark_config is not None:
+        has_draft = isinstance(self, DraftModelSpeculator)
+        if has_draft and vllm_config.watermark_config is not None:
             self.options = self.options.plain()
         if is_gpu_path():
             check_kernels(vllm_config, draft_ops, self.options, device)
@@ -166,7 +169,7 @@ class TreeSpeculator(BaseSpeculator):
             vocab_size=req_states.vocab_size,
         )
         self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
-        if not draft_ops:
+        if not has_draft:
             self.builder = TreeBuilder(
                 self.trees, self.req_tokens, self.options, 1, is_lattice=True
             )

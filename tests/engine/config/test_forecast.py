@@ -9,7 +9,7 @@ from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.checkpoint.target import read_target
 from dflash_plugin.cli import main
 from harness.engine import configure, dflash, engine, no_draft
-from harness.pairs import mla_draft, tiny_pair
+from harness.pairs import Pair, mla_draft, tiny_pair
 from harness.tiny_models import DEPTH
 
 FULL = {"preset": "full"}
@@ -86,3 +86,31 @@ def test_memory(family, one_state, capsys):
         )
         count = "one recurrent state" if one_state else f"{DEPTH + 1} recurrent states"
         assert f"holds {count}: {held / 1024:.1f} KiB" in said["state_memory"]
+
+
+GEMMA_4 = {
+    "architectures": ["Gemma4ForConditionalGeneration"],
+    "model_type": "gemma4",
+    "vision_config": {"model_type": "gemma4_vision"},
+    "text_config": {
+        "model_type": "gemma4_text",
+        "hidden_size": 64,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "vocab_size": 128,
+    },
+}
+
+
+@pytest.mark.parametrize("images", ["vision", None])
+def test_doctor_and_the_engine_agree_on_gemma_4(images, capsys, tmp_path):
+    from dflash_plugin.engine.config.resolved import deployment_of
+    from dflash_plugin.options.support import reason_for_chains
+
+    text = GEMMA_4["text_config"] | {"use_bidirectional_attention": images}
+    (tmp_path / "config.json").write_text(json.dumps(GEMMA_4 | {"text_config": text}))
+    said = foretold(capsys, tmp_path, no_draft())["verifies"]
+    config = configure(Pair(tmp_path, None, None), no_draft(), skip_tokenizer_init=True)
+    reason = reason_for_chains(deployment_of(config.speculative_config), "auto")
+    assert reason == ("the target has two-sided attention" if images else None)
+    assert (f"chains of up to 7 tokens, because {reason}" if images else "trees of") in said

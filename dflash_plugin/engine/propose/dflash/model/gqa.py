@@ -10,7 +10,6 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
     QKVParallelLinear,
-    ReplicatedLinear,
     RowParallelLinear,
 )
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -23,7 +22,6 @@ from dflash_plugin.engine.compat.kv_cache import has_plain_cache
 from dflash_plugin.engine.propose.dflash.model.attention import (
     ContextStore,
     DraftAttention,
-    are_unquantized,
 )
 
 
@@ -84,29 +82,19 @@ class GQADraftAttention(DraftAttention):
 
 class GQAStore(ContextStore):
     def __init__(self, spec: DraftSpec, attentions: Sequence[GQADraftAttention]) -> None:
-        super().__init__()
-        self._spec = spec
+        query_width = attentions[0].heads * spec.head_size
+        super().__init__(spec, [attention.qkv_proj for attention in attentions], query_width)
         self._attentions = list(attentions)
-        self._query_width = attentions[0].heads * spec.head_size
         self._key_norms = torch.empty(len(attentions), spec.head_size)
-        self.joined_proj = None
-        if are_unquantized([attention.qkv_proj for attention in attentions]):
-            width = len(attentions) * 2 * attentions[0].kv_heads * spec.head_size
-            self.joined_proj = ReplicatedLinear(
-                spec.hidden_size, width, spec.bias, return_bias=False, prefix="context_proj"
-            )
 
     @override
     def gather_weights(self) -> None:
+        super().gather_weights()
         self._key_norms.copy_(torch.stack([a.k_norm.weight for a in self._attentions]))
-        if self.joined_proj is not None:
-            for name, joined in self.joined_proj.named_parameters():
-                parts = [getattr(a.qkv_proj, name)[self._query_width :] for a in self._attentions]
-                joined.copy_(torch.cat(parts))
 
     @override
     def bind(self, groups: Sequence[int]) -> None:
-        self._groups = groups
+        super().bind(groups)
         vars(self).pop("_caches", None)
 
     @cached_property
@@ -118,25 +106,14 @@ class GQAStore(ContextStore):
         return PagedCaches([layer.kv_cache for layer in layers], self._groups)
 
     @override
-    def project(self, context: torch.Tensor) -> torch.Tensor:
-        """[tokens, layers, 2, KV heads, head size], before norm and rotary."""
-        if self.joined_proj is not None:
-            kv = self.joined_proj(context)
-        else:
-            parts = [a.qkv_proj(context)[:, self._query_width :] for a in self._attentions]
-            kv = torch.cat(parts, 1)
-        return kv.view(len(context), len(self._attentions), 2, -1, self._spec.head_size)
-
-    @override
-    def store(
-        self, projected: torch.Tensor, positions: torch.Tensor, slot_mapping: torch.Tensor
-    ) -> None:
+    def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
+        projected = projected.unflatten(2, (2, -1, self._spec.head_size))
         store_context(
             kv=projected,
             key_norms=self._key_norms,
             cos_sin=self._attentions[0].rotary_emb.cos_sin_cache,
             positions=positions,
-            slot_mapping=slot_mapping,
+            slot_mapping=slots,
             caches=self._caches,
             eps=self._spec.eps,
             value_scale=self._spec.value_scale,
@@ -147,5 +124,5 @@ class GQAStore(ContextStore):
         for index, group in enumerate(self._groups):
             layer = self._attentions[index].attn
             keys, values = projected[:, index].unbind(1)
-            own_slots = slot_mapping[group, : len(projected)]
+            own_slots = slots[group, : len(projected)]
             layer.impl.do_kv_cache_update(layer, keys, values, layer.kv_cache, own_slots)

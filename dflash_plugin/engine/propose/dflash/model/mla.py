@@ -20,7 +20,6 @@ from dflash_plugin.engine.compat.layers import fused_rms_norm, fused_rotary, wri
 from dflash_plugin.engine.propose.dflash.model.attention import (
     ContextStore,
     DraftAttention,
-    are_unquantized,
 )
 
 
@@ -125,39 +124,12 @@ class MLADraftAttention(DraftAttention):
 
 class MLAStore(ContextStore):
     def __init__(self, spec: DraftSpec, attentions: Sequence[MLADraftAttention]) -> None:
-        super().__init__()
-        assert spec.mla is not None
-        self._rank = spec.mla.kv_lora_rank
+        super().__init__(spec, [attention.kv_a_proj_with_mqa for attention in attentions], first=0)
+        self._rank = attentions[0].sizes.kv_lora_rank
         self._attentions = list(attentions)
-        self.joined_proj = None
-        if are_unquantized([attention.kv_a_proj_with_mqa for attention in attentions]):
-            width = len(attentions) * (self._rank + spec.head_size)
-            self.joined_proj = ReplicatedLinear(
-                spec.hidden_size, width, spec.bias, return_bias=False, prefix="context_proj"
-            )
 
     @override
-    def gather_weights(self) -> None:
-        if self.joined_proj is not None:
-            for name, joined in self.joined_proj.named_parameters():
-                parts = [getattr(a.kv_a_proj_with_mqa, name) for a in self._attentions]
-                joined.copy_(torch.cat(parts))
-
-    @override
-    def bind(self, groups: Sequence[int]) -> None:
-        self._groups = groups
-
-    @override
-    def project(self, context: torch.Tensor) -> torch.Tensor:
-        """[tokens, layers, latent and rotary key], before norm and rotary."""
-        if self.joined_proj is None:
-            return torch.stack([a.kv_a_proj_with_mqa(context) for a in self._attentions], 1)
-        return self.joined_proj(context).view(len(context), len(self._attentions), -1)
-
-    @override
-    def store(
-        self, projected: torch.Tensor, positions: torch.Tensor, slot_mapping: torch.Tensor
-    ) -> None:
+    def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
         keys = projected[:, :, self._rank :].contiguous()
         fused_rotary(self._attentions[0].rotary_emb, positions, keys.flatten(1))
         for index, group in enumerate(self._groups):
@@ -168,5 +140,5 @@ class MLAStore(ContextStore):
                 layer=attention.attn,
                 latents=fused_rms_norm(latents, norm.weight, norm.variance_epsilon),
                 keys=keys[:, index, None],
-                slot_mapping=slot_mapping[group, : len(projected)],
+                slot_mapping=slots[group, : len(projected)],
             )
