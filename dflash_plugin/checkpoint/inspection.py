@@ -5,12 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dflash_plugin.checkpoint import source
-from dflash_plugin.checkpoint.architectures import (
-    BUILTIN_ALIASES,
-    DFLASH,
-    DFLASH2,
-    architecture_of,
-)
+from dflash_plugin.checkpoint.architectures import BUILTIN_ALIASES, DFLASH, DFLASH2, architecture_of
 from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.parse import ParsedConfig, parse_config, read_config

@@ -9,12 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from dflash_plugin.porting.vllm_source import (
-    VllmSource,
-    base_names,
-    defined_names,
-    imported_names,
-)
+from dflash_plugin.porting.vllm_source import VllmSource, base_names, defined_names, imported_names
 
 _ROOT = Path(__file__).parents[2]
 _MIRRORED = Path(__file__).with_name("mirrored.toml")

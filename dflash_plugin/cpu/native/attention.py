@@ -1,5 +1,7 @@
 """Paged attention that reads the cache where it lies, a tile of keys at a time."""
 
+from typing import Annotated, Any
+
 import numpy as np
 import torch
 
@@ -25,7 +27,7 @@ from dflash_plugin.cpu.native.lang import (
     stack_ints,
     where_at_least,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, fill, round_up, share
 from dflash_plugin.cpu.replay import tape
 
@@ -133,20 +135,20 @@ def _attend(
     tree_mask: Ints,
     sinks: Floats,
     requests: int,
-    tokens: Rows,
-    heads: int,
-    key_size: int,
-    value_size: int,
+    tokens: Annotated[Rows, Size("query", 0)],
+    heads: Annotated[int, Size("query", 1)],
+    key_size: Annotated[int, Size("query", 2)],
+    value_size: Annotated[int, Size("out", 2)],
     value_offset: int,
     group: int,
-    query_stride: int,
-    query_head_stride: int,
-    kv_block_size: int,
-    kv_block_stride: int,
-    head_stride: int,
-    token_stride: int,
-    table_stride: int,
-    tree_len: int,
+    query_stride: Annotated[int, Stride("query", 0)],
+    query_head_stride: Annotated[int, Stride("query", 1)],
+    kv_block_size: Annotated[int, Size("cache", 2)],
+    kv_block_stride: Annotated[int, Stride("cache", 0)],
+    head_stride: Annotated[int, Stride("cache", 1)],
+    token_stride: Annotated[int, Stride("cache", 2)],
+    table_stride: Annotated[int, Stride("block_table", 0)],
+    tree_len: Annotated[int, Size("tree_mask", 1)],
     window: int,
     causal: int,
     scale: float,
@@ -155,9 +157,9 @@ def _attend(
     query_scales: Floats,
     key_scales: Floats,
     value_scales: Floats,
-    query_scales_stride: int,
-    key_scales_stride: int,
-    value_scales_stride: int,
+    query_scales_stride: Annotated[int, Stride("query_scales", 0)],
+    key_scales_stride: Annotated[int, Stride("key_scales", 0)],
+    value_scales_stride: Annotated[int, Stride("value_scales", 0)],
 ) -> None:
     key_pad, value_pad = round_up(key_size, LANES), round_up(value_size, SPAN)
     most = min(group, MAX_LINES // CHUNK)  # Heads at a time.
@@ -328,20 +330,8 @@ def paged_attention(
         tree_mask=tree_mask,
         sinks=sinks,
         requests=requests,
-        tokens=query.shape[0],
-        heads=query.shape[1],
-        key_size=query.shape[2],
-        value_size=out.shape[2],
         value_offset=query.shape[2] if value_offset is None else value_offset,
         group=query.shape[1] // cache.shape[1],
-        query_stride=query.stride(0),
-        query_head_stride=query.stride(1),
-        kv_block_size=cache.shape[2],
-        kv_block_stride=cache.stride(0),
-        head_stride=cache.stride(1),
-        token_stride=cache.stride(2),
-        table_stride=block_table.stride(0),
-        tree_len=0 if tree_mask is None else tree_mask.shape[1],
         window=window,
         causal=causal,
         scale=scale,
@@ -350,43 +340,12 @@ def paged_attention(
         query_scales=query_scales,
         key_scales=key_scales,
         value_scales=value_scales,
-        query_scales_stride=0 if query_scales is None else query_scales.stride(0),
-        key_scales_stride=0 if key_scales is None else key_scales.stride(0),
-        value_scales_stride=0 if value_scales is None else value_scales.stride(0),
     )
 
 
-def tree_attention(
-    out: torch.Tensor,
-    query: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    query_start_loc: torch.Tensor,
-    seq_lens: torch.Tensor,
-    positions: torch.Tensor,
-    tree_mask: torch.Tensor,
-    sinks: torch.Tensor | None,
-    scales: Scales | None,
-    scale: float,
-    window: int,
-    softcap: float,
-    max_query_len: int,  # It only sizes a GPU's tiles.
-) -> None:
-    paged_attention(
-        out,
-        query,
-        cache,
-        block_table,
-        query_start_loc,
-        seq_lens,
-        positions,
-        tree_mask,
-        sinks,
-        scale,
-        window,
-        softcap,
-        scales=scales,
-    )
+def tree_attention(query_start_loc: torch.Tensor, max_query_len: int, **others: Any) -> None:
+    """`max_query_len` only sizes a GPU's tiles."""
+    paged_attention(starts=query_start_loc, **others)
 
 
 @Kernel
@@ -398,17 +357,17 @@ def _write(
     value: Floats,
     slot_mapping: Ints,
     tokens: Rows,
-    heads: int,
-    key_size: int,
-    value_size: int,
-    key_stride: int,
-    key_head_stride: int,
-    value_stride: int,
-    value_head_stride: int,
-    kv_block_size: int,
-    kv_block_stride: int,
-    head_stride: int,
-    token_stride: int,
+    heads: Annotated[int, Size("key", 1)],
+    key_size: Annotated[int, Size("key", 2)],
+    value_size: Annotated[int, Size("value", 2)],
+    key_stride: Annotated[int, Stride("key", 0)],
+    key_head_stride: Annotated[int, Stride("key", 1)],
+    value_stride: Annotated[int, Stride("value", 0)],
+    value_head_stride: Annotated[int, Stride("value", 1)],
+    kv_block_size: Annotated[int, Size("cache", 2)],
+    kv_block_stride: Annotated[int, Stride("cache", 0)],
+    head_stride: Annotated[int, Stride("cache", 1)],
+    token_stride: Annotated[int, Stride("cache", 2)],
 ) -> None:
     for token in share(tokens, thread, threads):
         slot = slot_mapping[token]
@@ -438,16 +397,5 @@ def write_cache(
         value=value,
         slot_mapping=slot_mapping,
         tokens=min(key.shape[0], slot_mapping.shape[0]),
-        heads=key.shape[1],
-        key_size=key.shape[2],
-        value_size=value.shape[2],
-        key_stride=key.stride(0),
-        key_head_stride=key.stride(1),
-        value_stride=value.stride(0),
-        value_head_stride=value.stride(1),
-        kv_block_size=cache.shape[2],
-        kv_block_stride=cache.stride(0),
-        head_stride=cache.stride(1),
-        token_stride=cache.stride(2),
         serial_rows=64,
     )

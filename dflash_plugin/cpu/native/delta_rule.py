@@ -1,5 +1,7 @@
 """The gated delta rule's recurrence, for one sequence."""
 
+from typing import Annotated
+
 import numpy as np
 import torch
 
@@ -12,7 +14,7 @@ from dflash_plugin.cpu.native.lang import (
     load,
     release,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.rows import LANES, copy, dot, fill, share
 
 
@@ -41,10 +43,10 @@ def _recur(
     keeps_all: int,
     rows: int,
     channels: int,
-    heads: int,
-    value_size: int,
-    key_size: int,
-    state_stride: int,
+    heads: Annotated[int, Size("states", 1)],
+    value_size: Annotated[int, Size("states", 2)],
+    key_size: Annotated[int, Size("states", 3)],
+    state_stride: Annotated[int, Stride("states", 0)],
 ) -> None:
     size, key_width = value_size * key_size, (channels - heads * value_size) // 2
     state = heap_floats(size)
@@ -99,9 +101,5 @@ def delta_rule(
         keeps_all=keeps_all,
         rows=mixed.shape[0],
         channels=mixed.shape[1],
-        heads=states.shape[1],
-        value_size=states.shape[2],
-        key_size=states.shape[3],
-        state_stride=states.stride(0),
     )
     return out

@@ -11,7 +11,7 @@ As in `matmul`, a row's result does not depend on its batch.
 
 import math
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ from dflash_plugin.cpu.native.lang import (
     release,
     stack_floats,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.matmul import (
     FEATURES,
     GROUP,
@@ -175,9 +175,9 @@ def _encode_rows(
     out: Floats,
     x: Floats,
     scales: Floats,
-    rows: int,
-    depth: int,
-    x_stride: int,
+    rows: Annotated[int, Size("x", 0)],
+    depth: Annotated[int, Size("x", 1)],
+    x_stride: Annotated[int, Stride("x", 0)],
     blocks: int,
     pairs: int,
 ) -> None:
@@ -194,10 +194,10 @@ def _fixed_matmul(
     scales: Floats,
     weights: Ints,
     bias: Floats,
-    rows: Rows,
+    rows: Annotated[Rows, Size("x", 0)],
     width: int,
     depth: int,
-    x_stride: int,
+    x_stride: Annotated[int, Stride("x", 0)],
     blocks: int,
     pairs: int,
 ) -> None:
@@ -245,14 +245,7 @@ class FixedPointLinear(PackedLinear):
         weight = as_rows(weight)
         words = torch.empty((len(weight), self._blocks * (self._pairs + 1)), dtype=torch.float32)
         _encode_rows(
-            out=words,
-            x=weight,
-            scales=1 / self._scales,
-            rows=weight.shape[0],
-            depth=weight.shape[1],
-            x_stride=weight.stride(0),
-            blocks=self._blocks,
-            pairs=self._pairs,
+            out=words, x=weight, scales=1 / self._scales, blocks=self._blocks, pairs=self._pairs
         )
         return words.view(torch.int32)
 
@@ -263,10 +256,8 @@ class FixedPointLinear(PackedLinear):
             scales=self._scales,
             weights=self._weights,
             bias=bias,
-            rows=x.shape[0],
             width=self.width,
             depth=self.depth,
-            x_stride=x.stride(0),
             blocks=self._blocks,
             pairs=self._pairs,
         )

@@ -3,7 +3,7 @@
 A kernel's parameters are annotated `Ints`, `Floats`, `int` or `float`. One may be `Rows`: an int
 that a tape may lower, to run the kernel on its first rows alone. If the first two are `thread` and
 `threads`, it runs on every thread of PyTorch's own OpenMP team, so that the two never compete for
-cores.
+cores. An int that is annotated with a `Size` or a `Stride` is read from that tensor, not passed.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import ctypes
 import inspect
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -70,6 +71,22 @@ def _link_entry(target: int, kinds: list[ir.Type], threaded: bool) -> int:
     return _linker().get_function_address(entry.name)
 
 
+@dataclass(frozen=True)
+class Size:
+    """Of the tensor parameter `name`. It is 0 if that is None."""
+
+    name: str
+    dim: int
+
+    def read(self, tensor: torch.Tensor) -> int:
+        return tensor.shape[self.dim]
+
+
+class Stride(Size):
+    def read(self, tensor: torch.Tensor) -> int:
+        return tensor.stride(self.dim)
+
+
 class Kernel:
     """Decorator. Calling the result launches the kernel on tensors, `None`s and numbers."""
 
@@ -81,6 +98,11 @@ class Kernel:
         parameters = parameters[2:] if self._threaded else parameters
         self.names = [parameter.name for parameter in parameters]
         kinds = [parameter.annotation for parameter in parameters]
+        self._derived: dict[str, Size] = {}
+        for index, (name, kind) in enumerate(zip(self.names, kinds, strict=True)):
+            if isinstance(size := getattr(kind, "__metadata__", [None])[-1], Size):
+                self._derived[name] = size
+                kinds[index] = lang.Rows if "rows" in kind.__metadata__ else int
         self._kinds = [int if kind is lang.Rows else kind for kind in kinds]
         self._rows_at = None  # Among the packed values, of which a pointer takes two.
         if lang.Rows in kinds:
@@ -102,8 +124,13 @@ class Kernel:
         return _link_entry(self._compiled.address, kinds, self._threaded)
 
     def __call__(self, *args: Any, serial_rows: int = 0, **named: Any) -> None:
-        """Up to `serial_rows`, more threads would cost more than they save."""
+        """Up to `serial_rows`, more threads would cost more than they save.
+
+        A named argument that the kernel does not take is left out.
+        """
         if named:
+            for name, size in self._derived.items():
+                named[name] = 0 if named[size.name] is None else size.read(named[size.name])
             args += tuple([named[name] for name in self.names[len(args) :]])
         flat: list[float] = []
         for tags, arg in zip(self._tags, args, strict=True):

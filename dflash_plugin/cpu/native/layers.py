@@ -1,6 +1,6 @@
 """Norm, rotary embedding and gated activation."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from dflash_plugin.cpu.native.lang import (
     load,
     release,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.rows import WIDE, copy, dot, share
 
@@ -61,11 +61,11 @@ def _rms_norm(
     x: Floats,
     residual: Floats,
     weight: Floats,
-    outer: Rows,
-    inner: int,
-    size: int,
-    outer_stride: int,
-    inner_stride: int,
+    outer: Annotated[Rows, Size("x", 0)],
+    inner: Annotated[int, Size("x", 1)],
+    size: Annotated[int, Size("x", 2)],
+    outer_stride: Annotated[int, Stride("x", 0)],
+    inner_stride: Annotated[int, Stride("x", 1)],
     weight_stride: int,
     eps: float,
 ) -> None:
@@ -100,11 +100,6 @@ def rms_norm(
             x=rows,
             residual=residual if residual is None else residual.contiguous(),
             weight=weight,
-            outer=rows.shape[0],
-            inner=rows.shape[1],
-            size=rows.shape[2],
-            outer_stride=rows.stride(0),
-            inner_stride=rows.stride(1),
             weight_stride=weight.stride(0) if weight.dim() == 2 else 0,
             eps=eps,
             serial_rows=_serial(rows),
@@ -119,11 +114,11 @@ def _rotate(
     x: Floats,
     positions: Ints,
     cos_sin: Floats,
-    tokens: Rows,
-    heads: int,
-    token_stride: int,
-    head_stride: int,
-    width: int,
+    tokens: Annotated[Rows, Size("x", 0)],
+    heads: Annotated[int, Size("x", 1)],
+    token_stride: Annotated[int, Stride("x", 0)],
+    head_stride: Annotated[int, Stride("x", 1)],
+    width: Annotated[int, Size("cos_sin", 1)],
     neox: int,
 ) -> None:
     for token in share(tokens, thread, threads):
@@ -146,16 +141,7 @@ def rotate(
         if x is not None and x.numel():
             heads = x.view(positions.shape[0], -1, head_size)
             _rotate(
-                x=heads,
-                positions=positions,
-                cos_sin=cos_sin,
-                tokens=heads.shape[0],
-                heads=heads.shape[1],
-                token_stride=heads.stride(0),
-                head_stride=heads.stride(1),
-                width=cos_sin.shape[1],
-                neox=neox,
-                serial_rows=_serial(heads),
+                x=heads, positions=positions, cos_sin=cos_sin, neox=neox, serial_rows=_serial(heads)
             )
 
 
@@ -170,8 +156,8 @@ def _rotate_halves(
     heads: int,
     tokens: Rows,
     size: int,
-    head_stride: int,
-    token_stride: int,
+    head_stride: Annotated[int, Stride("x", 1)],
+    token_stride: Annotated[int, Stride("x", 2)],
 ) -> None:
     angles, values = heap_floats(size), heap_floats(size)
     for token in share(tokens, thread, threads):
@@ -197,8 +183,6 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
         heads=heads,
         tokens=tokens,
         size=size,
-        head_stride=x.stride(1),
-        token_stride=x.stride(2),
         serial_rows=_serial(out[0]),
     )
     return out.transpose(1, 2)
@@ -206,7 +190,13 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
 
 @Kernel
 def _silu_and_mul(
-    thread: int, threads: int, out: Floats, x: Floats, rows: Rows, size: int, stride: int
+    thread: int,
+    threads: int,
+    out: Floats,
+    x: Floats,
+    rows: Annotated[Rows, Size("x", 0)],
+    size: Annotated[int, Size("out", -1)],
+    stride: Annotated[int, Stride("x", 0)],
 ) -> None:
     whole = size - size % WIDE
     for row in share(rows, thread, threads):
@@ -221,12 +211,5 @@ def _silu_and_mul(
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
     rows = as_rows(x)
-    _silu_and_mul(
-        out=out,
-        x=rows,
-        rows=rows.shape[0],
-        size=out.shape[-1],
-        stride=rows.stride(0),
-        serial_rows=_serial(rows),
-    )
+    _silu_and_mul(out=out, x=rows, serial_rows=_serial(rows))
     return out

@@ -9,7 +9,7 @@ import contextlib
 import mmap
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import llvmlite.binding as llvm
 import torch
@@ -31,7 +31,7 @@ from dflash_plugin.cpu.native.lang import (
     load,
     release,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.rows import copy, share
 
 llvm.initialize_native_asmparser()
@@ -151,10 +151,10 @@ def _matmul(
     x: Floats,
     weights: Floats,
     bias: Floats,
-    rows: Rows,
+    rows: Annotated[Rows, Size("x", 0)],
     width: int,
     depth: int,
-    x_stride: int,
+    x_stride: Annotated[int, Stride("x", 0)],
     itemsize: int,
 ) -> None:
     chunk = min(rows, max(_INPUT_FLOATS // depth // TILE_ROWS, 1) * TILE_ROWS)
@@ -240,9 +240,7 @@ class PackedLinear:
             x=x,
             weights=self._weights,
             bias=bias,
-            rows=x.shape[0],
             width=self.width,
             depth=self.depth,
-            x_stride=x.stride(0),
             itemsize=self._weights.itemsize,
         )

@@ -1,5 +1,7 @@
 """Keeps a row's largest logits: min-p, top-k and top-p, and the draft's candidates."""
 
+from typing import Annotated, Any
+
 import numpy as np
 import torch
 
@@ -18,7 +20,7 @@ from dflash_plugin.cpu.native.lang import (
     splat,
     where_at_least,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.rows import NEG_INF, WIDE, fill, largest, logsumexp, share
 
 
@@ -81,9 +83,9 @@ def _truncate(
     logits: Floats,
     ks: Ints,
     ps: Floats,
-    rows: int,
-    count: int,
-    stride: int,
+    rows: Annotated[int, Size("logits", 0)],
+    count: Annotated[int, Size("logits", 1)],
+    stride: Annotated[int, Stride("logits", 0)],
 ) -> None:
     heap, kept = heap_ints(count), heap_floats(count)
     for row in share(rows, thread, threads):
@@ -130,14 +132,7 @@ def top_k_top_p(
     logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
 ) -> torch.Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    _truncate(
-        logits=logits,
-        ks=k,
-        ps=p,
-        rows=logits.shape[0],
-        count=logits.shape[1],
-        stride=logits.stride(0),
-    )
+    _truncate(logits=logits, ks=k, ps=p)
     return logits
 
 
@@ -149,10 +144,10 @@ def _rank(
     columns: Ints,
     totals: Floats,
     logits: Floats,
-    wanted: int,
-    rows: int,
-    count: int,
-    stride: int,
+    wanted: Annotated[int, Size("best", 1)],
+    rows: Annotated[int, Size("logits", 0)],
+    count: Annotated[int, Size("logits", 1)],
+    stride: Annotated[int, Stride("logits", 0)],
 ) -> None:
     for row in share(rows, thread, threads):
         values, tops, places = logits + row * stride, best + row * wanted, columns + row * wanted
@@ -170,16 +165,5 @@ def _rank(
             totals[row] = logsumexp(values, count, np.float32(1))
 
 
-def rank_logits(
-    values: torch.Tensor, columns: torch.Tensor, totals: torch.Tensor | None, logits: torch.Tensor
-) -> None:
-    _rank(
-        best=values,
-        columns=columns,
-        totals=totals,
-        logits=logits,
-        wanted=values.shape[1],
-        rows=logits.shape[0],
-        count=logits.shape[1],
-        stride=logits.stride(0),
-    )
+def rank_logits(values: torch.Tensor, **others: Any) -> None:
+    _rank(best=values, **others)

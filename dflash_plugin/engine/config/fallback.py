@@ -4,9 +4,7 @@ from vllm import envs
 from vllm.config import SpeculativeConfig, VllmConfig
 
 from dflash_plugin.checkpoint.spec import DraftSpec
-from dflash_plugin.engine.compat.config import (
-    changed_settings,
-)
+from dflash_plugin.engine.compat.config import changed_settings
 from dflash_plugin.options.presets import reason_for_builtin
 
 

@@ -12,11 +12,7 @@ from dflash_plugin.engine.config.resolved import deployment_of, tree_check_mode
 from dflash_plugin.engine.config.speculative import PluginConfig
 from dflash_plugin.engine.log import logger
 from dflash_plugin.options.presets import resolve_without_draft
-from dflash_plugin.options.schema import (
-    LOOKUP_DEPTH,
-    MAX_NODES,
-    check_options,
-)
+from dflash_plugin.options.schema import LOOKUP_DEPTH, MAX_NODES, check_options
 
 
 class LookupConfig(SpecConfigHooks, SpeculatorConfig):

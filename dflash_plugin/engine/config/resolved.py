@@ -2,11 +2,7 @@
 
 import os
 
-from vllm.config import (
-    ModelConfig,
-    ParallelConfig,
-    SpeculativeConfig,
-)
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.platforms import current_platform
 
 from dflash_plugin.checkpoint.geometry import read_geometry

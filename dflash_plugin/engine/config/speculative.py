@@ -29,15 +29,8 @@ from dflash_plugin.engine.config.resolved import (
     tree_check_mode,
 )
 from dflash_plugin.engine.log import logger
-from dflash_plugin.options.presets import (
-    needs_vllm_sampler,
-    resolve_with_draft,
-)
-from dflash_plugin.options.schema import (
-    MAX_NODES,
-    Options,
-    check_options,
-)
+from dflash_plugin.options.presets import needs_vllm_sampler, resolve_with_draft
+from dflash_plugin.options.schema import MAX_NODES, Options, check_options
 
 
 class PluginConfig(SpecConfigHooks, DFlashSpeculatorConfig):

@@ -6,6 +6,7 @@ attends to what each row has missed, and weighs the two results by their log-sum
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -180,13 +181,12 @@ def launch(
     query_rotary: torch.Tensor,
     cache: torch.Tensor,
     block_table: torch.Tensor,
-    query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
     tree_mask: torch.Tensor,
     scales: Scales | None,
-    scale: float,
     lse_base: float,
     max_query_len: int,
+    **others: Any,
 ) -> None:
     _, heads, rank = out.shape
     tree_len, rotary = tree_mask.shape[1], query_rotary.shape[2]
@@ -205,12 +205,11 @@ def launch(
         cache_strides=cache.stride()[:2],
         block_table=block_table,
         table_stride=block_table.stride(0),
-        query_start_loc=query_start_loc,
+        **others,
         seq_lens=seq_lens,
         tree_mask=tree_mask,
         query_scale=None if scales is None else scales.query,
         key_scale=None if scales is None else scales.key,
-        scale=scale,
         log2_of_base=math.log2(lse_base),
         HEADS=heads,
         RANK=rank,

@@ -4,6 +4,8 @@ Keys were rotated for their depth, which is their final position. A row only mov
 root, so going down the path never overwrites one that is still to move.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -62,19 +64,17 @@ def _kernel(
 def launch(
     caches: PagedCaches,
     slot_mapping: torch.Tensor,
-    query_start_loc: torch.Tensor,
     idx_mapping: torch.Tensor,
-    num_sampled: torch.Tensor,
     paths: torch.Tensor,
+    **others: Any,
 ) -> None:
     _kernel[len(idx_mapping), len(caches.tensors)](
         table=caches.table,
         like=caches.tensors[0],
         slot_mapping=slot_mapping,
         slot_mapping_stride=slot_mapping.stride(0),
-        query_start_loc=query_start_loc,
+        **others,
         idx_mapping=idx_mapping,
-        num_sampled=num_sampled,
         paths=paths,
         paths_stride=paths.stride(0),
         BLOCK_HEADS=triton.next_power_of_2(caches.heads),

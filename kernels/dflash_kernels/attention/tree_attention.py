@@ -7,7 +7,7 @@ that lies within one stretch is finished there; a second kernel merges the parts
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -367,14 +367,12 @@ def launch(
     block_table: torch.Tensor,
     query_start_loc: torch.Tensor,
     seq_lens: torch.Tensor,
-    positions: torch.Tensor,
     tree_mask: torch.Tensor,
-    sinks: torch.Tensor | None,
     scales: Scales | None,
-    scale: float,
     window: int,
     softcap: float,
     max_query_len: int,
+    **others: Any,
 ) -> None:
     _, heads, size = query.shape
     _, kv_heads, kv_block_size, _ = cache.shape
@@ -407,10 +405,8 @@ def launch(
         table_stride=block_table.stride(0),
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
-        positions=positions,
+        **others,
         tree_mask=tree_mask,
-        sinks=sinks,
-        scale=scale,
         requests=requests,
         **fp8.scale_arguments(scales),
         **sizes,

@@ -30,6 +30,12 @@ class TreeRows(NamedTuple):
     def tile(self) -> int:
         return max(triton.next_power_of_2(self.max_rows), 16)
 
+    def arguments(self) -> dict[str, torch.Tensor | int]:
+        """For a Triton kernel that verifies."""
+        tensors = {name: x for name, x in self._asdict().items() if name != "max_rows"}
+        sizes = {"TREE_LEN": self.tree_mask.shape[1], "ROWS": self.tile}
+        return tensors | sizes | {"state_indices_stride": self.state_indices.stride(0)}
+
 
 class Records(NamedTuple):
     """Contiguous. For all layers, each tensor has one more dimension in front."""

@@ -58,11 +58,7 @@ def _kernel(
 def launch(paths: torch.Tensor, **others: Any) -> None:
     rows, nodes = paths.shape
     _kernel[(rows,)](
-        paths=paths,
-        **others,
-        NODES=nodes,
-        BLOCK=triton.next_power_of_2(nodes),
-        num_warps=1,
+        paths=paths, **others, NODES=nodes, BLOCK=triton.next_power_of_2(nodes), num_warps=1
     )
 
 

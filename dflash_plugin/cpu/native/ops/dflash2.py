@@ -1,32 +1,14 @@
 """The kernels of DFlash2's convolution and selector. `dflash_kernels` specifies each."""
 
-from typing import Any
+from typing import Annotated
 
-import torch
-
-from dflash_plugin.cpu.native.lang import (
-    Floats,
-    Ints,
-    fma,
-    heap_floats,
-    load,
-    release,
-)
-from dflash_plugin.cpu.native.launch import Kernel
-from dflash_plugin.cpu.native.rows import (
-    LANES,
-    WIDE,
-    copy,
-    dot,
-    fill,
-    share,
-)
-
-Tensor = torch.Tensor
+from dflash_plugin.cpu.native.lang import Floats, Ints, fma, heap_floats, load, release
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
+from dflash_plugin.cpu.native.rows import LANES, WIDE, copy, dot, fill, share
 
 
 @Kernel
-def _block_conv(
+def block_conv(
     thread: int,
     threads: int,
     out: Floats,
@@ -34,11 +16,11 @@ def _block_conv(
     base: Floats,
     deltas: Floats,
     block: int,
-    rows: int,
-    channels: int,
-    kernel_size: int,
-    groups: int,
-    deltas_stride: int,
+    rows: Annotated[int, Size("x", 0)],
+    channels: Annotated[int, Size("x", 1)],
+    kernel_size: Annotated[int, Size("deltas", 1)],
+    groups: Annotated[int, Size("deltas", 2)],
+    deltas_stride: Annotated[int, Stride("deltas", 0)],
 ) -> None:
     total, size = heap_floats(channels), channels // groups
     for row in share(rows, thread, threads):
@@ -61,23 +43,8 @@ def _block_conv(
     release(total)
 
 
-def block_conv(out: Tensor, x: Tensor, base: Tensor, deltas: Tensor, block: int) -> None:
-    _block_conv(
-        out=out,
-        x=x,
-        base=base,
-        deltas=deltas,
-        block=block,
-        rows=x.shape[0],
-        channels=x.shape[1],
-        kernel_size=deltas.shape[1],
-        groups=deltas.shape[2],
-        deltas_stride=deltas.stride(0),
-    )
-
-
 @Kernel
-def _lattice(
+def lattice(
     thread: int,
     threads: int,
     scores: Floats,
@@ -87,11 +54,11 @@ def _lattice(
     anchors: Ints,
     predecessors: Floats,
     successors: Floats,
-    requests: int,
-    depth: int,
-    count: int,
-    rank: int,
-    anchors_stride: int,
+    requests: Annotated[int, Size("ids", 0)],
+    depth: Annotated[int, Size("ids", 1)],
+    count: Annotated[int, Size("ids", 2)],
+    rank: Annotated[int, Size("gates", 2)],
+    anchors_stride: Annotated[int, Stride("anchors", 0)],
 ) -> None:
     gated, after = heap_floats(rank), heap_floats(count * rank)
     whole = rank - rank % LANES
@@ -116,17 +83,3 @@ def _lattice(
                 )
     release(gated)
     release(after)
-
-
-def lattice(ids: Tensor, gates: Tensor, anchors: Tensor, **others: Any) -> None:
-    _lattice(
-        **others,
-        ids=ids,
-        gates=gates,
-        anchors=anchors,
-        requests=ids.shape[0],
-        depth=ids.shape[1],
-        count=ids.shape[2],
-        rank=gates.shape[2],
-        anchors_stride=anchors.stride(0),
-    )

@@ -1,14 +1,15 @@
 """The native versions of `tree_conv`, `tree_delta` and `commit_states`."""
 
+from typing import Annotated, Any
+
 import numpy as np
-from torch import Tensor
 
 from dflash_kernels.gdn.commit_states import Accepted
 from dflash_kernels.gdn.records import NORM_EPS, GDNCaches, Records, TreeRows
 from dflash_kernels.gdn.tree_delta import LEAST_LOG_DECAY, Gating
 from dflash_plugin.cpu.native.delta_rule import blend
 from dflash_plugin.cpu.native.lang import Floats, Ints, heap_floats, helper, release
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.rows import copy, dot, fill, share
 
 
@@ -36,33 +37,30 @@ def _conv(
     inputs: Floats,
     keys: Floats,
     values: Floats,
-    capacity: int,
-    key_width: int,
+    capacity: Annotated[int, Size("queries", 0)],
+    key_width: Annotated[int, Stride("queries", 0)],
     x: Floats,
-    x_stride: int,
+    x_stride: Annotated[int, Stride("x", 0)],
     weight: Floats,
-    channels: int,
-    kernel_size: int,
+    channels: Annotated[int, Size("weight", 0)],
+    kernel_size: Annotated[int, Size("weight", 1)],
     windows: Floats,
-    state_stride: int,
-    past_stride: int,
-    channel_stride: int,
+    state_stride: Annotated[int, Stride("windows", 0)],
+    past_stride: Annotated[int, Stride("windows", 1)],
+    channel_stride: Annotated[int, Stride("windows", 2)],
     start_loc: Ints,
     batch_rows: Ints,
     state_indices: Ints,
-    state_indices_stride: int,
-    trees: int,
+    state_indices_stride: Annotated[int, Stride("state_indices", 0)],
+    trees: Annotated[int, Size("state_indices", 0)],
     tree_mask: Ints,
-    tree_len: int,
+    tree_len: Annotated[int, Size("tree_mask", 1)],
 ) -> None:
     mixed = heap_floats(channels)
     value_width = channels - 2 * key_width
     for tree in range(trees):
-        start, end, state_idx = (
-            start_loc[tree],
-            start_loc[tree + 1],
-            state_indices[tree * state_indices_stride],
-        )
+        start, end = start_loc[tree], start_loc[tree + 1]
+        state_idx = state_indices[tree * state_indices_stride]
         if start == end or state_idx == 0 or end > capacity:
             continue
         first = batch_rows[start]
@@ -91,33 +89,8 @@ def _conv(
     release(mixed)
 
 
-def tree_conv(
-    queries: Tensor, records: Records, x: Tensor, weight: Tensor, windows: Tensor, trees: TreeRows
-) -> None:
-    _conv(
-        queries=queries,
-        inputs=records.inputs,
-        keys=records.keys,
-        values=records.values,
-        capacity=len(queries),
-        key_width=queries.stride(0),
-        x=x,
-        x_stride=x.stride(0),
-        weight=weight,
-        channels=weight.shape[0],
-        kernel_size=weight.shape[1],
-        windows=windows,
-        state_stride=windows.stride(0),
-        past_stride=windows.stride(1),
-        channel_stride=windows.stride(2),
-        start_loc=trees.start_loc,
-        batch_rows=trees.batch_rows,
-        state_indices=trees.state_indices,
-        state_indices_stride=trees.state_indices.stride(0),
-        trees=len(trees.state_indices),
-        tree_mask=trees.tree_mask,
-        tree_len=trees.tree_mask.shape[1],
-    )
+def tree_conv(records: Records, trees: TreeRows, **others: Any) -> None:
+    _conv(**records._asdict(), **trees._asdict(), **others)
 
 
 @Kernel
@@ -129,27 +102,27 @@ def _delta(
     keys: Floats,
     values: Floats,
     gates: Floats,
-    capacity: int,
-    key_heads: int,
-    key_size: int,
-    heads: int,
-    value_size: int,
+    capacity: Annotated[int, Size("queries", 0)],
+    key_heads: Annotated[int, Size("queries", 1)],
+    key_size: Annotated[int, Size("queries", 2)],
+    heads: Annotated[int, Size("out", 1)],
+    value_size: Annotated[int, Size("out", 2)],
     a: Floats,
-    a_stride: int,
+    a_stride: Annotated[int, Stride("a", 0)],
     b: Floats,
-    b_stride: int,
+    b_stride: Annotated[int, Stride("b", 0)],
     a_log: Floats,
     dt_bias: Floats,
     beta_scale: float,
     states: Floats,
-    state_stride: int,
+    state_stride: Annotated[int, Stride("states", 0)],
     start_loc: Ints,
     batch_rows: Ints,
     state_indices: Ints,
-    state_indices_stride: int,
-    trees: int,
+    state_indices_stride: Annotated[int, Stride("state_indices", 0)],
+    trees: Annotated[int, Size("state_indices", 0)],
     tree_mask: Ints,
-    tree_len: int,
+    tree_len: Annotated[int, Size("tree_mask", 1)],
 ) -> None:
     """A row's state is the stored one, decayed, plus an update from each row of its path."""
     state, query = heap_floats(value_size * key_size), heap_floats(key_size)
@@ -158,11 +131,8 @@ def _delta(
     one = np.float32(1)
     for job in share(trees * heads, thread, threads):
         tree, head = divmod(job, heads)
-        start, end, state_idx = (
-            start_loc[tree],
-            start_loc[tree + 1],
-            state_indices[tree * state_indices_stride],
-        )
+        start, end = start_loc[tree], start_loc[tree + 1]
+        state_idx = state_indices[tree * state_indices_stride]
         if start == end:
             continue
         first = batch_rows[start]
@@ -210,37 +180,8 @@ def _delta(
     release(result)
 
 
-def tree_delta(
-    out: Tensor, records: Records, queries: Tensor, gating: Gating, states: Tensor, trees: TreeRows
-) -> None:
-    _delta(
-        out=out,
-        queries=queries,
-        keys=records.keys,
-        values=records.values,
-        gates=records.gates,
-        capacity=queries.shape[0],
-        key_heads=queries.shape[1],
-        key_size=queries.shape[2],
-        heads=out.shape[1],
-        value_size=out.shape[2],
-        a=gating.a,
-        a_stride=gating.a.stride(0),
-        b=gating.b,
-        b_stride=gating.b.stride(0),
-        a_log=gating.a_log,
-        dt_bias=gating.dt_bias,
-        beta_scale=gating.beta_scale,
-        states=states,
-        state_stride=states.stride(0),
-        start_loc=trees.start_loc,
-        batch_rows=trees.batch_rows,
-        state_indices=trees.state_indices,
-        state_indices_stride=trees.state_indices.stride(0),
-        trees=len(trees.state_indices),
-        tree_mask=trees.tree_mask,
-        tree_len=trees.tree_mask.shape[1],
-    )
+def tree_delta(records: Records, gating: Gating, trees: TreeRows, **others: Any) -> None:
+    _delta(**records._asdict(), **gating._asdict(), **trees._asdict(), **others)
 
 
 @helper
@@ -272,33 +213,33 @@ def _commit(
     threads: int,
     table: Ints,
     windows: Floats,
-    past: int,
-    channels: int,
-    window_stride: int,
-    past_stride: int,
-    channel_stride: int,
+    past: Annotated[int, Size("windows", 1)],
+    channels: Annotated[int, Size("windows", 2)],
+    window_stride: Annotated[int, Stride("windows", 0)],
+    past_stride: Annotated[int, Stride("windows", 1)],
+    channel_stride: Annotated[int, Stride("windows", 2)],
     states: Floats,
-    state_stride: int,
-    heads: int,
-    value_size: int,
+    state_stride: Annotated[int, Stride("states", 0)],
+    heads: Annotated[int, Size("states", 1)],
+    value_size: Annotated[int, Size("states", 2)],
     inputs: Floats,
     keys: Floats,
     values: Floats,
     gates: Floats,
-    layers: int,
-    capacity: int,
-    key_heads: int,
-    key_size: int,
+    layers: Annotated[int, Size("keys", 0)],
+    capacity: Annotated[int, Size("keys", 1)],
+    key_heads: Annotated[int, Size("keys", 2)],
+    key_size: Annotated[int, Size("keys", 3)],
     start_loc: Ints,
     requests: Ints,
     query_start_loc: Ints,
     idx_mapping: Ints,
     num_sampled: Ints,
     paths: Ints,
-    trees: int,
-    path_stride: int,
+    trees: Annotated[int, Size("requests", 0)],
+    path_stride: Annotated[int, Stride("paths", 0)],
     slot_mapping: Ints,
-    slot_mapping_stride: int,
+    slot_mapping_stride: Annotated[int, Stride("slot_mapping", 0)],
     kv_block_size: int,
 ) -> None:
     size = value_size * key_size
@@ -344,43 +285,6 @@ def _commit(
     release(key)
 
 
-def commit_states(
-    caches: GDNCaches,
-    records: Records,
-    accepted: Accepted,
-    slot_mapping: Tensor,
-    kv_block_size: int,
-) -> None:
-    windows, states = caches.windows[0], caches.states[0]
-    _commit(
-        table=caches.table,
-        windows=windows,
-        past=windows.shape[1],
-        channels=windows.shape[2],
-        window_stride=windows.stride(0),
-        past_stride=windows.stride(1),
-        channel_stride=windows.stride(2),
-        states=states,
-        state_stride=states.stride(0),
-        heads=states.shape[1],
-        value_size=states.shape[2],
-        inputs=records.inputs,
-        keys=records.keys,
-        values=records.values,
-        gates=records.gates,
-        layers=records.keys.shape[0],
-        capacity=records.keys.shape[1],
-        key_heads=records.keys.shape[2],
-        key_size=records.keys.shape[3],
-        start_loc=accepted.start_loc,
-        requests=accepted.requests,
-        query_start_loc=accepted.query_start_loc,
-        idx_mapping=accepted.idx_mapping,
-        num_sampled=accepted.num_sampled,
-        paths=accepted.paths,
-        trees=len(accepted.requests),
-        path_stride=accepted.paths.stride(0),
-        slot_mapping=slot_mapping,
-        slot_mapping_stride=slot_mapping.stride(0),
-        kv_block_size=kv_block_size,
-    )
+def commit_states(caches: GDNCaches, records: Records, accepted: Accepted, **others: Any) -> None:
+    first_layer: dict[str, Any] = {"windows": caches.windows[0], "states": caches.states[0]}
+    _commit(table=caches.table, **first_layer, **records._asdict(), **accepted._asdict(), **others)

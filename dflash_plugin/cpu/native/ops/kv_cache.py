@@ -1,8 +1,6 @@
 """The kernels that write to paged caches. `dflash_kernels` has the specification of each."""
 
-from typing import Any
-
-import torch
+from typing import Annotated, Any
 
 from dflash_kernels.paged import PagedCaches
 from dflash_plugin.cpu.native.lang import (
@@ -14,14 +12,9 @@ from dflash_plugin.cpu.native.lang import (
     pointer_at,
     release,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.layers import normalise, rotate_head
-from dflash_plugin.cpu.native.rows import (
-    copy,
-    share,
-)
-
-Tensor = torch.Tensor
+from dflash_plugin.cpu.native.rows import copy, share
 
 
 @helper
@@ -43,12 +36,12 @@ def _store_context(
     eps: float,
     value_scale: float,
     neox: int,
-    tokens: Rows,
-    layers: int,
-    heads: int,
-    size: int,
-    rotary: int,
-    slot_mapping_stride: int,
+    tokens: Annotated[Rows, Size("kv", 0)],
+    layers: Annotated[int, Size("kv", 1)],
+    heads: Annotated[int, Size("kv", 3)],
+    size: Annotated[int, Size("kv", 4)],
+    rotary: Annotated[int, Size("cos_sin", 1)],
+    slot_mapping_stride: Annotated[int, Stride("slot_mapping", 0)],
 ) -> None:
     values = heap_floats(size)
     for row in share(tokens * layers, thread, threads):
@@ -71,24 +64,8 @@ def _store_context(
     release(values)
 
 
-def store_context(
-    kv: Tensor, cos_sin: Tensor, slot_mapping: Tensor, caches: PagedCaches | None, **others: Any
-) -> None:
-    tokens, layers, _, heads, size = kv.shape
-    _store_context(
-        kv=kv,
-        **others,
-        cos_sin=cos_sin,
-        slot_mapping=slot_mapping,
-        table=None if caches is None else caches.table,
-        tokens=tokens,
-        layers=layers,
-        heads=heads,
-        size=size,
-        rotary=cos_sin.shape[1],
-        slot_mapping_stride=slot_mapping.stride(0),
-        serial_rows=32,
-    )
+def store_context(caches: PagedCaches | None, **others: Any) -> None:
+    _store_context(table=None if caches is None else caches.table, **others, serial_rows=32)
 
 
 @Kernel
@@ -102,10 +79,10 @@ def _move_path(
     idx_mapping: Ints,
     num_sampled: Ints,
     paths: Ints,
-    layers: int,
-    requests: int,
-    slot_mapping_stride: int,
-    tree_len: int,
+    layers: Annotated[int, Size("table", 0)],
+    requests: Annotated[int, Size("idx_mapping", 0)],
+    slot_mapping_stride: Annotated[int, Stride("slot_mapping", 0)],
+    tree_len: Annotated[int, Stride("paths", 0)],
 ) -> None:
     for index in share(layers, thread, threads):
         layer = table + index * 8
@@ -113,32 +90,11 @@ def _move_path(
             own = slot_mapping + (layer[1] * slot_mapping_stride + query_start_loc[request])
             for depth in range(1, num_sampled[request]):
                 row = paths[idx_mapping[request] * tree_len + depth]
-                to, source = (
-                    _cache_entry(layer, own[depth], like),
-                    _cache_entry(layer, own[row], like),
-                )
+                to = _cache_entry(layer, own[depth], like)
+                source = _cache_entry(layer, own[row], like)
                 for head in range(layer[3] if row != depth else 0):
                     copy(to + head * layer[6], source + head * layer[6], layer[4])
 
 
-def move_path(
-    caches: PagedCaches,
-    slot_mapping: Tensor,
-    query_start_loc: Tensor,
-    idx_mapping: Tensor,
-    num_sampled: Tensor,
-    paths: Tensor,
-) -> None:
-    _move_path(
-        table=caches.table,
-        like=caches.tensors[0],
-        slot_mapping=slot_mapping,
-        query_start_loc=query_start_loc,
-        idx_mapping=idx_mapping,
-        num_sampled=num_sampled,
-        paths=paths,
-        layers=len(caches.tensors),
-        requests=idx_mapping.shape[0],
-        slot_mapping_stride=slot_mapping.stride(0),
-        tree_len=paths.stride(0),
-    )
+def move_path(caches: PagedCaches, **others: Any) -> None:
+    _move_path(table=caches.table, like=caches.tensors[0], **others)

@@ -1,13 +1,13 @@
 """The merge of a tree into latent attention. `dflash_kernels` has its specification."""
 
 import math
+from typing import Annotated, Any
 
 import numpy as np
-import torch
 
 from dflash_kernels.fp8 import FP8, Scales
 from dflash_plugin.cpu.native.lang import Floats, Ints, fma, heap_floats, helper, load, release
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.rows import LANES, NEG_INF, copy, dot, fill, round_up
 
 
@@ -34,23 +34,23 @@ def _merge(
     key_scale: Floats,
     scale: float,
     log_of_base: float,
-    requests: int,
-    tree_len: int,
-    heads: int,
-    rank: int,
-    rotary: int,
-    kv_block_size: int,
-    table_stride: int,
-    out_stride: int,
-    out_head_stride: int,
-    lse_stride: int,
-    lse_head_stride: int,
-    latent_stride: int,
-    latent_head_stride: int,
-    rotary_stride: int,
-    rotary_head_stride: int,
-    kv_block_stride: int,
-    token_stride: int,
+    requests: Annotated[int, Size("seq_lens", 0)],
+    tree_len: Annotated[int, Size("tree_mask", 1)],
+    heads: Annotated[int, Size("out", 1)],
+    rank: Annotated[int, Size("out", 2)],
+    rotary: Annotated[int, Size("query_rotary", 2)],
+    kv_block_size: Annotated[int, Size("cache", 1)],
+    table_stride: Annotated[int, Stride("block_table", 0)],
+    out_stride: Annotated[int, Stride("out", 0)],
+    out_head_stride: Annotated[int, Stride("out", 1)],
+    lse_stride: Annotated[int, Stride("lse", 0)],
+    lse_head_stride: Annotated[int, Stride("lse", 1)],
+    latent_stride: Annotated[int, Stride("query_latent", 0)],
+    latent_head_stride: Annotated[int, Stride("query_latent", 1)],
+    rotary_stride: Annotated[int, Stride("query_rotary", 0)],
+    rotary_head_stride: Annotated[int, Stride("query_rotary", 1)],
+    kv_block_stride: Annotated[int, Stride("cache", 0)],
+    token_stride: Annotated[int, Stride("cache", 1)],
 ) -> None:
     value_scale = key_scale[0] if key_scale else np.float32(1)
     scale *= value_scale * (query_scale[0] if query_scale else np.float32(1))
@@ -101,52 +101,7 @@ def _merge(
     release(mixed)
 
 
-def merge_mla(
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    query_latent: torch.Tensor,
-    query_rotary: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    query_start_loc: torch.Tensor,
-    seq_lens: torch.Tensor,
-    tree_mask: torch.Tensor,
-    scales: Scales | None,
-    scale: float,
-    lse_base: float,
-    max_query_len: int,  # It only sizes a GPU's grid.
-) -> None:
-    query_scale = scales.query if scales and query_latent.dtype == FP8 else None
+def merge_mla(scales: Scales | None, lse_base: float, **others: Any) -> None:
+    query_scale = scales.query if scales and others["query_latent"].dtype == FP8 else None
     key_scale = scales.key if scales else None
-    _merge(
-        out=out,
-        lse=lse,
-        query_latent=query_latent,
-        query_rotary=query_rotary,
-        cache=cache,
-        block_table=block_table,
-        query_start_loc=query_start_loc,
-        seq_lens=seq_lens,
-        tree_mask=tree_mask,
-        query_scale=query_scale,
-        key_scale=key_scale,
-        scale=scale,
-        log_of_base=math.log(lse_base),
-        requests=len(seq_lens),
-        tree_len=tree_mask.shape[1],
-        heads=out.shape[1],
-        rank=out.shape[2],
-        rotary=query_rotary.shape[2],
-        kv_block_size=cache.shape[1],
-        table_stride=block_table.stride(0),
-        out_stride=out.stride(0),
-        out_head_stride=out.stride(1),
-        lse_stride=lse.stride(0),
-        lse_head_stride=lse.stride(1),
-        latent_stride=query_latent.stride(0),
-        latent_head_stride=query_latent.stride(1),
-        rotary_stride=query_rotary.stride(0),
-        rotary_head_stride=query_rotary.stride(1),
-        kv_block_stride=cache.stride(0),
-        token_stride=cache.stride(1),
-    )
+    _merge(query_scale=query_scale, key_scale=key_scale, log_of_base=math.log(lse_base), **others)

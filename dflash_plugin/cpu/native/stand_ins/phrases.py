@@ -37,56 +37,6 @@ def _find_last(
     return -1
 
 
-@helper
-def forbid_words_in_row(
-    values: Floats,
-    answer: Ints,
-    known: int,
-    drafts: Ints,
-    depth: int,
-    words: Ints,
-    offsets: Ints,
-    num_words: int,
-) -> None:
-    for i in range(num_words):
-        word = words + offsets[i]
-        last = offsets[i + 1] - offsets[i] - 1
-        start = known + depth - last
-        if start >= 0 and _is_at(word, last, start, answer, known, drafts):
-            values[word[last]] = NEG_INF
-
-
-@helper
-def end_thinking_in_row(
-    values: Floats,
-    committed: Ints,
-    known: int,
-    drafts: Ints,
-    depth: int,
-    budget: int,
-    last_markers: tuple[int, int],
-    phrases: tuple[Ints, Ints, Ints],
-    sizes: tuple[int, int, int],
-) -> None:
-    """`phrases` open, close and forcibly end reasoning. `last_markers` are the committed text's."""
-    if budget < 0:
-        return
-    opening, closing, ending = phrases
-    length = known + depth
-    opened = _find_last(opening, sizes[0], known - sizes[0] + 1, length, committed, known, drafts)
-    closed = _find_last(closing, sizes[1], known - sizes[1] + 1, length, committed, known, drafts)
-    opened = max(opened, last_markers[0])
-    closed = max(closed, last_markers[1])
-    if opened <= closed or length - opened - sizes[0] < budget:
-        return
-
-    written = 0  # How much of the forced ending the text already ends with.
-    for size in range(1, min(sizes[2], length + 1)):
-        if _is_at(ending, size, length - size, committed, known, drafts):
-            written = size
-    values[ending[written]] = FORCED
-
-
 @Kernel
 def forbid_bad_words(
     programs_0: int,
@@ -107,16 +57,16 @@ def forbid_bad_words(
 ) -> None:
     for row in range(programs_0):
         req_idx = expanded_idx_mapping[row]
-        forbid_words_in_row(
-            values=logits + row * logits_stride,
-            answer=all_token_ids + (req_idx * all_token_ids_stride + prompt_len[req_idx]),
-            known=total_len[req_idx] - prompt_len[req_idx],
-            drafts=input_ids + (row - expanded_local_pos[row] + 1),
-            depth=expanded_local_pos[row],
-            words=bad_word_token_ids + req_idx * bad_word_token_ids_stride,
-            offsets=bad_word_offsets + req_idx * bad_word_offsets_stride,
-            num_words=num_bad_words[req_idx],
-        )
+        answer = all_token_ids + (req_idx * all_token_ids_stride + prompt_len[req_idx])
+        known = total_len[req_idx] - prompt_len[req_idx]
+        drafts = input_ids + (row - expanded_local_pos[row] + 1)
+        offsets = bad_word_offsets + req_idx * bad_word_offsets_stride
+        for i in range(num_bad_words[req_idx]):
+            word = bad_word_token_ids + (req_idx * bad_word_token_ids_stride + offsets[i])
+            last = offsets[i + 1] - offsets[i] - 1
+            start = known + expanded_local_pos[row] - last
+            if start >= 0 and _is_at(word, last, start, answer, known, drafts):
+                logits[row * logits_stride + word[last]] = NEG_INF
 
 
 @Kernel
@@ -179,18 +129,25 @@ def end_chains_thinking(
 ) -> None:
     for row in range(programs_0):
         req_idx = expanded_idx_mapping[row]
-        end_thinking_in_row(
-            values=logits + row * logits_stride,
-            committed=all_token_ids + req_idx * all_token_ids_stride,
-            known=total_len[req_idx],
-            drafts=input_ids + (row - expanded_local_pos[row] + 1),
-            depth=expanded_local_pos[row],
-            budget=thinking_token_budget[req_idx],
-            last_markers=(cached_last_start[req_idx], cached_last_end[req_idx]),
-            phrases=(
-                reasoning_start_token_ids,
-                natural_reasoning_end_token_ids,
-                reasoning_end_token_ids,
-            ),
-            sizes=(start_len, natural_end_len, end_len),
-        )
+        budget = thinking_token_budget[req_idx]
+        if budget < 0:
+            continue
+        known = total_len[req_idx]
+        length = known + expanded_local_pos[row]
+        drafts = input_ids + (row - expanded_local_pos[row] + 1)
+        committed = all_token_ids + req_idx * all_token_ids_stride
+        opening, closing = reasoning_start_token_ids, natural_reasoning_end_token_ids
+        first = known - start_len + 1
+        opened = _find_last(opening, start_len, first, length, committed, known, drafts)
+        opened = max(opened, cached_last_start[req_idx])
+        first = known - natural_end_len + 1
+        closed = _find_last(closing, natural_end_len, first, length, committed, known, drafts)
+        closed = max(closed, cached_last_end[req_idx])
+        if opened <= closed or length - opened - start_len < budget:
+            continue
+
+        written = 0  # How much of the forced ending the text already ends with.
+        for size in range(1, min(end_len, length + 1)):
+            if _is_at(reasoning_end_token_ids, size, length - size, committed, known, drafts):
+                written = size
+        logits[row * logits_stride + reasoning_end_token_ids[written]] = FORCED

@@ -1,5 +1,7 @@
 """Draws tokens as vLLM's Triton kernels do. Parameters are named after those they stand in for."""
 
+from typing import Annotated
+
 import numpy as np
 import torch
 
@@ -13,7 +15,7 @@ from dflash_plugin.cpu.native.lang import (
     maximum,
     stack_floats,
 )
-from dflash_plugin.cpu.native.launch import Kernel
+from dflash_plugin.cpu.native.launch import Kernel, Size, Stride
 from dflash_plugin.cpu.native.matmul import as_rows
 from dflash_plugin.cpu.native.rows import LANES, NEG_INF, WIDE, argmax, largest, logsumexp, share
 from dflash_plugin.cpu.native.stand_ins.noise import acceptance_uniform, gumbel, token_uniforms
@@ -65,9 +67,9 @@ def _sample(
     temperatures: Floats,
     seeds: Ints,
     positions: Ints,
-    rows: int,
-    count: int,
-    stride: int,
+    rows: Annotated[int, Size("logits", 0)],
+    count: Annotated[int, Size("logits", 1)],
+    stride: Annotated[int, Stride("logits", 0)],
     divides: int,
     salt: int,
 ) -> None:
@@ -99,9 +101,6 @@ def gumbel_sample(
         temperatures=temperature,
         seeds=seed,
         positions=pos.contiguous(),
-        rows=logits.shape[0],
-        count=logits.shape[1],
-        stride=logits.stride(0),
         divides=apply_temperature,
         salt=_DRAFT_SALT if is_drafting else 0,
     )
@@ -117,9 +116,6 @@ def greedy_argmax(logits: torch.Tensor) -> torch.Tensor:
         temperatures=None,
         seeds=None,
         positions=None,
-        rows=rows.shape[0],
-        count=rows.shape[1],
-        stride=rows.stride(0),
         divides=False,
         salt=0,
     )
@@ -160,10 +156,10 @@ def _verify_chains(
     states: Ints,
     temperatures: Floats,
     seeds: Ints,
-    requests: int,
-    width: int,
-    count: int,
-    stride: int,
+    requests: Annotated[int, Size("emitted", 0)],
+    width: Annotated[int, Size("emitted", 1)],
+    count: Annotated[int, Size("logits", 1)],
+    stride: Annotated[int, Stride("logits", 0)],
 ) -> None:
     one = np.float32(1)
     for request in share(requests, thread, threads):
@@ -209,9 +205,5 @@ def rejection_sample(
         states=idx_mapping,
         temperatures=temperature,
         seeds=seed,
-        requests=emitted.shape[0],
-        width=emitted.shape[1],
-        count=target_logits.shape[1],
-        stride=target_logits.stride(0),
     )
     return emitted, num_sampled

@@ -17,11 +17,7 @@ from dflash_plugin.engine.compat.runner import share_dp_agreement
 from dflash_plugin.engine.propose.dflash.candidates import CandidateSelector
 from dflash_plugin.engine.propose.dflash.context_kv import ContextWriter, order_aux_hidden_states
 from dflash_plugin.engine.propose.dflash.cudagraph import DraftGraphs
-from dflash_plugin.engine.propose.dflash.inputs import (
-    BlockBuffers,
-    BlockLayout,
-    Metadata,
-)
+from dflash_plugin.engine.propose.dflash.inputs import BlockBuffers, BlockLayout, Metadata
 from dflash_plugin.engine.propose.dflash.kv_transfer import transferring_layers
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, VerifiedStep

@@ -8,10 +8,7 @@ from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import (
-    QKVParallelLinear,
-    RowParallelLinear,
-)
+from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 
@@ -19,10 +16,7 @@ from dflash_kernels.dflash.store_context import store_context
 from dflash_kernels.paged import PagedCaches
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.engine.compat.kv_cache import has_plain_cache
-from dflash_plugin.engine.propose.dflash.model.attention import (
-    ContextStore,
-    DraftAttention,
-)
+from dflash_plugin.engine.propose.dflash.model.attention import ContextStore, DraftAttention
 
 
 class GQADraftAttention(DraftAttention):

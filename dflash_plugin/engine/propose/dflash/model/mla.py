@@ -17,10 +17,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.engine.compat.layers import fused_rms_norm, fused_rotary, write_latents
-from dflash_plugin.engine.propose.dflash.model.attention import (
-    ContextStore,
-    DraftAttention,
-)
+from dflash_plugin.engine.propose.dflash.model.attention import ContextStore, DraftAttention
 
 
 class NoPrefillBackend:
