@@ -66,7 +66,7 @@ def started(deployment: Deployment, system: str, **arguments: Any) -> Iterator[E
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    """There, a prompt's pass can leave a state for the prefix cache, in a page of its own.
+    """There, a prompt's pass can leave a state for the prefix cache, in a block of its own.
 
     No step runs here, so it does not matter that the CPU has no kernels for ReplaySSM.
     """

@@ -84,7 +84,7 @@ def shares_of_a_default_step():
 
 
 def draft_pass(e, length):
-    """Its lower-quartile milliseconds, and the pages that it holds at the end."""
+    """Its lower-quartile milliseconds, and the blocks that it holds at the end."""
     speculator, seen = e.runner.speculator, []
     (group,) = speculator.source.layout.group_blocks
     manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
@@ -117,7 +117,7 @@ def window_at_two_lengths():
     with engine(SMOL, dflash(BUNDLED, PLAIN | {"draft_window": 256}, 7), base=BASE) as e:
         for length in (600, 6000):
             milliseconds, kv_blocks = draft_pass(e, length)
-            print(f"draft_window 256 at {length} tokens: {milliseconds:.2f} ms, {kv_blocks} pages")
+            print(f"draft_window 256 at {length} tokens: {milliseconds:.2f} ms, {kv_blocks} blocks")
 
 
 if __name__ == "__main__":

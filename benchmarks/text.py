@@ -54,8 +54,8 @@ def measure(family: str, system: str, overrides: Result) -> Result:
         result: Result = {
             "error": mean(error for output in outputs for error in errors_of(pair.target, output)),
             "is_greedy": all(is_greedy(output) for output in outputs[::2]),
-            "warnings": e.said("failed its check") + e.said("failed their proof"),
-            "trees": "".join(e.said("has proved trees") + e.said("verifies chains, not trees")),
+            "warnings": e.said("failed its check") + e.said("failed their check"),
+            "trees": "".join(e.said("has checked trees") + e.said("verifies chains, not trees")),
         }
         if speculative:
             result["tokens_per_step"] = e.tokens_per_step(outputs)

@@ -1,4 +1,4 @@
-"""The real vLLM engine in this process, with a record of what its proposer did."""
+"""The real vLLM engine in this process, with a record of what its speculator did."""
 
 import inspect
 import logging
@@ -73,7 +73,7 @@ class Tree(NamedTuple):
 
 
 def keep_the_drafts_probabilities(monkeypatch):
-    """With no bet ever settled, calibration changes none, and an oracle can build the same tree."""
+    """With no prediction ever counted, calibration changes none, and an oracle can build the same tree."""
     monkeypatch.setattr(
         "dflash_plugin.engine.propose.tree_builder.update_calibration", lambda **_: None
     )

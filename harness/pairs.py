@@ -99,7 +99,7 @@ def mla_draft():
 
 
 def for_builtin(draft):
-    """A copy that names vLLM's own class, with its taps ascending as that class needs."""
+    """A copy that names vLLM's own class, with its aux layers ascending as that class needs."""
 
     def build(folder):
         from dflash_plugin.engine.config.fallback import builtin_name

@@ -64,6 +64,6 @@ def test_it_serves_outside_the_checkout(installed, monkeypatch, tmp_path):
     monkeypatch.chdir(installed)
     pair, variables = tiny_pair("dense"), {"PYTHONPATH": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     with serve(pair.target, dflash(pair.draft, TREES), is_cold=True, **variables) as server:
-        assert "has proved trees" in server.log
+        assert "has checked trees" in server.log
         assert_greedy(pair.target, complete(server, prompts(9)[0]))
     assert list(installed.glob("dflash_plugin/engine/__pycache__/runner.*"))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 _WEIGHT = 0.2  # Of the newest proposal in a request's mean, one step after the last.
-_MOST_WEIGHT = 0.8  # After a long rest.
+_MOST_WEIGHT = 0.8  # After many steps with no proposal.
 _USUAL_WEIGHT = 0.05  # Of a batch in the mean with which a new request starts.
 
 
@@ -21,10 +21,10 @@ class Proposals(NamedTuple):
 
 
 class AcceptanceEMA:
-    """Each request's running mean of path probabilities, for one way of proposing."""
+    """Each request's moving average of path probabilities, from the draft or from lookup."""
 
     def __init__(self, max_num_reqs: int, nodes: int) -> None:
-        self._usual = 0.7 / np.arange(1, nodes + 1)  # A guess, until a proposal has been seen.
+        self._usual = 0.7 / np.arange(1, nodes + 1)  # Until a proposal has been seen.
         self._means = np.zeros((max_num_reqs, nodes))
         self._added_at = np.zeros(max_num_reqs, dtype=np.int64)
         self._seen_at = np.zeros(max_num_reqs, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""The ways to spend rows on a batch, narrowest first, with the tokens and the cost of each.
+"""The draft lengths that a batch may get, shortest first, with each one's tokens and cost.
 
 Prompts in the step are left out of its cost, as they take as long whatever is verified beside them.
 """
@@ -23,7 +23,7 @@ class DecodeBatchInfo:
     limits: np.ndarray  # The most nodes that each can use.
     speculates: np.ndarray  # Whether each can use a proposal for the step after.
     num_prefill_tokens: int = 0
-    # With graphs, all requests get one of these widths. Without, each gets its own.
+    # With graphs, all requests get one of these lengths. Without, each gets its own.
     graph_draft_lens: tuple[int, ...] | None = None
     padding: int = 0  # The requests that fill up a graph.
 
@@ -85,7 +85,7 @@ class PerRequestChoices(DraftLenChoices):
 
 
 class UniformChoices(DraftLenChoices):
-    """A choice is a rung of the ladder."""
+    """A choice is one of the draft lengths for which graphs are captured."""
 
     def __init__(self, probs: np.ndarray, batch: DecodeBatchInfo, costs: CostModel) -> None:
         assert batch.graph_draft_lens is not None

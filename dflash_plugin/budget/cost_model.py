@@ -1,6 +1,6 @@
 """How long a pass takes on this deployment, fitted to the passes that it has run.
 
-A shared machine changes pace from one second to the next. So the fit trusts how each pass differs
+A shared machine's speed changes from second to second. So the fit trusts how each pass differs
 from the one before it far more than how long it took. Costs are right in proportion only, and
 `seconds_per_unit` turns them into seconds.
 """

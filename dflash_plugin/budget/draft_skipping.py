@@ -1,12 +1,12 @@
-"""When the draft pass rests: for a whole batch, or for one request in it.
+"""When the draft pass is skipped: for a whole batch, or for one request in it.
 
-A pass is judged by its payoff: what it gains beyond its cost, as a share of that cost. A payoff of
-0 breaks even, and one of -1 gains nothing. Only a pass shows that, so every rest ends in a retry.
+A pass is rated by its payoff: what it gains beyond its cost, as a share of that cost. A payoff of
+0 breaks even, and -1 gains nothing. Only a pass shows that, so a skipped draft is retried later.
 """
 
 import numpy as np
 
-_CLEAR_LOSS = -0.15  # A rest on every dip of a noisy mean would lose more than it saved.
+_CLEAR_LOSS = -0.15  # Skipping on every dip of a noisy mean would lose more than it saved.
 _WORTH_RETURNING = 0.1  # And a return on every lucky retry would too.
 _CLEAR_GAIN = 0.5
 _MOST_PAYOFF = 2.0  # A higher mean would be slow to notice that the draft has stopped paying.
@@ -20,8 +20,8 @@ _FIRST_MEMORY = 8  # Also after a return.
 _MEMORY_AFTER_SKIP = 3  # The mean is stale by then.
 
 _REQUEST_LOSS = -0.3  # One request's payoff is noisier, and its share of the cost less sure.
-_REQUEST_SAMPLES = 8  # Passes that are judged.
-_REQUEST_RETRY_SAMPLES = 2  # The same, after a rest.
+_REQUEST_SAMPLES = 8  # Passes that are rated before a request may be skipped.
+_REQUEST_RETRY_SAMPLES = 2  # The same, after it has been skipped.
 _REQUEST_SKIPPED_STEPS = 96
 
 
@@ -45,7 +45,7 @@ class BatchSkipPolicy:
         return True
 
     def is_due(self) -> bool:
-        """Call once for each pass that could be judged."""
+        """Call once for each pass that could be rated."""
         self._passes += 1
         return self._payoff <= _CLEAR_GAIN or self._passes % _EVALUATE_EVERY == 0
 

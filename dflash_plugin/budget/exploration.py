@@ -1,12 +1,12 @@
-"""Steps at another width than the best, without which a wrong cost would stay wrong."""
+"""Steps at another draft length than the best, without which a wrong cost would stay wrong."""
 
 import numpy as np
 
 _FIRST_STRIDES = (1, 0, 2, 0, 3, 1)  # The first choices at a size of batch.
-_SHARE = 0.003  # Of the time, lost to probes.
+_SHARE = 0.003  # Of the time, lost to such steps.
 _SHORTEST_WAIT = 12
 _LONGEST_WAIT = 256
-_PLAIN_EVERY = 5  # Such a probe verifies nothing, to show what plain decoding would cost.
+_PLAIN_EVERY = 5  # Every fifth verifies nothing, to show what plain decoding would cost.
 
 
 class Explorer:
@@ -17,7 +17,7 @@ class Explorer:
         self._wait = 0
 
     def choose(self, rates: np.ndarray, stride: int) -> int:
-        """The best of a menu's choices, or now and then another. Call for timed steps only."""
+        """The choice with the best rate, or now and then another. Call for timed steps only."""
         best, longest = int(rates.argmax()), len(rates) - 1
         self._wait -= 1
         if self._wait > 0 or longest == 0:

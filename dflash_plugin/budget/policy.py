@@ -1,7 +1,7 @@
 """From probabilities and timings to a plan: the nodes to verify, and the requests to draft for.
 
-Each step maximises its own expected tokens per second. A price for time taken from recent steps
-would be wrong: a token that is not won now must be won next, at this passage's rate.
+Each step maximises its own expected tokens per second. It does not use the mean rate of recent
+steps: how many tokens a second buys depends on how predictable the current passage is.
 
 A device that can be read at once passes its proposals to `plan`. One that runs behind the host
 passes them to `learn` when they arrive, and `plan` goes by what they lead it to expect.
@@ -25,7 +25,7 @@ from dflash_plugin.budget.cost_model import CostModel, StepFeatures
 from dflash_plugin.budget.draft_skipping import BatchSkipPolicy, RequestSkipPolicy
 from dflash_plugin.budget.exploration import Explorer
 
-_LEAST_PASSES = 8  # Before the draft is judged. Until then, the cost of rows is a guess.
+_LEAST_PASSES = 8  # Before the draft is rated. Until then, the cost of rows is unknown.
 _FEW_ROWS = 8
 
 
@@ -44,7 +44,7 @@ class BudgetPlan:
 class Timing(NamedTuple):
     seconds: float  # Of a whole step.
     draft_seconds: float  # Of its draft pass, or 0.
-    overhead_seconds: float = 0.0  # Of planning, lookup and the draft's context, which never rest.
+    overhead_seconds: float = 0.0  # Of planning, lookup and the draft's context, which always run.
 
 
 class PlainTime(NamedTuple):
@@ -205,7 +205,7 @@ class Budget(FixedBudget):
         )
 
     def _count_allowed(self, choices: DraftLenChoices) -> int:
-        """The cost of far more rows than were ever timed is a guess, and may be a dear one."""
+        """The cost of far more rows than were ever timed is unknown, and may be high."""
         most_rows = 2 * max(self._cost_model.most_rows, choices.rows[0], _FEW_ROWS)
         return int(choices.rows.searchsorted(most_rows, "right"))
 

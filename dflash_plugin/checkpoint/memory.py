@@ -1,4 +1,4 @@
-"""What a pair takes on one tensor-parallel rank, by its configs, before vLLM pads its pages."""
+"""What a pair takes on one tensor-parallel rank, by its configs, before vLLM pads its blocks."""
 
 import math
 from dataclasses import dataclass

@@ -112,9 +112,9 @@ def _aux_layer_ids(draft: DraftSpec, target: TargetSpec, is_relative: bool) -> I
             else f"the authors' default is used: {aux_layer_ids}"
         )
         fix = "Set dflash_config.target_layer_ids if it differs."
-        yield Finding("warning", "taps", f"The draft lists no taps, so {default}.", fix)
+        yield Finding("warning", "taps", f"The draft lists no target layers, so {default}.", fix)
     if beyond := [layer_id for layer_id in aux_layer_ids if not -1 <= layer_id < target.layers]:
-        message = f"The draft taps layer {beyond[0]}, but the target has {target.layers} layers."
+        message = f"The draft reads layer {beyond[0]}, but the target has {target.layers} layers."
         yield Finding("error", "taps", message, _OTHER_DRAFT)
 
 
@@ -154,35 +154,35 @@ def _streams(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterator
         yield Finding("warning", "taps", message, _OTHER_DRAFT)
     if not reads_every_stream(draft, target):
         return
-    message = f"The draft reads all {target.streams} residual streams at each tap"
+    message = f"The draft reads all {target.streams} residual streams of each layer"
     if target.family != "deepseek_v4" or serving.is_relative:
-        message += ", but vLLM hands out only their mean."
+        message += ", but vLLM returns only their mean."
         yield Finding("error", "hidden_size", message, "Use a draft that was trained on the mean.")
     elif serving.pp_size > 1:
-        message += ", but only their mean is passed between pipeline stages."
+        message += ", but only their mean is passed between pipeline ranks."
         yield Finding("error", "hidden_size", message, "Drop --pipeline-parallel-size.")
 
 
 def _mla_block_sizes(draft: DraftSpec, target: TargetSpec, ranks: int) -> Iterator[Finding]:
-    """A hybrid's layers all have pages of one size, and vLLM cannot pad a latent layer's."""
+    """A hybrid's layers all have blocks of one size, and vLLM cannot pad an MLA layer's."""
     if not (draft.mla and target.geometry and target.geometry.recurrence):
         return
     own, theirs = draft.count_cached_values(ranks), target.geometry.count_cached_values(ranks)
     if theirs > own and theirs % own:
         message = (
             f"The draft caches a latent of {own} values for a token, which does not divide the "
-            f"{theirs} of the hybrid target's layers, so vLLM cannot lay out their pages."
+            f"{theirs} of the hybrid target's layers, so vLLM cannot lay out their blocks."
         )
         yield Finding("error", "pages", message, "Use a draft with ordinary attention.")
 
 
 def _fall_back(draft: DraftSpec, target: TargetSpec, reason: str | None) -> Iterator[Finding]:
-    """The built-in would serve most of these without a word, at a lower acceptance."""
+    """vLLM's DFlash would serve most of these without a word, at a lower acceptance."""
     aux_layer_ids = list(draft.aux_layer_ids or ())
     if reason is None:
         return
     if draft.mla:
-        fault = "has no latent attention"
+        fault = "has no MLA"
     elif reads_every_stream(draft, target):
         fault = "reads only the mean of the target's residual streams"
     elif aux_layer_ids != sorted(set(aux_layer_ids)):

@@ -224,14 +224,14 @@ class _Parser:
             return _unshifted(top.aux_hidden_state_layer_ids)
         listed = tuple(self._method.target_layer_ids or ())
         vllms = _unshifted(top.eagle_aux_hidden_state_layer_ids)
-        if listed and vllms and set(listed) != set(vllms):  # The built-in follows the second.
+        if listed and vllms and set(listed) != set(vllms):  # vLLM's DFlash follows the second.
             self._ignored.append("target_layer_ids (eagle_aux_hidden_state_layer_ids differs)")
             return vllms
         others = self._nested.layer_ids or top.eagle_config.layer_ids
         return listed or vllms or _unshifted(others or top.aux_hidden_state_layer_ids)
 
     def _target_layers(self, aux_layer_ids: tuple[int, ...] | None) -> int | None:
-        """TorchSpec counts the taps in `num_target_layers`, and has another key for this."""
+        """TorchSpec counts the aux layers in `num_target_layers`, and has another key for this."""
         if self._top.target_num_hidden_layers:
             return self._top.target_num_hidden_layers
         count = self._method.num_target_layers

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-# What a target with attention residuals, such as Kimi-K3, gives at a tap: the running sum of its
+# What a layer gives in a target with attention residuals, such as Kimi-K3: the running sum of its
 # layers, or the mixture that its next layer reads.
 AuxStream = Literal["prefix", "attn_res"]
 
@@ -25,7 +25,7 @@ class DFlash2:
 
 @dataclass(frozen=True)
 class MLASizes:
-    """Latent attention (MLA), by its config's names. The draft's `head_size` is what rotates."""
+    """By the config's names. The draft's `head_size` is the part that rotates."""
 
     q_lora_rank: int | None
     kv_lora_rank: int

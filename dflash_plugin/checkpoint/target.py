@@ -106,7 +106,7 @@ def read_quantization(model: str) -> dict[str, Any]:
 
 
 def reads_every_stream(draft: DraftSpec, target: TargetSpec) -> bool:
-    """Whether a tap is all the target's residual streams, one after another, and not their mean."""
+    """Whether it reads all of a layer's residual streams, one after another, and not their mean."""
     return target.streams > 1 and draft.aux_hidden_size == target.streams * target.hidden_size
 
 

@@ -124,7 +124,7 @@ class TensorCheck:
         if name not in self._allowed:
             self._refuse(f"it has a tensor {name}, which its config does not call for")
         if shape != self._allowed[name]:
-            hint = ", one tap's width for each of target_layer_ids" * (name == "fc.weight")
+            hint = ", one hidden size for each of target_layer_ids" * (name == "fc.weight")
             wanted = list(self._allowed[name])
             self._refuse(f"{name} has shape {list(shape)} where its config gives {wanted}{hint}")
         self._missing.pop(name, None)

@@ -62,7 +62,7 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
         metavar="ARGS",
         help="for every vllm serve, as in --serve-args='--dtype float32 -tp 2'",
     )
-    add_prompt_files(parser, default="a small built-in set")
+    add_prompt_files(parser, default="a small bundled set")
     parser.add_argument("--num-prompts", type=positive, metavar="N", help="the most from each file")
     parser.add_argument(
         "--output-len",

@@ -86,8 +86,8 @@ def _verification(serve_args: ServeArgs, deployment: Deployment, options: Option
 
 def _pipeline(serve_args: ServeArgs, target: TargetSpec) -> Iterator[Finding]:
     if serve_args.pp_size > 1 and target.family not in _PIPELINED_FAMILIES:
-        message = f"We do not know that {target.family} passes its taps between pipeline stages."
-        fix = "If vLLM refuses the draft, serve with lookup alone, which needs no taps."
+        message = f"We do not know that {target.family} passes hidden states down a pipeline."
+        fix = "If vLLM refuses the draft, serve with lookup alone, which needs none."
         yield Finding("warning", "pipeline", message, fix)
 
 
@@ -119,8 +119,7 @@ def _draft_memory(
         caches.append(f"up to {_size(own.per_request)} for each request")
     weights = _size(memory.count_weight_bytes(draft, ranks, target.dtype))
     message = (
-        f"On each {'rank of the last stage' if serve_args.pp_size > 1 else 'rank'}, the draft's "
-        "weights "
+        f"On each {'last pipeline ' if serve_args.pp_size > 1 else ''}rank, the draft's weights "
         f"take {'under ' if draft.quantization else ''}{weights}, and its cache "
         f"{' and '.join(caches)}."
     )

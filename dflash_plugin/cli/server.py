@@ -120,7 +120,7 @@ class Server:
         if (
             self._expects_plugin
             and logs_info
-            and not re.search("dflash-plugin (active|hands over)", self.log)
+            and not re.search("dflash-plugin (active|falls back)", self.log)
         ):
             raise CommandError("The server started without the plugin. Run `dflash-plugin doctor`.")
 

@@ -1,4 +1,4 @@
-"""The GPU's worker on the CPU's device: its runner, memory profile, proof and warm-up."""
+"""The GPU's worker on the CPU's device: its runner, memory profile, tree check and warm-up."""
 
 from dflash_plugin.cpu.worker import CpuWorker  # Its stand-ins for streams must come first.
 

@@ -73,7 +73,7 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        """Unlike the stock platform's, this leaves scheduling and caching as they are on a GPU."""
+        """Unlike vLLM's CPU platform, this leaves scheduling and caching as they are on a GPU."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config

@@ -1,7 +1,7 @@
 """Has the target answer a batch of prompts, and write those that it is only given the start of.
 
 All rows advance together, each on its next given token or on one of the target's. So there is no
-padding and no mask, which suits every architecture, and one pass yields text, taps and labels.
+padding and no mask, which suits every architecture. One pass yields text, hidden states and labels.
 """
 
 import time

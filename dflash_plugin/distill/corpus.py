@@ -20,7 +20,7 @@ class Text(NamedTuple):
     answer_start: int
     label_ids: torch.Tensor  # [tokens, LABELS], for the token after each one. Best first.
     label_probs: torch.Tensor
-    states: torch.Tensor  # [tokens, taps, width]
+    states: torch.Tensor  # [tokens, aux layers, hidden size]
 
 
 def save_texts(texts: list[Text], aux_layer_ids: Sequence[int], path: Path) -> None:

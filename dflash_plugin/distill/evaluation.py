@@ -64,7 +64,7 @@ def _count_steps(draft: TorchDraft, batch: Batch, ngram_lens: torch.Tensor) -> i
             texts = torch.arange(len(texts)).to(texts)
         by_lookup = torch.minimum(anchors + 1 + batch.at(ngram_lens, anchors), last)
         hidden = draft.blocks(context, batch.tokens, anchors[:, None], draft.spec.trained_depth)
-        for row in hidden[:, 0].unbind(1):  # Only while the chain holds, as the head is dear.
+        for row in hidden[:, 0].unbind(1):  # Only while the chain holds, as the head is slow.
             chosen = draft.choose(row[texts], batch.tokens[texts, anchors[texts]])
             anchors[texts] += 1
             texts = texts[(chosen == batch.tokens[texts, anchors[texts]]) & (anchors < last)[texts]]

@@ -100,7 +100,7 @@ class TorchDraft:
         return torch.cat([still, turned], -1), values
 
     def context(self, states: Tensor) -> Context:
-        """From the target's taps, [texts, tokens, taps, width]."""
+        """From the target's aux hidden states, [texts, tokens, aux layers, hidden size]."""
         x = self._norm("hidden_norm", self._linear("fc", states.flatten(2).float()))
         positions = torch.arange(x.shape[1], device=x.device)[None]
         names = (f"layers.{index}.self_attn" for index in range(len(self.spec.layers)))

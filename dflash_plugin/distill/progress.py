@@ -8,8 +8,8 @@ from tqdm import tqdm
 from dflash_plugin.distill.answering import Pass
 
 ENOUGH_TOKENS = 200_000  # The bundled draft, which just beats lookup, was trained on this many.
-_TRIAL_SHARE = 0.2  # Of the time, after which its pace is judged,
-_LONGEST_TRIAL = 90  # or this many seconds.
+_SAMPLE_SHARE = 0.2  # Of the time, after which its rate is measured,
+_LONGEST_SAMPLE = 90  # or this many seconds.
 
 
 class AnsweringProgress:
@@ -29,7 +29,7 @@ class AnsweringProgress:
         self._has_corrected = self._has_foretold
 
     def note_answers(self, count: int) -> None:
-        """A whole batch shows the true pace: it slows as contexts grow and answers end."""
+        """A whole batch shows the true rate: it slows as contexts grow and answers end."""
         self._bar.update(count)
         spent = time.monotonic() - self._started
         if self._answered and spent < self._seconds and not self._has_corrected:
@@ -46,7 +46,7 @@ class AnsweringProgress:
         self._last_pass = now
         self._bar.set_postfix_str(f"{self._answered:,} answer tokens", refresh=False)
         self._bar.update(0)
-        is_due = now - self._started >= min(_TRIAL_SHARE * self._seconds, _LONGEST_TRIAL)
+        is_due = now - self._started >= min(_SAMPLE_SHARE * self._seconds, _LONGEST_SAMPLE)
         if is_due and self._written and not self._has_foretold:
             self._has_foretold = True
             rate = self._written / self._writing_seconds

@@ -1,4 +1,4 @@
-"""Statistics of the target's taps, from a sample of the corpus."""
+"""Statistics of the target's aux hidden states, from a sample of the corpus."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -19,7 +19,7 @@ def solve_ridge(gram: Tensor, cross: Tensor, ridge: float) -> Tensor:
 
 
 class AuxSample:
-    """It leaves out given prompts: their start repeats in every text, and its taps are outliers."""
+    """It leaves out given prompts: their start repeats in every text, and has outlying states."""
 
     def __init__(self, corpus: Corpus, device: torch.device) -> None:
         self._texts: list[tuple[Tensor, Tensor]] = []
@@ -39,7 +39,7 @@ class AuxSample:
         self.sizes = (squares / self.count).sqrt().clamp(min=1e-6)
 
     def pairs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """In parts: the scaled taps before a token, those at it, and the token."""
+        """In parts: the scaled hidden states before a token, those at it, and the token."""
         for start in range(0, len(self._texts), 16):
             texts = self._texts[start : start + 16]
             yield (
@@ -59,7 +59,7 @@ class AuxSample:
         return gram / count, cross / count - torch.outer(total, total) / count**2
 
     def decoder(self, embedding: Tensor, axes: Tensor) -> Tensor:
-        """Rows that read a token's centred embedding from its taps, along `axes` [width, count]."""
+        """Rows that read a token's centred embedding from its states, along `axes`' columns."""
         mean = embedding[self.tokens].float().mean(0)
         parts = [at.T @ ((embedding[tokens] - mean) @ axes) for _, at, tokens in self.pairs()]
         return solve_ridge(self._moments[0], torch.stack(parts).sum(0) / self.count, _RIDGE / 10)

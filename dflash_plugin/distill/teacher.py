@@ -110,7 +110,7 @@ class Teacher:
     def read(
         self, tokens: torch.Tensor, aux_layer_ids: Sequence[int], cache: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The taps [texts, tokens, taps, width], and the logits after each text's last token."""
+        """The states [texts, tokens, aux layers, hidden size], and each text's next logits."""
         with self._last_layers_output(is_wanted=self._layers - 1 in aux_layer_ids) as last:
             output = self.model(
                 tokens.to(self.device),

@@ -7,7 +7,7 @@ from typing import Any
 from dflash_plugin.options.schema import FULL, PLAIN, Options
 from dflash_plugin.options.support import Deployment
 
-# The keys of `--speculative-config` that we honour, or hand over, or that vLLM applies or refuses
+# The keys of `--speculative-config` that we honour or fall back for, that vLLM applies or refuses
 # for us, or that belong to other methods. To ignore a newer one might change the answers.
 KNOWN_SETTINGS = frozenset({
     "attention_backend", "code_revision", "draft_decode_context_parallel_size",
@@ -51,7 +51,7 @@ def resolve_without_draft(given: Mapping[str, Any], depth: int, deployment: Depl
 def _full_on_gpu(deployment: Deployment, depth: int, budget: str) -> Options:
     """Rows beyond a chain's are reserved only where they can be left out, or are nearly free.
 
-    On a mixture of experts, each further row reads more of them. Ranks in lockstep would reserve
+    On a mixture of experts, each further row reads more of them. Data-parallel ones would reserve
     them in a batch of any size.
     """
     if budget == "auto":
@@ -68,14 +68,14 @@ def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment
     if options.depth >= deployment.max_one_state_rows:
         options = replace(options, one_state=False)
     if deployment.pp_size > 1:
-        # Earlier stages hear of a proposal's tokens alone, and of its acceptance some steps late.
+        # Earlier ranks get only a proposal's tokens, and its acceptance some steps late.
         return replace(options, tree_nodes=0, one_state=False, budget="fixed", p_min=0.0, n_min=0)
     return options
 
 
 def count_wanted_spec_tokens(options: Options, deployment: Deployment) -> int:
     """The draft tokens to reserve for a request, if the engine's limits leave room."""
-    # Each slot would hold a whole state, or an indexer's scores for the longest context.
+    # Each draft token would hold a whole state, or an indexer's scores for the longest context.
     has_indexer = any(kind.has_indexer for kind in deployment.layer_kinds)
     if (deployment.is_recurrent and not options.one_state) or has_indexer:
         return min(options.tree_nodes or options.depth, options.depth)

@@ -323,7 +323,7 @@ class Examples:
         )
 
     def _all_token_ids(self) -> Arguments:
-        """Texts of few distinct tokens, so that guesses are often right."""
+        """Texts of few distinct tokens, so that predictions are often right."""
         length = self.shape.nodes + self.shape.depth + 9
         total_len = [self._vary(length, 5, 7) for _ in range(self.max_num_reqs)]
         return dict(

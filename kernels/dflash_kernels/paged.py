@@ -8,10 +8,10 @@ import triton.language as tl
 
 
 class PagedCaches:
-    """Each tensor is [pages, heads, page size, key and value], with any outer strides.
+    """Each tensor is [blocks, heads, block size, key and value], with any outer strides.
 
     `groups[i]` is the row of the slot mappings that layer i uses. A row of `table` holds a
-    layer's address, group, page size, heads and width, then its page, head and token strides.
+    layer's address, group, block size, heads and width, then its block, head and token strides.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], groups: Sequence[int]) -> None:

@@ -51,7 +51,7 @@ def test_the_report_joins_each_part_and_names_the_one_that_failed(tmp_path):
     plain_decoding, *drafted = (int(x.replace(",", "")) for x in rows["KV cache, tokens"])
     assert plain_decoding > max(drafted)
     assert "dflash-plugin active" not in (tmp_path / "built-in.log").read_text()
-    assert "has proved trees" in (tmp_path / "full.log").read_text()
+    assert "has checked trees" in (tmp_path / "full.log").read_text()
 
     # A second run repeats only the part that failed.
     mended = [
@@ -129,7 +129,7 @@ def test_one_state_holds_more_requests_than_replayssm():
 
 @pytest.mark.parametrize("kv_heads", [2, 8], ids=["a smaller draft", "a larger draft"])
 def test_a_prompt_sent_twice_hits_at_real_block_sizes(kv_heads):
-    """Its last whole state page ends halfway through a page of the draft or the target."""
+    """Its last whole state block ends halfway through a block of the draft or the target."""
     full = DEPLOYMENTS["qwen3.6-35b-a3b"]
     layers = {"num_hidden_layers": 2, "layer_types": full.target["layer_types"][2:4]}
     deployment = replace(
@@ -157,7 +157,7 @@ def test_the_text_comparison_passes_right_engines():
     command = [sys.executable, "-m", "benchmarks.text", "--families", "moe", "--jobs", "1"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert run.stdout.count("| Right.") == 3 and "has proved trees" in run.stdout
+    assert run.stdout.count("| Right.") == 3 and "has checked trees" in run.stdout
 
 
 @pytest.mark.parametrize(

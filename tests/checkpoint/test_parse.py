@@ -128,7 +128,7 @@ def test_relatives_and_variants_are_told_apart():
 @pytest.mark.parametrize(
     ("nested", "top", "expected"),
     [
-        ({}, {"num_target_layers": 3}, {"target_layers": None}),  # It counts the taps.
+        ({}, {"num_target_layers": 3}, {"target_layers": None}),  # It counts the aux layers.
         ({}, {"num_target_layers": 3, "target_num_hidden_layers": 30}, {"target_layers": 30}),
         ({"num_target_layers": 12}, {}, {"target_layers": 12}),
         ({"mask_token_id": None}, {"pard_token": 7}, {"mask_id": 7}),

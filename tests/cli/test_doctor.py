@@ -73,7 +73,7 @@ def test_four_stream_aux_layers_are_explained(capsys, tmp_path):
     deepseek = written(tmp_path / "t.json", SMOL | {"hc_mult": 4, "model_type": "deepseek_v4"})
     assert examine(capsys, deepseek, tmp_path / "d.json") == {}
     found = examine(capsys, deepseek, tmp_path / "d.json", "--pipeline-parallel-size", 2)
-    assert "between pipeline stages" in found["hidden_size"]["message"]
+    assert "between pipeline ranks" in found["hidden_size"]["message"]
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")

@@ -1,4 +1,4 @@
-"""The answers, taps and labels that training reads."""
+"""The answers, aux layers and labels that training reads."""
 
 import copy
 import itertools

@@ -188,7 +188,7 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
         ('"abc"\n"%s"\n' % ("a" * 255), [], "line 2 has 255 tokens.*--skip-overlong"),
         ('"abc"\n"%s"\n' % ("a" * 255), ["--skip-overlong"], r"Too few different prompts \(1\)"),
         ('"abc"\n"abc"\n', [], r"Too few different prompts \(1\)"),
-        (None, ["--draft-config", '{"target_layer_ids": [9]}'], "taps layer 9"),
+        (None, ["--draft-config", '{"target_layer_ids": [9]}'], "reads layer 9"),
         (None, ["--init", "./nowhere"], "does not exist"),
     ],
 )

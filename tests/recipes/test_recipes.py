@@ -212,7 +212,7 @@ def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):
         said = log.read_text()
         has_trees = is_full and "two-nodes" not in name
         assert "dflash-plugin active" in said
-        assert ("has proved trees" in said) == ("it verifies trees" in said) == has_trees
+        assert ("has checked trees" in said) == ("it verifies trees" in said) == has_trees
         assert_completes_and_streams(client, pair)
         if name != "cpu":
             reply = ask_with_a_tool(client, "auto", 12)

@@ -67,7 +67,7 @@ class Launches(TorchDispatchMode):
         self.names = []
 
     def _note(self, name):
-        """It is ours if it is the proposer's, or if our code is nearer to it than vLLM's."""
+        """It is ours if it is the speculator's, or if our code is nearer to it than vLLM's."""
         frame = sys._getframe(1)
         stack = []
         while frame:

@@ -1,4 +1,4 @@
-"""A worker that records what each rank's proposer does. Its timings differ between ranks."""
+"""A worker that records what each rank's speculator does. Its timings differ between ranks."""
 
 import json
 import os

@@ -55,7 +55,7 @@ def forward_core(
         return
     assert batch.checkpoint is None  # See `supply_gated_delta`.
     windows, states = layer.kv_cache[:2]
-    windows = windows.mT if is_conv_state_dim_first() else windows  # [slots, rows, channels]
+    windows = windows.mT if is_conv_state_dim_first() else windows  # [states, rows, channels]
     kernel = layer.conv1d.weight.flatten(1).float()
     past = kernel.shape[1] - 1
     decays = (-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)).exp()

@@ -1,4 +1,4 @@
-"""Latent attention (DeepSeek, Kimi). Every row, a prompt's too, attends to the latent cache."""
+"""MLA (DeepSeek, Kimi). Every row, a prompt's too, attends to the cached latent vectors."""
 
 from dataclasses import dataclass
 from typing import Any

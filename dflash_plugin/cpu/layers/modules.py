@@ -112,7 +112,7 @@ def make_native(model: nn.Module, frees_weights: bool) -> None:
     for name, module in model.named_modules():
         if _is_packable(module):
             _LINEAR.replace(pack(module.weight), on=module)
-            # Models read routers' and latent projections' weights directly.
+            # Models read the weights of routers and of MLA's projections directly.
             is_read_directly = name.endswith(("gate", "router", "kv_b_proj"))
             if frees_weights and not is_read_directly:
                 module.weight.data = module.weight.new_empty(0)

@@ -35,7 +35,7 @@ TILE = 32  # Keys, widened to float32 once for all the rows of a chunk.
 CHUNK = 32  # Query tokens.
 MAX_LINES = 8 * CHUNK  # A line is one head of one query token.
 SPAN = 64  # Value channels held in registers.
-AHEAD = 32  # Keys. Pages are scattered, so the processor cannot foresee the reads.
+AHEAD = 32  # Keys. Blocks are scattered, so the processor cannot foresee the reads.
 PLACES = TILE + AHEAD
 SOFTMAX_SIZE = 3 * MAX_LINES  # Each line's maximum, denominator and last decay.
 LINE = 32  # 16-bit elements in a cache line.
@@ -224,7 +224,7 @@ def _attend(
                         kv_block_stride=kv_block_stride,
                         token_stride=token_stride,
                     )
-                    # A page before the window may have been reused, so it is not read. The tile
+                    # A block before the window may have been reused, so it is not read. The tile
                     # may still hold another request's NaN there, which no zero weight would hide.
                     skipped = max(oldest - first, 0)
                     fill(values, 0, skipped * value_pad, 0.0)

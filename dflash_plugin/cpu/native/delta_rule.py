@@ -84,10 +84,10 @@ def delta_rule(
     mixed: torch.Tensor,  # [rows, queries then keys then values]
     decays: torch.Tensor,  # [rows, heads]
     rates: torch.Tensor,  # [rows, heads]
-    states: torch.Tensor,  # [slots, heads, value size, key size]
+    states: torch.Tensor,  # [states, heads, value size, key size]
     first_state: int,  # -1 starts from zero.
     state_indices: torch.Tensor,
-    keeps_all: bool,  # Store each row's state in its slot, not just the last in the first.
+    keeps_all: bool,  # Store each row's state at its own index, not just the last at the first.
 ) -> torch.Tensor:
     out = torch.empty(len(mixed), *states.shape[1:3], dtype=torch.float32)
     _recur(

@@ -23,7 +23,7 @@ def find_traced_part(model: nn.Module) -> nn.Module | None:
     for module in model.modules():
         is_traced = isinstance(module, TorchCompileWithNoGuardsWrapper)
         if is_traced and _count_attentions(module) == _count_attentions(model):
-            # This wrapper is the same for every model. Its traced part hands it the taps in a list.
+            # This wrapper is the same for every model. It gets the aux hidden states in a list.
             return model if type(model) is TransformersForCausalLM else module
     return None
 

@@ -35,7 +35,7 @@ _DECODE_KERNEL = Patch(
 )
 _NUM_SPEC = Patch(
     _LAYER + "num_spec",
-    cause="vLLM widens the convolution's window by the draft tokens, and every page grows with it",
+    cause="vLLM widens the convolution's window by the draft tokens, and every block grows with it",
     until=_SAYS_ONE_STATE,
 )
 _CACHE_CONFIG = Patch(
@@ -45,7 +45,7 @@ _CACHE_CONFIG = Patch(
 )
 _STATE_SHAPE = Patch(
     "vllm.model_executor.models.interfaces.IsHybrid.get_mamba_state_shape_from_config",
-    cause="vLLM sizes pages from the model's class, which other engines in the process may share",
+    cause="vLLM sizes blocks from the model's class, which other engines in the process may share",
     until="it sizes them from the loaded layers",
 )
 _POSTPROCESS = Patch(
@@ -76,7 +76,7 @@ def run_gdn_core(layer: MambaBase, mixed_qkv: Tensor, b: Tensor, a: Tensor, out:
 
 
 def keep_one_state(runner: GPUModelRunner, layers: Sequence[MambaBase]) -> None:
-    """Call before vLLM chooses the size of a page."""
+    """Call before vLLM chooses the size of a block."""
     model_class: type = type(runner.get_model())
     _patch_state_shape(model_class)
     _POSTPROCESS.replace(lambda *_: None, on=runner.model_state)

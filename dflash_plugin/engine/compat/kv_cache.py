@@ -9,7 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import AttentionGroup
 
-# These keep [pages, heads, page size, key and value], which our kernels read and write.
+# These keep [blocks, heads, block size, key and value], which our kernels read and write.
 _KNOWN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CPU_ATTN"}
 FP8_CACHES = ("fp8", "fp8_e4m3")
 
@@ -35,7 +35,7 @@ def groups_of(layer_names: Sequence[str], config: KVCacheConfig) -> list[int]:
 
 
 class GroupBlocks(NamedTuple):
-    """One KV cache group's page table for the batch, as the input kernels take it."""
+    """One KV cache group's block table for the batch, as the input kernels take it."""
 
     block_table: torch.Tensor
     kv_block_size: int

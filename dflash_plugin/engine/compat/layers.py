@@ -68,9 +68,9 @@ def replace_mla_attention(layer: MLAAttention, backend: type, decode: Callable) 
 
 
 def make_flashinfer_return_lse(layer: MLAAttention) -> None:
-    """For a batch of one width, which is all that the layer may then be given.
+    """For a uniform batch, which is all that the layer may then be given.
 
-    A batch that seems to have one row for each request takes the uniform path, at its true width.
+    A batch that seems to have one row for each request takes the uniform path, at its true length.
     """
     from vllm.v1.attention.backends.mla.flashinfer_mla import trtllm_batch_decode_with_kv_cache_mla
 

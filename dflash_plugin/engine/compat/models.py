@@ -1,4 +1,4 @@
-"""Patches to the target's model code, so that it hands out what the draft reads."""
+"""Patches to the target's model code, so that it returns the hidden states that the draft reads."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig
     from vllm.model_executor.models.interfaces import EagleModelMixin
 
-_FORWARDS_AUX = "each decoder passes its own taps down a pipeline"
+_FORWARDS_AUX = "each decoder passes its own aux hidden states down a pipeline"
 _DECODER_CLASS = Patch(
     "vllm.model_executor.models.deepseek_v2.DeepseekV2Model.__class__",
-    cause="This decoder, like those of Qwen3-MoE and Qwen3.5, drops its taps between stages",
+    cause="This decoder, like Qwen3-MoE's and Qwen3.5's, drops aux hidden states between ranks",
     until=_FORWARDS_AUX,
 )
 _FINAL_NORM = Patch(
     "vllm.model_executor.models.deepseek_v2.DeepseekV2Model.norm",
-    cause="A stage that poses as the last must not normalise its output",
+    cause="A rank that poses as the last must not normalise its output",
     until=_FORWARDS_AUX,
 )
 _POSES_AS_LAST_RANK = Patch(
     "vllm.model_executor.models.deepseek_v2.get_pp_group",
-    cause="Such a decoder returns its taps only on the last stage",
+    cause="Such a decoder returns its aux hidden states only on the last rank",
     until=_FORWARDS_AUX,
 )
 _POSES_AS_FIRST_RANK = Patch(
     "vllm.model_executor.models.deepseek_v2.get_pp_group",
-    cause="DeepSeek-V3 builds its embedding only on the first stage, and the draft is on the last",
+    cause="DeepSeek-V3 builds its embedding only on the first rank, and the draft is on the last",
     until="it asks spec_decode_needs_target_embed, as other models do",
 )
 
@@ -42,8 +42,8 @@ _POSES_AS_FIRST_RANK = Patch(
 def patch_aux_layer_setting(prepare: Callable[[nn.Module, SpeculativeConfig], None]) -> None:
     @Patch(
         "vllm.v1.worker.gpu.model_runner.set_eagle3_aux_hidden_state_layers",
-        cause="The loaded target must be adapted before vLLM asks it for taps and sizes buffers",
-        until=f"DeepSeek-V4 can hand out every stream, and {_FORWARDS_AUX}",
+        cause="The loaded target must be adapted before vLLM sets its aux layers and sizes buffers",
+        until=f"DeepSeek-V4 can return every stream, and {_FORWARDS_AUX}",
     ).wrap
     def set_layers(
         original: Callable, model: nn.Module, spec_config: SpeculativeConfig, use_pp: bool = False
@@ -53,7 +53,7 @@ def patch_aux_layer_setting(prepare: Callable[[nn.Module, SpeculativeConfig], No
 
 
 def replace_decoder_class(decoder: EagleModelMixin, cls: type, layers: Sequence[int]) -> None:
-    """Some models set their taps without numbering them, so that is done here."""
+    """Some models set their aux layers without numbering them, so that is done here."""
     _DECODER_CLASS.replace(cls, on=decoder)
     decoder._set_aux_hidden_state_layers(tuple(layers))
 

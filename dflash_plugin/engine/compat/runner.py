@@ -132,7 +132,7 @@ class SamplerHooks(ABC):
         expanded_local_pos: Tensor,
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The processed logits, each request's emitted tokens, and their number."""
+        """The processed logits, each request's sampled tokens, and their number."""
 
     def _verify(
         self,

@@ -71,8 +71,8 @@ def patch_statistics(collector: type, stats: type, make_logger: Callable[..., An
 def patch_prompt_chunks(choose_end: Callable[[Scheduler, Request, int, int, int], int]) -> None:
     @Patch(
         "vllm.v1.core.sched.scheduler.Scheduler._mamba_block_aligned_split",
-        cause="A hybrid's chunk may end where no prefix hit can land",
-        until="the scheduler stops on its own block_size, which all groups' pages divide",
+        cause="A hybrid's chunk may end at a token where no prefix hit can end",
+        until="the scheduler stops on its own block_size, which all groups' blocks divide",
     ).wrap
     def split(
         original: Callable,
@@ -97,7 +97,7 @@ def patch_end_of_turn(has_exact_state: Callable[[Scheduler, Request], bool]) -> 
     @Patch(
         "vllm.v1.core.sched.scheduler.Scheduler._handle_stopped_request",
         cause="A resumable request's next turn reads on from its recurrent state, which "
-        "speculation may have taken past the stop, or left in another page",
+        "speculation may have taken past the stop, or left in another block",
         until="vLLM takes a recurrent state back to the last token that it keeps",
     ).wrap
     def handle(original: Callable, scheduler: Scheduler, request: Request) -> bool:
@@ -118,7 +118,7 @@ def patch_end_of_turn(has_exact_state: Callable[[Scheduler, Request], bool]) -> 
 def patch_cache_groups(regroup: Callable[[dict, list], list]) -> None:
     @Patch(
         "vllm.v1.core.kv_cache_planning.DefaultKVCacheConfigBuilder.get_kv_cache_groups",
-        cause="Every group takes as many pages as the largest has layers",
+        cause="Every group takes as many blocks as the largest has layers",
         until="vLLM counts a sliding draft's layers as it chooses the size of a group",
     ).wrap
     def get_groups(

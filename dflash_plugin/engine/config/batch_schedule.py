@@ -1,4 +1,4 @@
-"""How many rows a crowded batch gets."""
+"""Sets `num_speculative_tokens_per_batch_size`: fewer draft tokens in a larger batch."""
 
 from vllm.config import SpeculativeConfig
 
@@ -20,7 +20,7 @@ def schedule_fixed_budget(spec: SpeculativeConfig, nodes: int, depth: int) -> No
 
 
 def schedule_auto_budget(spec: SpeculativeConfig, nodes: int, on_gpu: bool) -> None:
-    """Slots count against max_num_batched_tokens even if they are cut, and keep requests out."""
+    """Draft tokens count against max_num_batched_tokens even if they are cut."""
     needs_dp_sync = deployment_of(spec).needs_dp_sync
     if spec.num_speculative_tokens_per_batch_size is None and not needs_dp_sync:
         rows = cudagraph_sizes.MOST_ROWS if on_gpu else _CPU_MAX_ROWS

@@ -59,7 +59,7 @@ def inspection_of(spec: SpeculativeConfig) -> Inspection | None:
             return None
         raise
     except DraftError:
-        if spec.method is None or reason_in_settings(spec):  # It may not be ours to judge.
+        if spec.method is None or reason_in_settings(spec):  # It may not be our draft.
             return None
         raise
 

@@ -1,4 +1,4 @@
-"""The widths at which a GPU's graphs are captured. A width counts a request's nodes."""
+"""The draft lengths at which a GPU's graphs are captured. Each counts a request's nodes."""
 
 from bisect import bisect_left
 
@@ -18,7 +18,7 @@ def cudagraph_draft_lens(options: Options, nodes: int) -> tuple[int, ...]:
 
 
 def max_num_reqs_for(draft_len: int) -> int:
-    """The most requests to which `auto` gives this width."""
+    """The most requests to which `auto` gives this draft length."""
     return MOST_ROWS // (draft_len + 1)
 
 

@@ -27,7 +27,7 @@ def reason_in_settings(spec: SpeculativeConfig) -> str | None:
 
 
 def restate_for_builtin(spec: SpeculativeConfig, draft: DraftSpec) -> None:
-    """Spells out what the built-in would take otherwise. The pair check refuses the rest."""
+    """Spells out what vLLM's DFlash would take otherwise. The pair check refuses what remains."""
     config = spec.draft_model_config.hf_config
     nested = dict(getattr(config, "dflash_config", None) or {})
     nested["target_layer_ids"] = list(draft.aux_layer_ids or ())
@@ -51,7 +51,7 @@ def reason_for_vllm_layers(config: VllmConfig) -> str | None:
     reasons = {
         "a KV connector would save rows before they are moved": has_connector,
         "VLLM_BATCH_INVARIANT is set, and a tree's rounding varies": envs.VLLM_BATCH_INVARIANT,
-        "elastic EP warms up on a live cache, where no proof can run": parallel.enable_elastic_ep,
+        "elastic EP warms up on a live cache, where no check can run": parallel.enable_elastic_ep,
         "micro-batching is on": parallel.use_ubatching,
         "batch-sharded sampling is on": parallel.enable_batch_sharded_sampling,
         "per-token outputs are exported": config.aux_output_config.enabled,

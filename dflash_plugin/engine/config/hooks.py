@@ -65,13 +65,13 @@ class SpecConfigHooks:
         # The scheduler's process comes here too, as it starts.
         patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
         if config.model_config.is_hybrid:
-            patch_prompt_chunks(hybrid_cache.stop_where_a_hit_can_land)
+            patch_prompt_chunks(hybrid_cache.stop_at_common_block)
             patch_cache_groups(hybrid_cache.split_groups)
         if is_recurrent(config.model_config):
             patch_end_of_turn(turns.has_exact_state)
 
     def extend_decode_graphs(self, config: VllmConfig) -> None:
-        """vLLM's graphs end at a number of rows, so a wide tree would reach fewer requests."""
+        """vLLM's graphs end at a number of rows, so with large trees they hold fewer requests."""
         compilation, options = config.compilation_config, options_of(self.spec_config)
         chosen_sizes = (
             compilation.cudagraph_capture_sizes,
@@ -109,7 +109,7 @@ class SpecConfigHooks:
 
 
 def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool) -> None:
-    """Records them, and chooses the worker and the slots that a batch reserves."""
+    """Records them, and chooses the worker and the draft tokens that a batch reserves."""
     deployment = deployment_of(spec)
     nodes = count_wanted_spec_tokens(options, deployment)
     if not is_resolved(spec.speculator_options or {}):  # `reserve_spec_tokens` may raise it.

@@ -1,4 +1,4 @@
-"""Settles the options for a `--speculative-config` that names no draft."""
+"""Resolves the options for a `--speculative-config` that names no draft."""
 
 from typing_extensions import override
 from vllm.config import SpeculativeConfig
@@ -48,7 +48,7 @@ def _check(spec: SpeculativeConfig, depth: int) -> None:
 
 def _fall_back(spec: SpeculativeConfig, reason: str) -> None:
     logger.warning(
-        "dflash-plugin hands over to vLLM's ngram, because %s. speculator_options is ignored.",
+        "dflash-plugin falls back to vLLM's ngram, because %s. speculator_options is ignored.",
         reason,
     )
     set_fields(

@@ -17,7 +17,7 @@ GPU_WORKER = "dflash_plugin.engine.runner.worker.TreeWorker"
 
 
 def is_gpu_path() -> bool:
-    """Whether to behave as on a GPU. The CPU platform can ask for that, to rehearse it."""
+    """Whether to behave as on a GPU. The CPU platform can ask for that, to test it."""
     return not current_platform.is_cpu() or hasattr(type(current_platform), "emulates_gpu")
 
 

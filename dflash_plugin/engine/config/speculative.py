@@ -1,4 +1,4 @@
-"""Checks the pair and settles the options, before any weight loads."""
+"""Checks the pair and resolves the options, for a config with a DFlash draft."""
 
 from dataclasses import replace
 
@@ -71,7 +71,7 @@ def _fall_back(spec: SpeculativeConfig, reason: str) -> None:
         request_aux_layers(spec, draft)
         restate_for_builtin(spec, draft)
     ignored = " speculator_options is ignored." if spec.speculator_options else ""
-    logger.warning("dflash-plugin hands over to vLLM's own DFlash, because %s.%s", reason, ignored)
+    logger.warning("dflash-plugin falls back to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
     config.update({"architectures": [builtin_name(config.architectures[0])]})
     spec.update_arch_()
@@ -108,7 +108,7 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
     target, config = target_of(spec), spec.draft_model_config
     draft = fit_to_target(draft, target)
     request_aux_layers(spec, draft)
-    # vLLM keeps a sampled draft's logits at this width, and samples no id beyond it.
+    # vLLM keeps a sampled draft's logits at this size, and samples no id beyond it.
     set_fields(config.model_arch_config, vocab_size=target.vocab_size)
     config.hf_config.update({"dflash_config": draft.to_config()["dflash_config"]})
     if config.dtype == torch.float16 and not config.quantization:
@@ -120,7 +120,7 @@ def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
     if needs_vllm_sampler(spec.draft_sample_method, spec.rejection_sample_method):
         if options != options.plain():
             logger.info(
-                "dflash-plugin drafts plain chains: vLLM's sampler judges them, as the sample "
+                "dflash-plugin drafts plain chains: vLLM's sampler verifies them, as the sample "
                 "methods ask, and a cut or a looked-up token would bias it."
             )
         return options.plain()

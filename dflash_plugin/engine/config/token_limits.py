@@ -1,4 +1,4 @@
-"""How many draft tokens the scheduler reserves for a request: one slot for each node."""
+"""How many draft tokens the scheduler reserves for a request: one for each node."""
 
 from vllm.config import VllmConfig
 
@@ -19,7 +19,7 @@ def count_recorded_rows(config: VllmConfig) -> int:
 
 
 def _find_limits(config: VllmConfig, options: Options, deployment: Deployment) -> dict[str, int]:
-    """The most slots that each of the engine's settings leaves room for."""
+    """The most draft tokens that each of the engine's settings leaves room for."""
     target = config.speculative_config.target_model_config
     num_tokens = config.scheduler_config.max_num_batched_tokens
     num_reqs = config.scheduler_config.max_num_seqs
@@ -42,7 +42,7 @@ def _find_limits(config: VllmConfig, options: Options, deployment: Deployment) -
 def count_spec_tokens(config: VllmConfig, options: Options) -> int:
     """As many as the options want and the engine has room for.
 
-    Slots up to the user's own `num_speculative_tokens` are for vLLM to refuse.
+    Those up to the user's own `num_speculative_tokens` are for vLLM to refuse.
     """
     deployment = deployment_of(config.speculative_config)
     wanted = count_wanted_spec_tokens(options, deployment)

@@ -6,9 +6,9 @@ from dflash_kernels.calibration.count_first_token_hits import count_first_token_
 from dflash_kernels.calibration.state import NEVER
 from dflash_plugin.engine.propose.tree_builder import RequestTokens
 
-_WINDOW = 128  # The fewest first tokens that are judged at a time.
+_WINDOW = 128  # The fewest first tokens in one check.
 _LOWEST_RATE = 0.08
-_PAUSE = 512  # Draft passes between verdicts.
+_PAUSE = 512  # Draft passes between checks.
 
 _CAUSES = (
     "Likely causes: a draft that was trained for too short a time; "
@@ -27,7 +27,7 @@ class AcceptanceMonitor:
         device = req_tokens.total_len.device
         self._predicted_ids = torch.zeros_like(req_tokens.total_len, dtype=torch.int64)
         self._predicted_at = torch.empty_like(req_tokens.total_len, dtype=torch.int32)
-        self._counts = torch.empty(2, dtype=torch.int64, device=device)  # Hits, guesses.
+        self._counts = torch.empty(2, dtype=torch.int64, device=device)  # Hits, and predictions.
         self._host_counts = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
         self.reset()
 

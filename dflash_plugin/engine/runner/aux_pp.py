@@ -1,8 +1,8 @@
-"""Passes taps down a pipeline, for the decoders that take them but drop them between stages.
+"""Passes aux hidden states down a pipeline, for the decoders that drop them between ranks.
 
-Such a decoder returns its taps only on the last stage. So an earlier one runs as if it were the
-last, with a sum in place of the final norm. Its own code then takes and gathers each tap, just as
-on one stage, and vLLM's runner carries them as it does for any other model.
+Such a decoder returns them only on the last rank. So an earlier one runs as if it were the last,
+with a sum in place of the final norm. Its own code then collects them, just as on one rank, and
+vLLM's runner carries them as it does for any other model.
 """
 
 import sys
@@ -53,7 +53,7 @@ def _forwarding(original: type) -> type:
             )
 
         def _count_own_aux_layers(self) -> int:
-            """One on the boundary is the earlier stage's, though DeepSeek takes it on both."""
+            """One on the boundary is the earlier rank's, though DeepSeek takes it on both."""
             first = self.start_layer + 1 if self.start_layer else 0
             return sum(first <= layer <= self.end_layer for layer in self.aux_hidden_state_layers)
 

@@ -1,4 +1,4 @@
-"""Taps of all DeepSeek-V4's residual streams, where vLLM hands out only their mean."""
+"""All DeepSeek-V4's residual streams as aux hidden states, where vLLM returns only their mean."""
 
 from collections.abc import Callable, Sequence
 

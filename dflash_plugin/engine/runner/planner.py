@@ -60,7 +60,7 @@ class Planner:
     ) -> None:
         """`can_pad` says whether the sampler rejects a row that holds no proposal.
 
-        A pipeline's earlier stages have no proposer.
+        A pipeline's earlier ranks have no speculator.
         """
         self._config = config
         self._speculator = speculator
@@ -102,7 +102,7 @@ class Planner:
             self._rank_sync.end_step()
 
     def plan_dummy(self, step: SchedulerOutput) -> tuple[SchedulerOutput, StepPlan]:
-        """An idle rank takes the width of the busy ones, or they would all leave their graphs."""
+        """An idle rank takes the busy ones' draft length, or they would all leave their graphs."""
         decision = self._rank_sync.follow_busy_ranks() if self._rank_sync else None
         if decision is None:
             return step, StepPlan()
@@ -228,7 +228,7 @@ class Planner:
         return Decision([draft_len] * len(batch.req_idx), draft_len, self._has_draft, [])
 
     def _pads_opted_out(self, batch: DecodeBatchInfo, rows: int) -> bool:
-        """Their rows are wasted, but keep the batch on its graph. `auto` has priced them."""
+        """Their rows are wasted, but keep the batch on its graph. `auto` has counted their cost."""
         has_graphs = self._config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         if not (has_graphs and self._can_pad) or batch.num_prefill_tokens:
             return False

@@ -1,4 +1,4 @@
-"""What every stage of a pipeline does alike. Only the last one samples and proposes."""
+"""What every rank of a pipeline does alike. Only the last one samples and proposes."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -42,7 +42,7 @@ def _adapt_target(model: nn.Module, spec: SpeculativeConfig) -> None:
 
 
 class PPRunner(GPUModelRunner):
-    """An earlier stage runs this as it is. All stages must cut a step alike."""
+    """An earlier rank runs this as it is. All ranks must cut a step alike."""
 
     @override
     def execute_model(
@@ -64,10 +64,10 @@ class PPRunner(GPUModelRunner):
         return output
 
     def follow(self, plan: StepPlan) -> None:
-        """For the stage that proposes."""
+        """For the rank that proposes."""
 
     def after_forward(self) -> None:
-        """For the stage that commits."""
+        """For the rank that commits."""
 
     @override
     def prepare_attn(self, input_batch: InputBatch) -> TablesAndSlots:

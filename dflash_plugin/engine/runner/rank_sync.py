@@ -1,4 +1,4 @@
-"""Feeds the budget with what the device reports, and settles its plan with the other ranks."""
+"""Feeds the budget. Ranks time their steps differently, so one decides and tells the others."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class DPProposal(NamedTuple):
 
 
 def agree_across_data_ranks(own: DPProposal) -> DPProposal:
-    """Ranks that share experts run at the pace of the busiest, and on a graph only at one width.
+    """Ranks that share experts wait for the busiest, and replay a graph only at one draft length.
 
     So the rank with the most requests to speculate for decides. Call wherever vLLM's ranks meet:
     once in each step that has rows, dummy steps included.
@@ -54,13 +54,13 @@ class Decision(NamedTuple):
     """The same on all tensor-parallel ranks."""
 
     draft_lens: list[int]  # For the batch's requests.
-    draft_len: int  # With a ladder, for any other request that is to keep the batch on its graph.
+    draft_len: int  # For any other request that is to keep the batch on its graph.
     runs_draft: bool
     skipped: list[int]  # Places in the batch.
 
 
 class RankSync:
-    """Only the first tensor-parallel rank consults its budget and meter."""
+    """Only the first tensor-parallel rank consults its budget and timer."""
 
     def __init__(self, config: VllmConfig, budget: FixedBudget, timer: StepTimer) -> None:
         self._config = config

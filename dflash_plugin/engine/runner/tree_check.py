@@ -1,4 +1,4 @@
-"""Proves trees on the loaded target: its device, backend, dtype and compiler passes.
+"""Checks trees on the loaded target: its device, backend, dtype and compiler passes.
 
 Two requests verify a small tree each, commit a path through it, and verify another. They then read
 those paths as prompts, on vLLM's own code. Each layer must give the paths' rows alike.
@@ -33,13 +33,13 @@ _OUTPUT_LIMITS = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.0
 _INPUT_LIMITS = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
 _FP8_LIMIT = 0.06  # A backend may round attention's weights to fp8, which moves each by about 3%.
 _SHORT_PROMPT = 3  # So that a wrong key weighs much.
-_LONGEST_WINDOW = 8192  # A longer one's edge would take too long to reach.
+_LONGEST_WINDOW = 8192  # A longer one would take too long to fill.
 _DEPTH = 4
 _ROUNDS = 2  # The second reads what the first committed.
 
 
 class TooSmall(Exception):
-    """The engine's limits leave no room for the proof."""
+    """The engine's limits leave no room for the check."""
 
 
 class _Tree(NamedTuple):
@@ -83,7 +83,7 @@ class Difference(NamedTuple):
 
 
 def _long_prompts(runner: GPUModelRunner) -> list[int]:
-    """Lengths after which a tree crosses into a new page. The first also fills any window."""
+    """Lengths after which a tree crosses into a new block. The first also fills any window."""
     cache = runner.cache_config
     kv_block = max(cache.block_size, (cache.enable_prefix_caching and cache.mamba_block_size) or 0)
     windows = [getattr(layer, "sliding_window", None) for layer in runner.target_layers().values()]
@@ -113,7 +113,7 @@ class TreeCheck:
             f"a max_model_len of {length}": length > runner.max_model_len,
             f"{rows} tokens in a batch": rows > count_recorded_rows(runner.vllm_config),
             "two requests in a batch": len(prompt_lengths) > runner.max_num_reqs,
-            f"{kv_blocks} pages of KV cache": _on_any_rank(
+            f"{kv_blocks} blocks of KV cache": _on_any_rank(
                 runner, kv_blocks > num_committable_kv_blocks(runner)
             ),
         }
@@ -133,7 +133,7 @@ class TreeCheck:
         return self._random.choices(range(self._runner.vocab_size), k=num_tokens)
 
     def _make_requests(self, prompt_lengths: list[int]) -> list[GivenRequest]:
-        kv_blocks = count(1)  # Page 0 is the null page.
+        kv_blocks = count(1)  # Block 0 is the null block.
         requests = []
         for index, length in enumerate(prompt_lengths):
             block_ids = tuple(
@@ -238,7 +238,7 @@ class TreeCheck:
 
 
 def _on_any_rank(runner: GPUModelRunner, holds: bool) -> bool:
-    """Elastic EP starts ranks one by one, but it runs no proof."""
+    """Elastic EP starts ranks one by one, but it runs no check."""
     return on_any_rank(holds, with_data_ranks=runner.parallel_config.data_parallel_size > 1)
 
 
@@ -247,19 +247,19 @@ def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     try:
         worst = TreeCheck(runner, layers).measure()
     except TooSmall as need:
-        return f"their proof at start-up has no room: {need}"
+        return f"their check at start-up has no room: {need}"
     reason = layers.unsupported(runner.vllm_config)  # Some reasons show only in a run.
     if _on_any_rank(runner, reason is not None):
         return reason or "another rank's layers cannot verify them"
 
     difference = f"a tree differs from its chain {worst}"
     if not _on_any_rank(runner, worst.share_of_limit > 1):
-        logger.info("dflash-plugin has proved trees on this device: %s.", difference)
+        logger.info("dflash-plugin has checked trees on this device: %s.", difference)
     elif tree_check_mode() == "warn":
         logger.warning("dflash-plugin keeps trees as asked, though %s.", difference)
     else:
         logger.warning(
-            "dflash-plugin: trees failed their proof on this device. Please report this."
+            "dflash-plugin: trees failed their check on this device. Please report this."
         )
         return difference if worst.share_of_limit > 1 else "they failed it on another rank"
     layers.tree.is_checked = True
@@ -273,18 +273,18 @@ def check_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
     except TooSmall as need:
         if describe_untested_vllm():
             raise RuntimeError(
-                f"dflash-plugin must prove one recurrent state on an untested vLLM, and {need}. "
+                f"dflash-plugin must check one recurrent state on an untested vLLM, and {need}. "
                 'Give it that, or set "one_state": false in speculator_options.'
             ) from None
-        logger.info("dflash-plugin has no room to prove chains on one state: %s.", need)
+        logger.info("dflash-plugin has no room to check chains on one state: %s.", need)
         return
     difference = f"a chain differs from its prompt {worst}"
     if not _on_any_rank(runner, worst.share_of_limit > 1):
-        logger.info("dflash-plugin has proved chains on one state: %s.", difference)
+        logger.info("dflash-plugin has checked chains on one state: %s.", difference)
     elif tree_check_mode() == "warn":
         logger.warning("dflash-plugin keeps one state as asked, though %s.", difference)
     else:
         raise RuntimeError(
-            f"dflash-plugin: one recurrent state failed its proof on this device: {difference}. "
+            f"dflash-plugin: one recurrent state failed its check on this device: {difference}. "
             'Set "one_state": false in speculator_options, and please report this.'
         )

@@ -1,4 +1,4 @@
-"""The GPU worker, which chooses our runner and has it prove its trees."""
+"""The GPU worker, which chooses our runner and has it check its trees."""
 
 from typing_extensions import override
 from vllm.v1.worker.gpu_worker import Worker

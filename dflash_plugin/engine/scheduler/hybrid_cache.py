@@ -1,4 +1,4 @@
-"""Keeps a draft's cache from costing a hybrid target its prefix hits, or needless pages."""
+"""Keeps a draft's cache from costing a hybrid target its prefix hits, or needless blocks."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ if TYPE_CHECKING:
 _MAX_SPLIT = 3  # Each group costs the host some work in every step.
 
 
-def stop_where_a_hit_can_land(
+def stop_at_common_block(
     scheduler: Scheduler, request: Request, start: int, end: int, limit: int
 ) -> int:
     """The end of a prompt's chunk. vLLM would choose `end`, and the step has room up to `limit`.
 
-    A hit must end on a page of every layer, and needs the state at that token. Where the draft
-    and the target store different amounts for a token, one's pages hold more tokens than a state's.
-    vLLM stops at the prompt's last state page, where no hit may be able to land. Our stop takes
-    the place of that one: both would hold a state more than vLLM has made room for.
+    A prefix hit must end on a block boundary of every layer, and needs the state at that token. If
+    the draft and the target store different amounts for a token, their blocks differ in size. vLLM
+    ends a chunk at the prompt's last state block, which may be no boundary of the larger blocks. We
+    end it at the last common one instead: both stops would need a state that vLLM has no room for.
     """
-    if scheduler.mamba_partial_cache_hit:  # Hits then land inside pages.
+    if scheduler.mamba_partial_cache_hit:  # Hits may then end inside blocks.
         return end
     prompt_end = max(request.num_prompt_tokens, request.num_tokens - 1)
     if scheduler.mamba_has_prefill_checkpoint_blocks and end >= prompt_end:
         return end  # The last chunk's kernel leaves that state as it passes.
-    landing = (request.num_prompt_tokens - 1) // scheduler.block_size * scheduler.block_size
-    if start < landing:
-        return min(landing, end)
+    boundary = (request.num_prompt_tokens - 1) // scheduler.block_size * scheduler.block_size
+    if start < boundary:
+        return min(boundary, end)
     state_block = scheduler.cache_config.mamba_block_size
     can_finish = start % state_block == 0 and end < request.num_tokens <= limit
     return request.num_tokens if can_finish and end % scheduler.block_size else end
@@ -41,7 +41,7 @@ def stop_where_a_hit_can_land(
 def split_groups(
     layers: dict[str, KVCacheLayerConfig], groups: list[KVCacheGroup]
 ) -> list[KVCacheGroup]:
-    """Every group takes as many pages as the largest has layers, and a sliding draft has few.
+    """Every group takes as many blocks as the largest has layers, and a sliding draft has few.
 
     So the target's groups are cut down towards the draft's. The draft's own stays whole.
     """

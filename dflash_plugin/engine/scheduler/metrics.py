@@ -101,7 +101,7 @@ class Metrics(AggregateStatLoggerBase):
             f"Accepted from the draft: {sums['draft_tokens']} tokens",
             f"From lookup: {sums['lookup_tokens']} tokens",
             f"Verified: {sums['verified_rows']} rows",
-            f"Draft rested: {sums['rested_steps']} of {sums['steps']} steps",
+            f"Draft skipped: {sums['rested_steps']} of {sums['steps']} steps",
             *(f"On chains ({reason}): {count} requests" for reason, count in chains.items()),
         ]
         if sums["seconds"]:

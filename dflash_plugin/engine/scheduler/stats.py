@@ -85,7 +85,7 @@ _VLLM_FIELDS = {
 
 
 def extend(original: object, kind: type[_Extended], ours: WorkerStepStats | Counts) -> _Extended:
-    """vLLM's records have slots, so ours goes in a copy."""
+    """vLLM's records take no further field, so ours goes in a copy."""
     return kind(*_VLLM_FIELDS[kind](original), ours)
 
 

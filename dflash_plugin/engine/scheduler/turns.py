@@ -13,7 +13,7 @@ def has_exact_state(scheduler: Scheduler, request: Request) -> bool:
     """For a request whose turn has just stopped.
 
     Only a turn that ends on its first token has verified nothing. Even then, a step may be running
-    ahead, or rows of padding may have moved the state to the next page.
+    ahead, or rows of padding may have moved the state to the next block.
     """
     if request.num_output_tokens > 1 or request.num_in_flight_tokens:
         return False

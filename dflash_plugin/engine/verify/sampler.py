@@ -1,7 +1,7 @@
 """Verifies a tree by sampling every row as plain decoding would.
 
-vLLM keys its sampling noise on the seed, position and token. So each emitted token is the one that
-plain decoding emits for the same seed, and no draft probability is needed.
+vLLM keys its sampling noise on the seed, position and token. So each sampled token is the one that
+plain decoding samples for the same seed, and no draft probability is needed.
 """
 
 import numpy as np

@@ -19,13 +19,13 @@ class TreeBatch:
         self._req_states = req_states
         self.tree_len = trees.nodes + 1
         self.parents = trees.parents  # [max_num_reqs, nodes]
-        self.paths = trees.paths  # [max_num_reqs, width]: the accepted rows, once sampled
+        self.paths = trees.paths  # [max_num_reqs, tree_len]: the accepted rows, once sampled
         self.positions = inputs.positions  # [tokens]: the root's position plus the row's depth
-        # [tokens, width]: the row itself and its ancestors. Any mask will do for a capture.
+        # [tokens, tree_len]: the row itself and its ancestors. Any mask will do for a capture.
         self.tree_mask = self.positions.new_ones(
             (len(self.positions), self.tree_len), dtype=torch.uint8
         )
-        # [requests]: for a stock kernel that serves the batch's long prompts. Trees have no context
+        # [requests]: for the backend's kernel, which serves long prompts. Trees have no context
         # here, so it wastes no time on rows that a tree kernel then writes again.
         self.backend_seq_lens = torch.zeros_like(inputs.seq_lens)
         self.attn_metadata: dict[str, AttentionMetadata] = {}  # By layer, once the target has run.

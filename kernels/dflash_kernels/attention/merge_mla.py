@@ -1,4 +1,4 @@
-"""Turns a causal latent attention (MLA) into a tree's.
+"""Turns causal MLA into a tree's.
 
 The backend's own kernel reads the context. Its mask is fixed, so it is given a length at which
 the last row sees the root, each earlier row sees one key fewer, and no row sees a node. This kernel
@@ -33,8 +33,8 @@ def reference(
     lse: torch.Tensor,  # [tokens, heads]: the backend's
     query_latent: torch.Tensor,  # [tokens, heads, rank]
     query_rotary: torch.Tensor,  # [tokens, heads, rotary size]
-    cache: torch.Tensor,  # [pages, page size, rank + rotary size], with the new rows in it
-    block_table: torch.Tensor,  # [requests, pages]
+    cache: torch.Tensor,  # [blocks, block size, rank + rotary size], with the new rows in it
+    block_table: torch.Tensor,  # [requests, blocks]
     query_start_loc: torch.Tensor,  # [requests + 1]
     seq_lens: torch.Tensor,  # [requests]: the true ones
     tree_mask: torch.Tensor,  # [tokens, rows of a tree]

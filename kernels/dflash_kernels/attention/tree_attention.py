@@ -23,8 +23,8 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 def reference(
     out: torch.Tensor,  # [tokens, heads, head size], contiguous
     query: torch.Tensor,  # [tokens, heads, head size]
-    cache: torch.Tensor,  # [pages, KV heads, page size, 2 * head size], with the new rows in it
-    block_table: torch.Tensor,  # [requests, pages]
+    cache: torch.Tensor,  # [blocks, KV heads, block size, 2 * head size], with the new rows in it
+    block_table: torch.Tensor,  # [requests, blocks]
     query_start_loc: torch.Tensor,  # [requests + 1]
     seq_lens: torch.Tensor,  # [requests]
     positions: torch.Tensor,  # [tokens]: windows are measured with these, not by slot

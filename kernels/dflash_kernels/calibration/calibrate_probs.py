@@ -1,4 +1,4 @@
-"""Turns the draft's confidence and a lookup's match into chances, and bets on each candidate."""
+"""Turns the draft's confidence and a match's length into probabilities, and records them."""
 
 from typing import Any
 

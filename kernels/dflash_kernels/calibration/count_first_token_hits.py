@@ -1,4 +1,4 @@
-"""Counts how often the draft's first token was the text's next one, and notes its new guesses."""
+"""Counts how often the draft's first token was the text's next one, and notes the new ones."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from dflash_kernels.op import HostOp
 
 
 def reference(
-    counts: np.ndarray,  # in and out [2]: hits, and guesses judged
+    counts: np.ndarray,  # in and out [2]: hits, and predictions that the text has decided
     last_predicted_ids: np.ndarray,  # in and out [max_num_reqs]
     predicted_at: np.ndarray,  # in and out [max_num_reqs]: the position that each is for
     predicted_ids: np.ndarray,  # [requests], with any stride

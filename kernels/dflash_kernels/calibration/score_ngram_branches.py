@@ -1,7 +1,7 @@
-"""Makes lookup's other ways of continuing into candidates for a tree, and bets on each.
+"""Makes lookup's further branches into candidates for a tree, and records them as predictions.
 
-They become a lattice in which each candidate follows only its own way. Column 0 stands for the
-first way, which a tree takes as its copy, so it is empty.
+They become a lattice in which each candidate follows only its own branch, and their probabilities
+assume that the first branch fails. Column 0 is empty: a tree gets that branch separately.
 """
 
 from typing import Any
@@ -29,12 +29,12 @@ _BRANCH_PRIOR = tl.constexpr(state.BRANCH_PRIOR)
 
 
 def reference(
-    ids: np.ndarray,  # out [requests, nodes, ways]
+    ids: np.ndarray,  # out [requests, nodes, branches]
     cond_probs: np.ndarray,  # out [requests, nodes, branches, branches]
-    calibration: CalibrationState,  # `calibrate_probs` has just rated the first way.
+    calibration: CalibrationState,  # `calibrate_probs` has just rated the first branch.
     draft_idx_mapping: np.ndarray,  # [requests]: the req_idx; with -1, nothing is written
-    ngram_token_ids: np.ndarray,  # [ways, requests, nodes]
-    match_lens: np.ndarray,  # [ways, requests]
+    ngram_token_ids: np.ndarray,  # [branches, requests, nodes]
+    match_lens: np.ndarray,  # [branches, requests]
     temperatures: np.ndarray,  # [max_num_reqs]
 ) -> None:
     for request, req_idx in enumerate(draft_idx_mapping):

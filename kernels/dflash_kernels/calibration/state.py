@@ -16,14 +16,14 @@ from dflash_kernels.op import Array
 from dflash_kernels.tree.lookup import MAX_MATCH
 
 NEVER = 1 << 30  # A length that no text reaches.
-UNIT = 1 << 12  # A tally's count for one hit.
+UNIT = 1 << 12  # The count of one hit.
 PRIOR = 3 * UNIT  # Hits, all of them expected, that every class starts with.
-MAX_COUNT = 2048 * UNIT  # A class's tallies are halved on passing this.
+MAX_COUNT = 2048 * UNIT  # A class's counts are halved on passing this.
 CEILING = 0.985
-REQ_DECAY = 0.98  # Of a request's own tallies, at each step.
+REQ_DECAY = 0.98  # Of a request's own counts, at each step.
 
 _MATCH_FLOORS = (1, 2, 3, 4, 6, 8, 12, 16, 24, MAX_MATCH)
-_SUPPORT_FLOORS = (1e-9, 0.03, 0.15, 0.5)  # Of the draft's probability for the copied token.
+_SUPPORT_FLOORS = (1e-9, 0.03, 0.15, 0.5)  # Of the draft's probability for lookup's token.
 _SUPPORTS = (0.0, 0.01, 0.08, 0.3, 0.75)
 ALONE = len(_SUPPORTS)  # The draft has no say.
 NGRAM_CLASSES = (len(_MATCH_FLOORS) + 1) * (ALONE + 1)
@@ -35,7 +35,7 @@ CLASSES = FIRST_BRANCH_CLASS + (MAX_NGRAM_BRANCHES - 1) * 3 * 2  # And all again
 
 
 def branch_class(branch: int, match: int, is_tied: bool) -> int:
-    """By its rank, a match of 1, 2 or more tokens, and whether the first way's is no longer."""
+    """By its rank, a match of 1, 2 or more tokens, and whether the best match is no longer."""
     return FIRST_BRANCH_CLASS + ((branch - 1) * 3 + min(match, 3) - 1) * 2 + int(is_tied)
 
 

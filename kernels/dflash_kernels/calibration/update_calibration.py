@@ -1,4 +1,4 @@
-"""Tallies the bets of each request's last step against the text that has followed."""
+"""Counts the hits among each request's last predictions, by the text that has followed."""
 
 import numpy as np
 import torch

@@ -12,8 +12,8 @@ _BLOCK = 1024
 def reference(
     out: torch.Tensor,  # [rows, channels]
     x: torch.Tensor,  # [rows, channels], contiguous
-    base: torch.Tensor,  # [taps, channels]; tap 0 is the row itself
-    deltas: torch.Tensor,  # [rows, taps, groups]: added to `base` for each row
+    base: torch.Tensor,  # [kernel size, channels]; offset 0 is the row itself
+    deltas: torch.Tensor,  # [rows, kernel size, groups]: added to `base` for each row
     block: int,
 ) -> None:
     weights = base.float() + deltas.float().repeat_interleave(x.shape[1] // deltas.shape[2], -1)

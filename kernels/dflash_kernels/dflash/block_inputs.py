@@ -13,7 +13,7 @@ from dflash_kernels.op import HostOp
 def reference(
     ids: np.ndarray,  # out [padded requests, block]
     positions: np.ndarray,  # out [padded requests, block]
-    slot_mapping: np.ndarray,  # out [padded requests, block]: -1 outside the request's own pages
+    slot_mapping: np.ndarray,  # out [padded requests, block]: -1 outside its own KV blocks
     draft_seq_lens: np.ndarray,  # out [padded requests]: context and block
     draft_idx_mapping: np.ndarray,  # out [padded requests]: the req_idx, or -1
     seq_lens: np.ndarray,  # [requests]: the target's, with this step's rows
@@ -22,7 +22,7 @@ def reference(
     num_rejected: np.ndarray,  # [requests]
     anchors: np.ndarray,  # [max_num_reqs]: the latest token
     num_kv_blocks: np.ndarray,  # [max_num_reqs]: the table is stale beyond this count
-    block_table: np.ndarray,  # [requests, pages]
+    block_table: np.ndarray,  # [requests, KV blocks]
     kv_block_size: int,
     kv_block_stride: int,
     max_position: int,

@@ -15,16 +15,16 @@ _BLOCK = 256
 def reference(
     rows: np.ndarray,  # out [tokens]: the target row that holds each context token
     positions: np.ndarray,  # out [tokens]
-    slot_mapping: np.ndarray,  # out [tokens]: -1 for a rejected row, and for the null page
+    slot_mapping: np.ndarray,  # out [tokens]: -1 for a rejected row, and for the null KV block
     query_start_loc: np.ndarray,  # [requests + 1]: the target's first row of each request
     seq_lens: np.ndarray,  # [requests]: the target's, with this step's rows
     idx_mapping: np.ndarray,  # [requests]: each request's req_idx
     num_sampled: np.ndarray,  # [requests]
     num_rejected: np.ndarray,  # [requests]
     paths: np.ndarray,  # [max_num_reqs, rows of a tree]: the accepted rows, if any were
-    block_table: np.ndarray,  # [requests, pages]
+    block_table: np.ndarray,  # [requests, KV blocks]
     kv_block_size: int,
-    kv_block_stride: int,  # Slots from one page to the next.
+    kv_block_stride: int,  # Slots from one KV block to the next.
     max_position: int,
 ) -> None:
     for request, req_idx in enumerate(idx_mapping):

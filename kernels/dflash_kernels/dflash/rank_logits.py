@@ -20,7 +20,7 @@ def reference(
     values: torch.Tensor,  # out [rows, count], float32: best first; of equals, the lower column
     columns: torch.Tensor,  # out [rows, count]: 0 where the value is -inf
     totals: torch.Tensor | None,  # out [rows, 1], float32
-    logits: torch.Tensor,  # [rows, width], with any row stride
+    logits: torch.Tensor,  # [rows, vocabulary], with any row stride
 ) -> None:
     count = values.shape[1]
     for row, scores in enumerate(logits):

@@ -1,8 +1,8 @@
 """Advances every Gated DeltaNet layer's window and state along each tree's accepted path.
 
 It replays the plain recurrence in float32, so that the rounding of `tree_delta`'s matrix products
-never reaches a state. A request's state lives in the page of its last scheduled row. When the path
-fills an earlier page, the state at that token is left there, for the prefix cache.
+never reaches a state. A request's state lives in the block of its last scheduled row. When the path
+fills an earlier block, the state at that token is left there, for the prefix cache.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Accepted(NamedTuple):
     requests: torch.Tensor  # [trees]: each one's place in the batch
     query_start_loc: torch.Tensor  # [requests + 1]
     idx_mapping: torch.Tensor  # [requests]
-    num_sampled: torch.Tensor  # [requests]: a root inside the prompt emits none, and is kept
+    num_sampled: torch.Tensor  # [requests]: a root inside the prompt samples none, and is kept
     paths: torch.Tensor  # [max_num_reqs, rows of a tree]
 
 

@@ -106,7 +106,7 @@ class GDNExamples(Examples):
         )
 
     def _state_slots(self, kv_block_size: int) -> torch.Tensor:
-        """Two groups, in which a request's rows run from one page into the next."""
+        """Two groups, in which a request's rows run from one block into the next."""
         kv_blocks = [
             self._random.sample(range(1, self.num_states), self.num_states - 1) for _ in "ab"
         ]

@@ -71,8 +71,8 @@ class Records(NamedTuple):
 class GDNCaches:
     """The caches of layers that are all alike, so that one launch can reach them all.
 
-    A window is [slots, past inputs, channels], oldest first, with any strides. A state is
-    [slots, heads, value size, key size], contiguous within a slot. `groups[i]` is the row of the
+    A window is [states, past inputs, channels], oldest first, with any strides. A state is
+    [states, heads, value size, key size], and each is contiguous. `groups[i]` is the row of the
     slot mappings that layer i uses. A row of `table` holds how many elements a layer's windows and
     states lie from the first layer's, and then its group.
     """

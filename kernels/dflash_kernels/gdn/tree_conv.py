@@ -16,8 +16,8 @@ def reference(
     queries: torch.Tensor,  # out [capacity, key heads, key size]
     records: Records,  # out: the inputs, keys and values
     x: torch.Tensor,  # [tokens, channels], with any stride between rows
-    weight: torch.Tensor,  # [channels, taps]; the last tap is the row itself
-    windows: torch.Tensor,  # [slots, taps - 1, channels]: the inputs before each root
+    weight: torch.Tensor,  # [channels, kernel size]; the last is for the row itself
+    windows: torch.Tensor,  # [states, kernel size - 1, channels]: the inputs before each root
     trees: TreeRows,
 ) -> None:
     kernel_size, key_width = weight.shape[1], queries[0].numel()

@@ -48,7 +48,7 @@ def reference(
     records: Records,  # It reads the keys and values, and writes the gates.
     queries: torch.Tensor,  # [capacity, key heads, key size]
     gating: Gating,
-    states: torch.Tensor,  # [slots, heads, value size, key size]
+    states: torch.Tensor,  # [states, heads, value size, key size]
     trees: TreeRows,
 ) -> None:
     steps = F.softplus(gating.a.float() + gating.dt_bias.float())

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from dflash_kernels.op import HostOp
 
-MAX_CANDIDATES = 62  # With the copied token, one bit each of an int64.
+MAX_CANDIDATES = 62  # With lookup's token, one bit each of an int64.
 
 
 def _add_ngram(weights: np.ndarray, ngram_column: int, ngram_prob: np.float32) -> None:
@@ -37,7 +37,7 @@ def reference(
     cond_probs: np.ndarray,  # [requests, depth, predecessor, candidates]: probabilities
     ngram_token_ids: np.ndarray,  # [requests, nodes]: one more path, from lookup
     ngram_probs: np.ndarray,  # [requests, nodes]: of each token given those before; 0 ends it
-    p_min: float,  # No edge is less probable than this.
+    p_min: float,  # No node is less probable than this, given its parent.
     n_min: int,  # A tree that is not this deep is dropped.
     ids_are_ngrams: bool,  # The candidates are lookup's too.
 ) -> None:

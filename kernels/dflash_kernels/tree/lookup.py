@@ -1,8 +1,8 @@
 """Finds what followed earlier occurrences of a text's ending.
 
-The longest occurrence ranks first, then the latest. Each way of continuing is the best of those
-whose next token no better way has. A way never holds an id outside the vocabulary: it repeats on
-reaching one, as it does at the end of the text.
+The longest match ranks first, then the latest. Each branch continues the best match whose next
+token no better branch has. A branch never holds an id outside the vocabulary: it starts over at
+such an id, as it does at the end of the text.
 """
 
 import numpy as np
@@ -42,7 +42,7 @@ def _rank_matches(text: np.ndarray, match_lens: np.ndarray, vocab_size: int) -> 
 
 
 def reference(
-    ngram_token_ids: np.ndarray,  # out [ways, requests, count]
+    ngram_token_ids: np.ndarray,  # out [branches, requests, count]
     match_lens: np.ndarray,  # out [branches, requests]: 0 for no match
     draft_idx_mapping: np.ndarray,  # [requests]: the req_idx, or -1
     all_token_ids: np.ndarray,  # [max_num_reqs, max length]
@@ -78,7 +78,7 @@ def _search(
     BLOCK_BRANCHES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Each program's best ways within its share of the text, as `match << 32 | end`."""
+    """Each program's best branches within its share of the text, as `match << 32 | end`."""
     request, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     req_idx = tl.load(draft_idx_mapping + request).to(tl.int64)
     length = tl.minimum(tl.load(total_len + req_idx, req_idx >= 0, 0), stride)

@@ -87,7 +87,7 @@ def test_with_the_variable_it_serves_checked_trees(tmp_path):
     pair = tiny_pair("dense")
     with serve(pair.target, dflash(pair.draft, TREES), **variables) as server:
         assert f"found {NEWER}. It runs regardless" in server.log
-        assert "has proved trees" in server.log
+        assert "has checked trees" in server.log
         assert_greedy(pair.target, complete(server, prompts(9)[0]))
 
 

@@ -25,7 +25,7 @@ ASCENDING = replace(DRAFT, aux_layer_ids=(0, 2))
         ({"aux_layer_ids": (1, 1)}, "would read target_layer_ids [1, 1] as [1]"),
         ({"embedding_scale": 3.0}, "would leave out the embedding's scale of 3"),
         ({"activation": "gelu"}, "has only silu"),
-        (None, "has no latent attention"),
+        (None, "has no MLA"),
     ],
 )
 def test_the_server_and_doctor_refuse_by_name(changes, cause, tmp_path, capsys):
@@ -65,13 +65,13 @@ def without_aux_layers(spec):
     ],
 )
 def test_what_the_builtin_would_take_otherwise_is_spelt_out(changes, write, tmp_path, monkeypatch):
-    """No setting that is handed over runs on the CPU, so this one is made up."""
+    """No setting that falls back runs on the CPU, so this one is made up."""
     for module in ("config.speculative", "config.checkpoint"):
         monkeypatch.setattr(f"dflash_plugin.engine.{module}.reason_in_settings", lambda _: "a test")
     spec, target = replace(ASCENDING, **changes), tiny_pair("dense").target
     draft = checkpoints.save(tmp_path, write(spec), checkpoints.random_tensors(spec))
     with engine(target, dflash(draft, None)) as e:
-        assert e.said("hands over to vLLM's own DFlash")
+        assert e.said("falls back to vLLM's own DFlash")
         for output in e.generate(prompts(9, 20), greedy(14)):
             assert_proposals(TorchOracle(target, draft, spec), output, e.proposals(output))
 

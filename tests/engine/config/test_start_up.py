@@ -1,4 +1,4 @@
-"""What start-up refuses, hands over or warns about."""
+"""What start-up refuses, falls back or warns about."""
 
 import json
 import shlex
@@ -53,7 +53,7 @@ def test_bad_options(pair, options, message):
 @pytest.mark.parametrize(
     ("nested", "changes", "message"),
     [
-        ({"target_layer_ids": [0, 4]}, {}, "taps layer 4, but the target has 4"),
+        ({"target_layer_ids": [0, 4]}, {}, "reads layer 4, but the target has 4"),
         ({"mask_token_id": 128}, {}, "mask_token_id 128 is outside the target's 128 ids"),
         ({"attention_mode": "mla"}, {}, "kv_lora_rank is missing"),
         ({}, {"intermediate_size": 64}, r"down_proj.weight has shape \[64, 128\]"),
@@ -191,7 +191,7 @@ def test_settings_that_are_left_to_vllm(pair, settings, arguments, reason):
             engine_arguments.create_model_config(), ParallelConfig(**arguments)
         )
     assert type(spec.speculator_config).__name__ == "DFlashSpeculatorConfig"
-    assert [reason in line for line in log if "hands over" in line] == [True]
+    assert [reason in line for line in log if "falls back" in line] == [True]
 
 
 def test_a_checkpoint_that_only_the_builtin_serves(pair):
@@ -204,7 +204,7 @@ def test_a_checkpoint_that_only_the_builtin_serves(pair):
         assert (
             len(
                 e.said(
-                    "hands over to vLLM's own DFlash, because the draft's rope_type is 'dynamic'"
+                    "falls back to vLLM's own DFlash, because the draft's rope_type is 'dynamic'"
                 )
             )
             == 1

@@ -159,7 +159,7 @@ def test_speculators_full_layers_stay_two_sided(target, tmp_path):
 def test_missing_aux_layers_follow_the_authors_rule(target, tmp_path):
     draft = random_draft(tmp_path, aux_layer_ids=None)
     with engine(target, dflash(draft)) as e:
-        assert e.said("lists no taps")
+        assert e.said("lists no target layers")
         (output,) = e.generate(PROMPTS[1:2], greedy(8))
         assert_proposals(AuthorsOracle(target, draft), output, e.proposals(output))
 

@@ -172,7 +172,7 @@ def test_a_remote_draft_goes_through_our_parser_and_the_pair_check(publish):
 
 def test_a_remote_draft_that_does_not_fit_is_refused(publish):
     config = checkpoints.as_speculators(replace(DRAFT, aux_layer_ids=(0, 9)).to_config())
-    with pytest.raises(ValueError, match=r"does not fit .* taps layer 9"):
+    with pytest.raises(ValueError, match=r"does not fit .* reads layer 9"):
         configure(tiny_pair("dense"), dflash(publish(config)))
 
 

@@ -105,7 +105,7 @@ def test_trees_and_an_fp8_cache():
     with engine(target, dflash(draft)) as e:
         chains = e.tokens_per_step(e.generate(PROMPTS, greedy(60)))
     with engine(target, dflash(draft, TREES, kv_cache_dtype="fp8")) as e:
-        assert e.said("has proved trees")
+        assert e.said("has checked trees")
         assert e.runner.speculator.model.attentions[0].attn.kv_cache.itemsize == 1
         outputs = e.generate(PROMPTS, greedy(60))
         for output in outputs:

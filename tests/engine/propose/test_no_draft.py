@@ -48,7 +48,7 @@ def test_it_serves_each_family_on_graphs_with_no_cache_of_its_own(family, monkey
     use_graph_stand_in(monkeypatch)
     price_steps(monkeypatch, free_rows=32, row=0.1, draft=0)
     with engine(pair.target, no_draft()) as e:
-        assert e.said("active: no draft") and e.said("has proved trees")
+        assert e.said("active: no draft") and e.said("has checked trees")
         assert set(e.runner.get_kv_cache_layer_configs()) == layers
         assert e.runner.get_draft_model() is None and not e.runner.use_aux_hidden_state_outputs
         off_graphs = count_steps_off_graphs(e)
@@ -109,4 +109,4 @@ def test_what_we_do_not_serve_is_handed_to_ngram():
     with vllm_log() as log:
         config = configure(tiny_pair("dense"), no_draft(), **ranks)
     assert config.speculative_config.method == "ngram"
-    assert any("hands over to vLLM's ngram, because context parallel" in line for line in log)
+    assert any("falls back to vLLM's ngram, because context parallel" in line for line in log)

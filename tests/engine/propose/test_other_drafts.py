@@ -32,7 +32,7 @@ def pair():
 
 
 def changed(draft, folder, top=(), nested=(), tensors=()):
-    """A copy, with its taps ascending so that the built-in reads it as we do."""
+    """A copy, with its aux layers ascending so that the built-in reads it as we do."""
 
     def merged(old, new):
         return {key: value for key, value in (old | dict(new)).items() if value is not ABSENT}
@@ -202,7 +202,7 @@ def test_doctor_passes_what_the_builtin_serves(top, nested, least, pair, tmp_pat
         ({}, {"use_aux_hidden_state": False}, {}, "can read only one layer"),
         (DYNAMIC | {"model_type": ABSENT}, {}, {}, "model_type is None"),
         (DYNAMIC | with_vocabulary(LARGER), {}, {}, "is 200 and the target's is 128"),
-        (DYNAMIC, {"target_layer_ids": [0, 4]}, {}, "taps layer 4"),
+        (DYNAMIC, {"target_layer_ids": [0, 4]}, {}, "reads layer 4"),
         ({"vocab_size": LARGER}, {"mask_token_id": VOCAB}, {}, "mask_token_id 128 is outside"),
     ],
 )

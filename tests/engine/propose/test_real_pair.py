@@ -127,7 +127,7 @@ def compare_answers(outputs, expected):
 def test_on_an_fp8_cache_trees_differ_from_plain_decoding_only_by_the_order_of_summing(monkeypatch):
     def answers(speculative):
         with engine(SMOL, speculative, REAL, kv_cache_dtype="fp8", enforce_eager=True) as e:
-            assert not speculative or e.said("has proved trees")
+            assert not speculative or e.said("has checked trees")
             return e.llm.chat(real_prompts(2), greedy(48), use_tqdm=False)
 
     trees = dflash(BUNDLED, {"budget": "fixed", "tree_nodes": 15}, DEPTH)

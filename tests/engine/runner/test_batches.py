@@ -1,4 +1,4 @@
-"""Pages, chunks and batches, on an attention-only and a hybrid target, with chains and trees."""
+"""Blocks, chunks and batches, on an attention-only and a hybrid target, with chains and trees."""
 
 import math
 from contextlib import contextmanager
@@ -73,7 +73,7 @@ def watch_draft_writes(e):
             ].long()
             written.append(changed[kv_blocks].flatten().nonzero().flatten().tolist())
             changed[kv_blocks[kv_blocks > 0]] = False
-        assert not changed.any(), "a page that no request in the batch owns was written"
+        assert not changed.any(), "a block that no request in the batch owns was written"
         passes.append((batch.seq_lens.tolist(), batch.prefill_len_np.tolist(), written, size))
         return tokens
 
@@ -97,7 +97,7 @@ def test_chunked_prefill_stores_context_and_no_block(case):
 
 
 def test_the_whole_block_lies_in_reserved_blocks(case):
-    """Prompts of every length put the block, and each accepted run, at every place in a page."""
+    """Prompts of every length put the block, and each accepted run, at every place in a block."""
     with case.engine() as e:
         watch_draft_writes(e)
         layout, fill = e.runner.speculator.source.layout, e.runner.speculator.source.layout.fill

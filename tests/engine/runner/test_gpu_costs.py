@@ -61,7 +61,7 @@ def test_plain_dflash_makes_few_launches_outside_its_graphs(case, monkeypatch):
         assert not e.runner.speculator.monitor.has_enough_samples  # It still watches.
         with (launches := Launches()).counting(monkeypatch):
             e.llm.llm_engine.step()
-    # The clamp; the walk; the context's inputs; the taps; the block's inputs; the alarm's counts.
+    # The clamp; the walk; the context's inputs; the aux layers; the block's inputs; the hit counts.
     assert launches.names == ["clamp_", "kernel", "kernel", "cat", "kernel", "copy_"]
 
 
@@ -80,21 +80,21 @@ def test_a_prompt_costs_no_tree_launch_and_a_tree_beside_it_is_attended_once(mon
 
     pair, width = tiny_pair("dense"), TREES["tree_nodes"] + 1
     with engine(pair.target, dflash(pair.draft, TREES), enforce_eager=True) as e:
-        original = noting("stock", attention.paged_attention)
+        original = noting("backend", attention.paged_attention)
         tree = noting("tree", adapter.tree_attention)
         monkeypatch.setattr(attention, "paged_attention", original)
         monkeypatch.setattr(adapter, "tree_attention", tree)
         llm, (first, second) = e.llm.llm_engine, prompts(100, 60)
         llm.add_request("0", {"prompt_token_ids": first}, greedy(20))
         llm.step()
-        assert {name for name, _ in calls} == {"stock"}
+        assert {name for name, _ in calls} == {"backend"}
         calls.clear()
         llm.add_request("1", {"prompt_token_ids": second}, greedy(20))
         outputs = []
         while llm.has_unfinished_requests():
             outputs += [output for output in llm.step() if output.finished]
     (vllm_name, backend_lengths), (tree_name, tree_lengths) = calls[:2]
-    assert (vllm_name, backend_lengths) == ("stock", [width, 60])
+    assert (vllm_name, backend_lengths) == ("backend", [width, 60])
     assert tree_name == "tree" and tree_lengths[0] > 100
     assert len(outputs) == 2
     for output in outputs:

@@ -139,7 +139,7 @@ def test_all_this_holds_on_the_interpreter(chosen, count):
 @pytest.mark.usefixtures("smol_files")
 @pytest.mark.slow
 def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_path():
-    """Its worker, memory profile, kernel checks, proof, warm-up and Triton's kernels.
+    """Its worker, memory profile, kernel checks, tree check, warm-up and Triton's kernels.
 
     The interpreter takes seconds for each row's sample, so the tree is smaller than the preset's,
     and the budget would rightly verify none of it.
@@ -164,7 +164,7 @@ def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_p
             assert answer.outputs[0].token_ids == list(wanted.outputs[0].token_ids)
         assert counter.tokens_per_step() > 1.5
         assert "tree_nodes=5, lookup=true, budget=fixed" in server.log
-        assert "has proved trees" in server.log and "failed its check" not in server.log
+        assert "has checked trees" in server.log and "failed its check" not in server.log
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ FULL = {"preset": "full"}
 FIXED = FULL | {"budget": "fixed"}
 SCHEDULES = [(1, 8, 31), (9, 9, DEPTH)]
 FEW = [(1, 1, 31), (2, 2, 31), (3, 4, 31), (5, 8, 31), (9, 16, 31), (17, 32, 31)]
-LADDER = [*FEW, (33, 64, 15), (65, 128, 7), (129, 256, 3), (257, 512, 1)]
+GRAPH_DRAFT_LENS = [*FEW, (33, 64, 15), (65, 128, 7), (129, 256, 3), (257, 512, 1)]
 
 
 @pytest.fixture
@@ -53,10 +53,10 @@ def test_presets_on_the_cpu(options, wanted):
         ("dense", None, [0, False, "fixed", "full"], None),
         ("dense", {"preset": "plain"}, [0, False, "fixed", "full"], None),
         ("dense", {"tree_nodes": 31, "lookup": True}, [31, True, "fixed", "full"], None),
-        ("dense", FULL, [31, True, "auto", "shortlist"], LADDER),
-        ("moe", FULL, [31, True, "auto", "shortlist"], LADDER),
-        ("mla", FULL, [31, True, "auto", "shortlist"], LADDER),
-        ("hybrid_moe", FULL, [31, True, "auto", "shortlist"], LADDER),
+        ("dense", FULL, [31, True, "auto", "shortlist"], GRAPH_DRAFT_LENS),
+        ("moe", FULL, [31, True, "auto", "shortlist"], GRAPH_DRAFT_LENS),
+        ("mla", FULL, [31, True, "auto", "shortlist"], GRAPH_DRAFT_LENS),
+        ("hybrid_moe", FULL, [31, True, "auto", "shortlist"], GRAPH_DRAFT_LENS),
         ("dense", FIXED, [31, True, "fixed", "shortlist"], SCHEDULES),
         ("dense", FIXED | {"lookup": False}, [31, False, "fixed", "shortlist"], SCHEDULES),
         ("dense", FIXED | {"tree_nodes": 63}, [63, True, "fixed", "shortlist"], None),
@@ -127,7 +127,7 @@ def test_graphs_reach_as_many_requests_with_trees_as_with_chains(
 
 
 def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_path):
-    """The draft is useless, so that the warm-up's requests alone would sound the alarm."""
+    """The draft is useless, so that the warm-up's requests alone would raise the warning."""
     from dflash_plugin.engine.propose.dflash.speculator import DFlashTreeSpeculator
     from dflash_plugin.engine.runner.worker import TreeWorker
 
@@ -149,11 +149,11 @@ def test_the_warm_up_teaches_nothing_and_uses_up_no_message(monkeypatch, tmp_pat
 
     monkeypatch.setattr(DFlashTreeSpeculator, "propose", noting_propose)
     monkeypatch.setattr(DFlashTreeSpeculator, "reset_state", noting_reset)
-    crowd = {"max_num_seqs": 160, "max_num_batched_tokens": 2048}
-    with engine(pair.target, dflash(draft, FULL | {"tree_nodes": 7}), **crowd) as e:
+    large = {"max_num_seqs": 160, "max_num_batched_tokens": 2048}
+    with engine(pair.target, dflash(draft, FULL | {"tree_nodes": 7}), **large) as e:
         assert isinstance(e.core.model_executor.driver_worker.worker, TreeWorker)
         assert calls[0] == "profile" and calls.count("forget") == 2
-        assert e.said("has proved trees") and not e.said("failed its check")
+        assert e.said("has checked trees") and not e.said("failed its check")
         assert not e.said("acceptance is near zero") and not e.said("chains for requests")
 
         settings = [greedy(30, temperature=0.8, seed=seed) for seed in range(15)]
@@ -219,7 +219,7 @@ def test_the_budget_needs_no_more_than_a_fixed_length_does(gpu, monkeypatch, arg
     monkeypatch.setattr(PagedBuilder, "_cudagraph_support", AttentionCGSupport.UNIFORM_BATCH)
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"}), **arguments) as e:
-        assert e.said("budget=auto") and e.said("has proved trees")
+        assert e.said("budget=auto") and e.said("has checked trees")
         (output,) = e.generate(prompts(9), greedy(80))
         assert_greedy(pair.target, output)
         assert {0, 1, 3} < set(e.widths(output)) <= {0, 1, 3, 7, TREES["tree_nodes"]}

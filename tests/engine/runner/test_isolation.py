@@ -58,7 +58,7 @@ def test_a_prompt_of_nans_harms_no_other_request(family):
     settings = {"enable_prompt_embeds": True, "enable_prefix_caching": False}
     with engine(pair.target, dflash(pair.draft, TREES | {"lookup": False}), **settings) as e:
         _, beside = e.generate([nans, *ordinary], params)
-        (after,) = e.generate(ordinary, params)  # In the pages and the slot that the NaNs had.
+        (after,) = e.generate(ordinary, params)  # In the blocks and the slot that the NaNs had.
         for output in (beside, after):
             assert_greedy(pair.target, output)
             assert e.tokens_per_step([output]) >= 2

@@ -197,7 +197,7 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
     environment = graph_environment(tmp_path)
     with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
         # One request at a time, so that the steps do not depend on when each arrives.
-        for prompt in PROMPTS * 2:  # The draft cannot rest until the alarm has judged it.
+        for prompt in PROMPTS * 2:  # The draft always runs until the monitor has rated it.
             assert_greedy(pair.target, on_rank(server, 1, prompt, 200))
         assert_greedy(pair.target, on_rank(server, 0, PROMPTS[2], 60))
         assert server.metrics("dflash:rested_steps_total")[0] > 10
@@ -260,7 +260,7 @@ def test_trees_on_mla_with_data_and_tensor_ranks_and_experts_beside_penalties_an
 
     flags = (*DP, "-tp", "2", "--enable-expert-parallel", "--max-num-batched-tokens", "144")
     with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
-        assert "has proved trees" in server.log and "verifies chains" not in server.log
+        assert "has checked trees" in server.log and "verifies chains" not in server.log
         counter = StepCounter(server)
         calls = [
             partial(complete, server, text, 80, logprobs=0, **body)

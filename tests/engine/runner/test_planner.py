@@ -39,8 +39,8 @@ def test_it_moves_between_graphs_as_rows_get_dear_and_is_skipped_the_draft(famil
         off_graphs = count_steps_off_graphs(e)
         alone = e.generate(prompts(9), greedy(120))
         assert usual_width(e, alone) >= 7 and e.tokens_per_step(alone) > 2.5
-        crowd = e.generate(prompts(7, 14, 30, 11), greedy(120))
-        assert usual_width(e, crowd) in (1, 3)
+        large = e.generate(prompts(7, 14, 30, 11), greedy(120))
+        assert usual_width(e, large) in (1, 3)
         rests = e.own_metric("rested_steps")  # Lookup alone is at times as good.
         assert rests < e.own_metric("steps") / 5
 
@@ -48,7 +48,7 @@ def test_it_moves_between_graphs_as_rows_get_dear_and_is_skipped_the_draft(famil
         rested = e.generate(prompts(8, 15, 31, 12), greedy(200))
         assert e.own_metric("rested_steps") - rests > len(e.widths(rested[0])) / 3
         assert not off_graphs
-    for output in (*alone, *crowd, *rested):
+    for output in (*alone, *large, *rested):
         assert_greedy(pair.text_model, output)
 
 
@@ -112,7 +112,7 @@ def test_the_gpus_kernels_go_on_with_lookup_while_the_draft_is_skipped(monkeypat
     pair = tiny_pair("dense")
     price_steps(monkeypatch, free_rows=8, row=0.5, draft=50)
     with engine(pair.target, dflash(pair.draft, AUTO | {"tree_nodes": 3}, depth=3)) as e:
-        for prompt in prompts(9, 10, 11):  # The alarm must have judged the draft.
+        for prompt in prompts(9, 10, 11):  # The monitor must have rated the draft.
             e.generate([prompt], greedy(240))
         for op in (lookup, score_ngram_branches, build_tree, walk_tree):
             monkeypatch.setattr(op, "implementation", op.triton)

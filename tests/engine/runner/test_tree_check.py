@@ -60,7 +60,7 @@ def test_a_planted_fault_leads_to_chains(fault, monkeypatch):
     pair = tiny_pair("dense")
     plant(fault, monkeypatch)
     with engine(pair.target, dflash(pair.draft, TREES)) as e:
-        assert e.said("failed their proof") and not e.said("has proved trees")
+        assert e.said("failed their check") and not e.said("has checked trees")
         assert_serves_chains(e, pair.target, "a tree differs from its chain by")
 
 
@@ -82,8 +82,8 @@ def test_on_a_real_model_each_fault_stands_out_from_rounding(arguments, monkeypa
 
     base = {"max_model_len": 256, "kv_cache_memory_bytes": 64 << 20, "enforce_eager": True}
     with engine(SMOL, dflash(BUNDLED, TREES, 7), base, block_size=16, **arguments) as e:
-        print(*e.said("has proved trees"))
-        assert e.said("has proved trees")
+        print(*e.said("has checked trees"))
+        assert e.said("has checked trees")
         for fault in FAULTS:
             with monkeypatch.context() as patch:
                 plant(fault, patch)
@@ -123,7 +123,7 @@ def test_it_covers_a_second_request_a_new_block_and_a_windows_edge(family, spoil
     pair = tiny_pair(family)
     plant("this", monkeypatch)
     with engine(pair.target, dflash(pair.draft, TREES), block_size=32) as e:
-        assert e.said("failed their proof")
+        assert e.said("failed their check")
 
 
 @pytest.mark.slow
@@ -131,8 +131,8 @@ def test_data_ranks_agree_on_the_verdict():
     pair, worker = tiny_pair("moe"), "tests.support.probe_worker.FaultyWorker"
     flags = ("-dp", "2", "--api-server-count", "1", "--worker-cls", worker)
     with serve(pair.target, dflash(pair.draft, TREES), *flags) as server:
-        assert server.log.count("failed their proof") == 2
-        assert "has proved trees" not in server.log
+        assert server.log.count("failed their check") == 2
+        assert "has checked trees" not in server.log
         assert_greedy(pair.target, complete(server, prompts(9)[0]))
 
 
@@ -179,5 +179,5 @@ def test_batch_invariance_leads_to_chains(monkeypatch):
 def test_an_engine_too_small_for_the_check_serves_chains():
     pair = tiny_pair("dense")
     with engine(pair.target, dflash(pair.draft, TREES), max_model_len=20) as e:
-        assert e.said("because their proof at start-up has no room: it needs a max_model_len of 21")
+        assert e.said("because their check at start-up has no room: it needs a max_model_len of 21")
         assert_greedy(pair.target, e.generate(prompts(5), greedy(10))[0])

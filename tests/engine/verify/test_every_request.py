@@ -127,7 +127,7 @@ def test_each_kind_accepts_branches(family, cache_dtype, mode, monkeypatch, capf
         arguments["max_num_seqs"] = 4
     capfd.readouterr()
     with start(family, cache_dtype, TREES, has_parser, **arguments) as e:
-        assert e.said("has proved trees")
+        assert e.said("has checked trees")
         found = answer(e)
         assert_all_same(found, expected, cache_dtype)
         assert [kind for kind in found if not count_branches(e, found[kind])] == []
@@ -149,7 +149,7 @@ def test_on_tritons_kernels(family, monkeypatch):
     for op in (*PATH_OPS, tree_attention):
         monkeypatch.setattr(op, "implementation", op.triton)
     with start(family, "fp8", TREES | {"tree_nodes": 5}, family != "dense") as e:
-        assert e.said("has proved trees")
+        assert e.said("has checked trees")
         found = answer(e, kinds, tokens=14, samplings=SAMPLINGS[1:2])
         assert count_branches(e, [output for (output,) in found.values()])
     assert_same_in_fp8([(output, expected[kind][1]) for kind, (output,) in found.items()])
@@ -197,4 +197,4 @@ def test_a_missing_scale_fails_the_check(missing, monkeypatch):
 
     monkeypatch.setattr(tree_attention, "implementation", without_it)
     with start("dense", "fp8", TREES) as e:
-        assert e.said("failed their proof") and e.said("verifies chains, not trees")
+        assert e.said("failed their check") and e.said("verifies chains, not trees")

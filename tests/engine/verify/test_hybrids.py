@@ -23,8 +23,8 @@ from tests.support.answers import assert_same, count_branches
 from tests.support.backends import allow_an_e5m2_cache
 from tests.support.graphs import use_graph_stand_in
 
-KV_BLOCK_SIZE, HIT_BLOCK = 16, 64  # A state's page, and the draft's.
-# With chunks of a page: a lone token, a tree's rows, and two last chunks of one token.
+KV_BLOCK_SIZE, HIT_BLOCK = 16, 64  # A state's block, and the draft's.
+# With chunks of a block: a lone token, a tree's rows, and two last chunks of one token.
 PROMPTS = prompts(1, TREES["tree_nodes"] + 1, 2 * KV_BLOCK_SIZE + 1, 3 * KV_BLOCK_SIZE + 1, 21, 22)
 both_hybrids = pytest.mark.parametrize("family", ["hybrid", "hybrid_moe"])
 
@@ -68,7 +68,7 @@ def assert_one_state(e):
 def test_chunks_of_one_token_and_prompts_beside_trees(family, is_async):
     def check(e):
         assert_one_state(e)
-        assert e.said("has proved trees") and not e.said("verifies chains")
+        assert e.said("has checked trees") and not e.said("verifies chains")
 
     arguments = {"long_prefill_token_threshold": KV_BLOCK_SIZE, "async_scheduling": is_async}
     tokens_per_step, branches = serve(family, check=check, **arguments)
@@ -86,7 +86,7 @@ def test_preemption(family):
 @pytest.mark.parametrize(
     ("options", "arguments"),
     [({}, {}), (TREES, {"enable_prefix_caching": False})],
-    ids=["the defaults, whose tree is longer than the least page", "no prefix caching"],
+    ids=["the defaults, whose tree is longer than the least block", "no prefix caching"],
 )
 def test_other_blocks(options, arguments):
     assert serve("hybrid", options, check=assert_one_state, **arguments)[0] > 1.5
@@ -177,7 +177,7 @@ def test_the_gpus_kernels_serve_under_graphs_beside_a_prompt_and_leave_a_state_t
     count = HIT_BLOCK + 3 - len(PROMPTS[3])
     speculative = dflash(weak_draft("hybrid"), TREES)
     with engine(pair.target, speculative, long_prefill_token_threshold=KV_BLOCK_SIZE) as e:
-        assert e.said("has proved trees")
+        assert e.said("has checked trees")
         short, long = e.generate([PROMPTS[1], PROMPTS[3]], settings(count)[1:4:2])
         (hit,) = e.generate([PROMPTS[3] + list(long.outputs[0].token_ids)], settings(8)[3])
         assert count_branches(e, [short, long, hit]) and hit.num_cached_tokens == HIT_BLOCK
@@ -192,7 +192,7 @@ def test_with_a_weak_dflash2_draft_a_tree_beats_the_chain():
 
     def check(e):
         assert_one_state(e)
-        assert e.said("active: DFlash2") and e.said("has proved chains on one state")
+        assert e.said("active: DFlash2") and e.said("has checked chains on one state")
 
     with_chain, _ = serve("hybrid", chain, draft, check)
     with_tree, branches = serve("hybrid", PLAIN | {"tree_nodes": 31}, draft)
@@ -248,7 +248,7 @@ def test_where_attention_needs_chains_the_state_stays_one(monkeypatch):
         expected = e.generate(PROMPTS, settings(30))
     with engine(pair.target, dflash(pair.draft, TREES), kv_cache_dtype="fp8_e5m2") as e:
         assert_one_state(e)
-        assert e.said("verifies chains, not trees") and e.said("has proved chains on one state")
+        assert e.said("verifies chains, not trees") and e.said("has checked chains on one state")
         outputs = e.generate(PROMPTS, settings(30))
         assert e.tokens_per_step(outputs) > 2 and not count_branches(e, outputs)
     for output, wanted in zip(outputs, expected, strict=True):
@@ -268,7 +268,7 @@ def test_qwen3_next(tmp_path):
     with engine(target) as e:
         expected = e.generate(PROMPTS, params)
     with engine(target, dflash(pair.draft, TREES)) as e:
-        assert e.said("has proved trees")
+        assert e.said("has checked trees")
         outputs = e.generate(PROMPTS, params)
         assert count_branches(e, outputs) >= 5
     for output, wanted in zip(outputs, expected, strict=True):
@@ -284,7 +284,7 @@ def test_a_layer_that_sees_siblings_fails_the_check_and_serves_chains(op, monkey
         right(trees=trees._replace(tree_mask=torch.ones_like(trees.tree_mask)), **arguments)
 
     def check(e):
-        assert e.said("failed their proof") and e.said("has proved chains on one state")
+        assert e.said("failed their check") and e.said("has checked chains on one state")
 
     monkeypatch.setattr(op, "implementation", sees_siblings)
     assert serve("hybrid", check=check)[1] == 0
@@ -294,7 +294,7 @@ def test_a_commit_that_is_wrong_for_chains_too_stops_the_start(monkeypatch):
     pair = tiny_pair("hybrid")
     plain_decoding(pair.target)
     monkeypatch.setattr(commit_states, "implementation", lambda *_: None)
-    refusal = pytest.raises(RuntimeError, match=r'failed its proof .* Set "one_state": false')
+    refusal = pytest.raises(RuntimeError, match=r'failed its check .* Set "one_state": false')
     with refusal, engine(pair.target, dflash(pair.draft, TREES)):
         pass
 

@@ -226,7 +226,7 @@ def test_fp8_cache(cache_dtype, has_trees, monkeypatch):
         assert e.said("dflash-plugin active")
         assert bool(e.said("verifies chains")) != has_trees
         assert e.said(
-            "has proved trees" if has_trees else f"cannot read a KV cache in {cache_dtype}"
+            "has checked trees" if has_trees else f"cannot read a KV cache in {cache_dtype}"
         )
         outputs = e.generate(PROMPTS)
         assert [output.outputs[0].token_ids for output in outputs] == expected

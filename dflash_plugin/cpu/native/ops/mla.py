@@ -1,4 +1,4 @@
-"""The merge of a tree into latent attention. `dflash_kernels` has its specification."""
+"""The merge of a tree into MLA. `dflash_kernels` has its specification."""
 
 import math
 from typing import Annotated, Any

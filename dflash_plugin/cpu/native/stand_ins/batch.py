@@ -136,7 +136,7 @@ def commit_tokens(
             ]
         for i in range(num_sampled[request]):
             token = last_sampled_tokens[state] = sampled_tokens[request * sampled_tokens_stride + i]
-            if total_len[state] < all_token_ids_stride:  # A step past the end is never emitted.
+            if total_len[state] < all_token_ids_stride:  # A step past the end is dropped.
                 all_token_ids[state * all_token_ids_stride + total_len[state]] = token
             total_len[state] += 1
             if output_bin_counts:

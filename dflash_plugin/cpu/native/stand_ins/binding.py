@@ -34,7 +34,7 @@ def _warn_of_fallback(name: str, arguments: Collection[str]) -> None:
 
 @cache
 def _plain(name: str) -> str:
-    """BLOCK_SIZE is a tile's size, and must not pass for block_size, which is a page's."""
+    """BLOCK_SIZE is a tile's size, and must not pass for block_size, which is the KV cache's."""
     return name if name == "BLOCK_SIZE" else name.lower().removesuffix("_ptr")
 
 

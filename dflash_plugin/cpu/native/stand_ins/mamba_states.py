@@ -1,4 +1,4 @@
-"""The runner's upkeep of recurrent states, which prefix caching aligns to page boundaries.
+"""The runner's copies of recurrent states, which prefix caching aligns to block boundaries.
 
 Parameters are named after the Triton arguments they take.
 """
@@ -47,7 +47,7 @@ def choose_state_blocks(
 def _move(
     kv_blocks: Ints, to: int, source: int, row: int, start: int, stride: int, size: int, window: int
 ) -> None:
-    """Make the state after `row` the first at column `to`. A window's rows share one page."""
+    """Make the state after `row` the first at column `to`. A window's rows share one block."""
     if window:
         move_bytes(
             start + kv_blocks[to] * stride,
@@ -146,7 +146,7 @@ def zero_kv_blocks(
     seg_page_sizes: Ints,
     block_ids: Ints,
 ) -> None:
-    """A new page of keys may have held a state. Sizes count words of four bytes."""
+    """A new block of keys may have held a state. Sizes count words of four bytes."""
     for segment in range(programs_1):
         for i in range(programs_0):
             kv_block = bytes_at(seg_addrs[segment] + 4 * block_ids[i] * seg_block_strides[segment])

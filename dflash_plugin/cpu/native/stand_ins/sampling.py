@@ -147,7 +147,7 @@ def divide_by_temperature(
 def _verify_chains(
     thread: int,
     threads: int,
-    emitted: Ints,
+    sampled: Ints,
     num_sampled: Ints,
     logits: Floats,
     drafts: Ints,
@@ -156,8 +156,8 @@ def _verify_chains(
     states: Ints,
     temperatures: Floats,
     seeds: Ints,
-    requests: Annotated[int, Size("emitted", 0)],
-    width: Annotated[int, Size("emitted", 1)],
+    requests: Annotated[int, Size("sampled", 0)],
+    tree_len: Annotated[int, Size("sampled", 1)],
     count: Annotated[int, Size("logits", 1)],
     stride: Annotated[int, Stride("logits", 0)],
 ) -> None:
@@ -174,7 +174,7 @@ def _verify_chains(
                 > np.log(acceptance_uniform(seed, positions[row]))
             ):
                 token = _draw(values, count, seed, positions[row], one, draft)
-            emitted[request * width + step], num_sampled[request] = token, step + 1
+            sampled[request * tree_len + step], num_sampled[request] = token, step + 1
             if token != draft:
                 break
 
@@ -193,10 +193,10 @@ def rejection_sample(
     skip_masked_vocab_blocks: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM's rule for drafts that were not sampled."""
-    emitted = torch.zeros(len(idx_mapping), num_speculative_steps + 1, dtype=torch.int64)
+    sampled = torch.zeros(len(idx_mapping), num_speculative_steps + 1, dtype=torch.int64)
     num_sampled = torch.zeros(len(idx_mapping), dtype=torch.int32)
     _verify_chains(
-        emitted=emitted,
+        sampled=sampled,
         num_sampled=num_sampled,
         logits=target_logits,
         drafts=draft_sampled,
@@ -206,4 +206,4 @@ def rejection_sample(
         temperatures=temperature,
         seeds=seed,
     )
-    return emitted, num_sampled
+    return sampled, num_sampled

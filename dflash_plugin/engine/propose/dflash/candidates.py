@@ -42,7 +42,7 @@ class CandidateSelector:
             self._written_ids = torch.zeros(shape, dtype=torch.int64, device=speculator.device)
 
     def choose(self, hidden: torch.Tensor, num_reqs: int, outputs: DraftOutputs) -> torch.Tensor:
-        """`hidden` is [requests * depth, width]. Returns the draft's own first tokens."""
+        """`hidden` is [requests * depth, hidden size]. Returns the draft's own first tokens."""
         tokens = self._speculator.draft_tokens[:num_reqs]
         if self._speculator.draft_logits is not None and self._selector is None:
             tokens[:, : self._depth] = self._sample(hidden, num_reqs).view(num_reqs, self._depth)

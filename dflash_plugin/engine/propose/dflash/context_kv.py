@@ -57,7 +57,7 @@ class ContextWriter:
             )
 
     def write(self, features: torch.Tensor, tokens: int, follows_paths: bool) -> None:
-        """`features` holds the joined taps of the target's rows, in its first `tokens` rows."""
+        """`features` holds the target's joined aux hidden states, in its first `tokens` rows."""
         if follows_paths:
             features = features.index_select(0, self._rows[:tokens])
         projected = self._draft.project_context(features[:tokens])

@@ -10,7 +10,7 @@ from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 
 
 class DraftGraphs(CudaGraphManager):
-    """vLLM's manager, with the fixed buffer from which a graph reads the target's taps."""
+    """vLLM's manager, with the fixed buffer from which a graph reads the aux hidden states."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class DraftGraphs(CudaGraphManager):
         self._max_reqs_by_query_len = config.get_decode_cudagraph_query_lens(query_len)
         sizes = config.compilation_config.decode_cudagraph_capture_request_sizes if is_on else None
         rows = max(map(self.count_context_rows, sizes or ()), default=0)
-        # Rows beyond a step's own still follow an earlier step's paths, by up to a tree's width.
+        # Rows beyond a step's own still follow an earlier step's paths, by up to a tree's length.
         self.features = torch.zeros(
             rows + query_len,
             len(draft.spec.aux_layer_ids or ()) * draft.spec.aux_hidden_size,

@@ -229,7 +229,7 @@ class BlockLayout:
             group.update_draft_decode_metadata(metadata)
 
     def _spread_over_rows(self, padded: int) -> None:
-        """With `rows`, each row needs a length and a page table of its own."""
+        """With `rows`, each row needs a length and a block table of its own."""
         if not self._by_rows:
             return
         tokens, lengths = padded * self._rows, self._buffers.seq_lens[:padded, None]

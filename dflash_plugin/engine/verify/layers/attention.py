@@ -33,7 +33,7 @@ class _MaskedForward:
     """Takes the place of one layer's `impl.forward`."""
 
     # The builder sets these for each step.
-    batch: CommonAttentionMetadata  # As the stock kernel gets it.
+    batch: CommonAttentionMetadata  # As the backend's own kernel gets it.
     seq_lens: torch.Tensor
 
     def __init__(self, layer: Attention, tree: TreeBatch) -> None:

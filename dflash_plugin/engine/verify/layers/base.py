@@ -33,7 +33,7 @@ class TreeLayers(Protocol):
         """The reason for chains. It is asked again once the layers have run."""
 
     def prepare(self, runner: GPUModelRunner) -> None:
-        """It is going to serve. Pages have not been sized yet, nor has memory been profiled."""
+        """It is going to serve. Blocks have not been sized yet, nor has memory been profiled."""
 
     def attach(self) -> None:
         """From now on the layers honour the tree's mask."""

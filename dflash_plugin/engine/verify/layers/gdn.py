@@ -38,7 +38,7 @@ from dflash_plugin.engine.verify.tree_batch import TreeBatch
 
 
 def _windows_of(layer: QwenGatedDeltaNetAttention) -> torch.Tensor:
-    """[slots, past inputs, channels]"""
+    """[states, past inputs, channels]"""
     windows = layer.kv_cache[0]
     return windows.mT if is_conv_state_dim_first() else windows
 

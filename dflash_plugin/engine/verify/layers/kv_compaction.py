@@ -16,7 +16,7 @@ from dflash_plugin.engine.verify.tree_batch import TreeBatch
 def _as_words(cache: torch.Tensor) -> torch.Tensor:
     """Four bytes are moved at a time, so one launch serves layers of any dtype."""
     words = cache.view(torch.float32)
-    return words if words.ndim == 4 else words[:, None]  # A latent cache has no heads.
+    return words if words.ndim == 4 else words[:, None]  # MLA's cache has no heads.
 
 
 class PathMover:

@@ -1,4 +1,4 @@
-"""Trees on latent attention (MLA): the backend's own kernel reads the context, and ours the tree.
+"""Trees on MLA: the backend's own kernel reads the context, and ours the tree.
 
 All heads share one wide key, so a tree's rows make this attention compute-bound, where a tuned
 kernel is hard to match. `merge_mla` has the method.
@@ -125,7 +125,7 @@ def _reason_for_chains(layer: MLAAttention) -> str | None:
     if impl.is_sparse:
         return "the target has sparse MLA"
     if type(layer) is not MLAAttention or layer.sliding_window is not None or layer.use_shardq:
-        return f"{layer.layer_name} has a kind of latent attention (MLA) that has no tree kernel"
+        return f"{layer.layer_name} has a kind of MLA that has no tree kernel"
     if not impl.can_return_lse_for_decode:
         return f"the MLA backend {backend} cannot return its log-sum-exp"
     if mla_padding.query_len_support_of(layer) == QueryLenSupport.SINGLE_ONLY:

@@ -1,6 +1,6 @@
-"""Pads a batch's decoding requests to one width, for the MLA kernels that take no other.
+"""Pads a batch's decoding requests to one query length, for the MLA kernels that need that.
 
-vLLM sends a request of any other width down its prompt's path. That path has no tree's mask, and
+vLLM sends a request of any other length down its prefill path. That path has no tree mask, and
 under asynchronous scheduling it overrates the context of a request whose drafts were cut.
 
 Padding goes before a request's rows. The causal mask ends at its last row, so no real row changes.

@@ -58,7 +58,7 @@ class DFlashDraft(nn.Module):
     """It reads and proposes the target's ids, whatever its checkpoint's `vocab_size`."""
 
     speculator_config_class = PluginConfig
-    has_own_embed_tokens = False  # With this attribute, a pipeline's last stage loads the target's.
+    has_own_embed_tokens = False  # With this attribute, a pipeline's last rank loads the target's.
     packed_modules_mapping: ClassVar = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],
@@ -202,7 +202,7 @@ class DFlashDraft(nn.Module):
         self._is_loaded = True
 
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
-        """From the joined taps to what `context_store` stores."""
+        """From the joined aux hidden states to what `context_store` stores."""
         mixed, norm = self.model.fc(features.to(self.dtype)), self.model.hidden_norm
         context = fused_rms_norm(mixed, norm.weight, norm.variance_epsilon)
         return self.context_store.project(context)

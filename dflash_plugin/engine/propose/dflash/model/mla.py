@@ -1,4 +1,4 @@
-"""Latent attention (MLA), whose cache holds one latent and one rotary key for all heads."""
+"""MLA, whose cache holds one latent vector and one rotary key for all heads."""
 
 from collections.abc import Sequence
 
