@@ -73,7 +73,7 @@ class Tree(NamedTuple):
 
 
 def keep_the_drafts_probabilities(monkeypatch):
-    """With no prediction ever counted, calibration changes none, and an oracle can build the same tree."""
+    """With no prediction ever counted, calibration does nothing, and an oracle can build a tree."""
     monkeypatch.setattr(
         "dflash_plugin.engine.propose.tree_builder.update_calibration", lambda **_: None
     )

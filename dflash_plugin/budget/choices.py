@@ -37,6 +37,11 @@ class DecodeBatchInfo:
         attended = float(draft_lens @ self.contexts)
         return StepFeatures(requests, sum(self.contexts.tolist()), attended, True, rows)
 
+    def within_limits(self, probs: np.ndarray) -> np.ndarray:
+        if min(self.limits.tolist()) >= probs.shape[1]:
+            return probs
+        return np.where(np.arange(probs.shape[1]) < self.limits[:, None], probs, 0)
+
     def plain_features(self) -> StepFeatures:
         requests = len(self.contexts)
         return StepFeatures(requests, sum(self.contexts.tolist()), rows=requests + self.padding)
@@ -108,13 +113,7 @@ class UniformChoices(DraftLenChoices):
         return np.full(self._requests, self._graph_lens[choice])
 
 
-def within_limits(probs: np.ndarray, batch: DecodeBatchInfo) -> np.ndarray:
-    if min(batch.limits.tolist()) >= probs.shape[1]:
-        return probs
-    return np.where(np.arange(probs.shape[1]) < batch.limits[:, None], probs, 0)
-
-
 def list_choices(probs: np.ndarray, batch: DecodeBatchInfo, costs: CostModel) -> DraftLenChoices:
     """`probs` is [requests, nodes]: path probabilities, descending."""
     kind = PerRequestChoices if batch.graph_draft_lens is None else UniformChoices
-    return kind(within_limits(probs, batch), batch, costs)
+    return kind(batch.within_limits(probs), batch, costs)

@@ -92,11 +92,8 @@ class CostModel:
 
     def of(self, features: StepFeatures) -> float:
         coefficients = self.coefficients
-        cost = (
-            coefficients.start
-            + coefficients.request * features.requests
-            + coefficients.context * features.context
-        )
+        cost = coefficients.start + coefficients.request * features.requests
+        cost += coefficients.context * features.context
         if features.has_nodes:
             cost += coefficients.has_nodes + coefficients.attended * features.attended
         return max(cost + self.of_rows(features.rows), 1e-9)

@@ -79,11 +79,8 @@ class RequestSkipPolicy:
 
     def update(self, step: int, req_idx: np.ndarray, gains: np.ndarray, costs: np.ndarray) -> None:
         """Both are in tokens: what the pass added for each request, and what it cost the batch."""
-        surplus = (
-            self._surplus[req_idx] * (1 - 1 / _REQUEST_SAMPLES)
-            + gains
-            - (1 + _REQUEST_LOSS) * costs
-        )
+        earlier = self._surplus[req_idx] * (1 - 1 / _REQUEST_SAMPLES)
+        surplus = earlier + gains - (1 + _REQUEST_LOSS) * costs
         num_samples = self._num_samples[req_idx] + 1
         leaves = (surplus < 0) & (num_samples >= _REQUEST_SAMPLES)
         self._surplus[req_idx] = np.where(leaves, 0, surplus)

@@ -14,13 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dflash_plugin.budget.acceptance import AcceptanceEMA, Proposals
-from dflash_plugin.budget.choices import (
-    MIN_PROB,
-    DecodeBatchInfo,
-    DraftLenChoices,
-    list_choices,
-    within_limits,
-)
+from dflash_plugin.budget.choices import MIN_PROB, DecodeBatchInfo, DraftLenChoices, list_choices
 from dflash_plugin.budget.cost_model import CostModel, StepFeatures
 from dflash_plugin.budget.draft_skipping import BatchSkipPolicy, RequestSkipPolicy
 from dflash_plugin.budget.exploration import Explorer
@@ -79,18 +73,14 @@ class FixedBudget:
     def plan(self, batch: DecodeBatchInfo, proposals: Proposals | None) -> BudgetPlan:
         draft_lens = np.zeros(len(batch.req_idx), dtype=np.int64)
         if len(draft_lens):
-            probs = within_limits(self._expect(batch, proposals), batch)
+            probs = batch.within_limits(self._expect(batch, proposals))
             least = MIN_PROB if proposals is None else 0.0  # A mean never quite reaches 0.
             draft_lens = np.count_nonzero(probs > least, axis=1)
-            if batch.graph_draft_lens is not None:
-                choice = min(
-                    np.searchsorted(batch.graph_draft_lens, draft_lens.max()),
-                    len(batch.graph_draft_lens) - 1,
-                )
-                draft_lens[:] = batch.graph_draft_lens[choice]
-        return BudgetPlan(
-            self._step + 1, batch, draft_lens, self._has_draft, np.zeros(len(draft_lens), bool)
-        )
+            if (captured := batch.graph_draft_lens) is not None:
+                index = min(np.searchsorted(captured, draft_lens.max()), len(captured) - 1)
+                draft_lens[:] = captured[index]
+        skips_draft = np.zeros(len(draft_lens), dtype=bool)
+        return BudgetPlan(self._step + 1, batch, draft_lens, self._has_draft, skips_draft)
 
     def commit(self, plan: BudgetPlan) -> None:
         """The plan that the step follows. Another rank may have changed it."""
@@ -172,9 +162,8 @@ class Budget(FixedBudget):
         super().learn(plan, proposals)
         batch, is_drafted = plan.batch, plan.is_drafted()
         if is_drafted.any():
-            choices = list_choices(
-                self._mix(batch.req_idx, is_drafted, None), batch, self._cost_model
-            )
+            probs = self._mix(batch.req_idx, is_drafted, None)
+            choices = list_choices(probs, batch, self._cost_model)
             self._evaluate_draft(batch, is_drafted, None, choices)
 
     def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime:
@@ -196,9 +185,8 @@ class Budget(FixedBudget):
                 self._draft_cost_model.observe(drafted, timing.draft_seconds / seconds_per_unit)
         plain = self._cost_model.of(batch.plain_features())
         for_nodes = seconds_per_unit * (self._cost_model.of(features) - plain)
-        overhead = (
-            0.0 if batch.num_prefill_tokens else timing.overhead_seconds
-        )  # A prompt's is unusual.
+        # Beside a prompt, the overhead is not what a decoding step has.
+        overhead = 0.0 if batch.num_prefill_tokens else timing.overhead_seconds
         return PlainTime(
             step_seconds=max(without_overhead.step_seconds - for_nodes, 0.0),
             token_seconds=max(seconds_per_unit * plain - overhead, 0.0) / features.requests,
@@ -210,12 +198,10 @@ class Budget(FixedBudget):
         return int(choices.rows.searchsorted(most_rows, "right"))
 
     def _draft_cost(self, contexts: np.ndarray) -> float:
-        if not len(contexts) or not self._draft_cost_model.observations:
+        model = self._draft_cost_model
+        if not len(contexts) or not model.observations:
             return 0.0
-        return (
-            self._draft_cost_model.of(_draft_features(contexts))
-            * self._draft_cost_model.seconds_per_unit()
-        )
+        return model.of(_draft_features(contexts)) * model.seconds_per_unit()
 
     def _evaluate_draft(
         self,
@@ -243,16 +229,13 @@ class Budget(FixedBudget):
 
         if requests > 1:
             added = self._mix(batch.req_idx, is_drafted, proposals) - looked_up
-            gains = within_limits(added, replace(batch, limits=choices.draft_lens(best))).sum(1)
+            gains = replace(batch, limits=choices.draft_lens(best)).within_limits(added).sum(1)
             costs = self._own_draft_costs(contexts) * rates[best]
-            self._request_skips.update(
-                self._step, batch.req_idx[is_drafted], gains[is_drafted], costs
-            )
+            req_idx = batch.req_idx[is_drafted]
+            self._request_skips.update(self._step, req_idx, gains[is_drafted], costs)
 
     def _own_draft_costs(self, contexts: np.ndarray) -> np.ndarray:
         """What the pass would save without each of its requests."""
-        costs, count = self._draft_cost_model, len(contexts)
-        for_row = costs.of_rows(count) - costs.of_rows(count - 1)
-        return (
-            costs.coefficients.request + for_row + costs.coefficients.context * contexts
-        ) * costs.seconds_per_unit()
+        model, count = self._draft_cost_model, len(contexts)
+        for_request = model.coefficients.request + model.of_rows(count) - model.of_rows(count - 1)
+        return (for_request + model.coefficients.context * contexts) * model.seconds_per_unit()

@@ -7,8 +7,12 @@ import time
 from typing import Any
 
 import aiohttp
+from vllm.benchmarks.lib.endpoint_request_func import (
+    RequestFuncInput,
+    async_request_openai_chat_completions,
+)
+from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput as Reply
 
-from dflash_plugin.cli.bench_client import Reply, timed_chat
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import Request
 from dflash_plugin.cli.replay import BenchLoad
@@ -22,8 +26,16 @@ def send_all(
     bodies = [load.body_of(request, place) for place, request in enumerate(requests, first)]
 
     async def send(session: aiohttp.ClientSession, turn: asyncio.Semaphore, body: Request) -> Reply:
+        request = RequestFuncInput(
+            prompt="",
+            api_url=f"{server.url}/v1/chat/completions",
+            prompt_len=0,
+            output_len=body["max_tokens"],
+            model=server.model,
+            extra_body=body,
+        )
         async with turn:
-            return await timed_chat(session, server.url, server.model, body)
+            return await async_request_openai_chat_completions(request, session)
 
     async def send_each() -> list[Reply]:
         turn = asyncio.Semaphore(load.concurrency)

@@ -149,10 +149,8 @@ class Report:
                 "#8c8c8c" if re.match("plain$|ngram|built-in", r.system) else "#2468b4"
                 for r in rows
             ]
-            speeds, spreads = (
-                [row.tokens_per_second for row in rows],
-                [row.spread or 0 for row in rows],
-            )
+            speeds = [row.tokens_per_second for row in rows]
+            spreads = [row.spread or 0 for row in rows]
             axes.bar_label(
                 axes.barh(range(len(rows)), speeds, xerr=spreads, color=colours),
                 fmt="%.0f",

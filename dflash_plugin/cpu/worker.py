@@ -136,11 +136,9 @@ class CpuWorker(CPUWorker):
             return super().determine_available_memory()
         specs = [layer.spec for layer in self.model_runner.get_kv_cache_layer_configs().values()]
         length = self.model_config.max_model_len + 2 * cache.block_size
-        num_spec_tokens = (
-            self.model_runner.decode_query_len + 2
-        )  # A recurrent layer's, for each request.
+        num_states = self.model_runner.decode_query_len + 2  # In a recurrent layer, for a request.
         kv_blocks = [
-            length // spec.block_size if hasattr(spec, "num_kv_heads") else num_spec_tokens
+            length // spec.block_size if hasattr(spec, "num_kv_heads") else num_states
             for spec in specs
         ]
         request = 2 * sum(

@@ -34,10 +34,8 @@ class Student:
         given = start.tensors if start else initial_tensors(spec, sample, teacher.embedding, seed)
         tensors = {name: tensor.to(teacher.device) for name, tensor in given.items()}
         self._frozen = {name: tensors.pop(name) for name in _FROZEN if name in tensors}
-        self._aux_sizes, self._row_size = (
-            sample.sizes,
-            embedding_size(spec, sample, teacher.embedding),
-        )
+        self._aux_sizes = sample.sizes
+        self._row_size = embedding_size(spec, sample, teacher.embedding)
         tensors["fc.weight"] = tensors["fc.weight"] * self._aux_sizes
         self.weights = {
             name: x.float().contiguous().clone().requires_grad_() for name, x in tensors.items()

@@ -112,6 +112,9 @@ class Examples:
         values = torch.randn(size, generator=self._generator, device=self.device)
         return values.to(dtype or self.shape.dtype)
 
+    def _floats(self, *size: int) -> torch.Tensor:
+        return self._normal(*size, dtype=torch.float32)
+
     def _cache(self) -> torch.Tensor:
         s, kv_blocks = self.shape, self.shape.requests * self.kv_blocks + 1
         cache = self._normal(kv_blocks, s.kv_block_size, s.kv_heads, 2 * s.head_size).transpose(
@@ -226,9 +229,9 @@ class Examples:
         s = self.shape
         size = (s.requests, s.depth, s.candidates)
         return dict(
-            scores=self._normal(*size, s.candidates, dtype=torch.float32),
+            scores=self._floats(*size, s.candidates),
             ids=self._candidates(s.depth),
-            logits=self._normal(*size, dtype=torch.float32),
+            logits=self._floats(*size),
             gates=self._normal(s.requests, s.depth, s.rank),
             anchors=self._below(s.vocabulary, s.requests, 3).int()[:, 0],
             predecessors=self._normal(s.vocabulary, s.rank),
@@ -238,28 +241,25 @@ class Examples:
     def walk_lattice(self) -> Arguments:
         s, max_num_reqs = self.shape, self.max_num_reqs
         sampled = self._vary(False, True, True)
-        logits = self._normal(max_num_reqs, s.depth + 1, s.vocabulary, dtype=torch.float32)
+        logits = self._floats(max_num_reqs, s.depth + 1, s.vocabulary)
+        written_ids = self._below(s.vocabulary, max_num_reqs, s.depth, s.candidates)
         return dict(
             tokens=self._below(9, s.requests, s.depth + 1),
-            scores=self._normal(
-                s.requests, s.depth, s.candidates, s.candidates, dtype=torch.float32
-            ),
+            scores=self._floats(s.requests, s.depth, s.candidates, s.candidates),
             ids=self._candidates(s.depth),
             draft_idx_mapping=self.draft_idx_mapping,
             temperatures=self._below(3, max_num_reqs) * 0.7,
             seeds=self._below(2**62, max_num_reqs) - 2**61,
             total_len=self._below(999, max_num_reqs).int(),
             draft_logits=logits if sampled else None,
-            written_ids=self._below(s.vocabulary, max_num_reqs, s.depth, s.candidates)
-            if sampled
-            else None,
+            written_ids=written_ids if sampled else None,
         )
 
     def shortlist_logits(self) -> Arguments:
         s = self.shape
         rows, count = s.requests * s.depth, s.vocabulary // self._vary(6, 1)
         return dict(
-            logits=self._normal(rows, count, dtype=torch.float32),
+            logits=self._floats(rows, count),
             hidden=self._normal(rows, s.hidden),
             head=self._normal(s.vocabulary, s.hidden),
             listed=self._below(s.vocabulary, count),
@@ -271,9 +271,9 @@ class Examples:
         logits = 3 * self._normal(rows, vocab_size + 16, dtype=self._vary(s.dtype, torch.float32))
         logits = self._vary(logits, logits.round())[:, :vocab_size]  # Rounding makes ties.
         logits[:, vocab_size - self._vary(0, 5, vocab_size - 1) :] = -torch.inf
-        totals = self._normal(rows, 1, dtype=torch.float32)
+        totals = self._floats(rows, 1)
         return dict(
-            values=self._normal(rows, s.candidates, dtype=torch.float32),
+            values=self._floats(rows, s.candidates),
             columns=self._below(9, rows, s.candidates),
             totals=self._vary(totals, totals, None),
             logits=logits,
@@ -298,18 +298,15 @@ class Examples:
         s = self.shape
         depth, predecessors = self._vary(s.depth, s.depth, s.depth, 0), self._vary(1, s.candidates)
         ids = self._candidates(depth)
-        logits = self._normal(
-            s.requests, depth, predecessors, s.candidates + 1, dtype=torch.float32
-        )
-        cond_probs = (2 * self._vary(logits, logits.round())).softmax(-1)[
-            ..., :-1
-        ]  # Rounding makes ties.
+        logits = self._floats(s.requests, depth, predecessors, s.candidates + 1)
+        logits = self._vary(logits, logits.round())  # Rounding makes ties.
+        cond_probs = (2 * logits).softmax(-1)[..., :-1]
         ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
         ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
             tokens=self._below(9, s.requests, s.nodes),
             parents=self.parents,
-            probs=self._normal(self.max_num_reqs, s.nodes, dtype=torch.float32),
+            probs=self._floats(self.max_num_reqs, s.nodes),
             draft_idx_mapping=self.draft_idx_mapping,
             branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(),
             ids=ids,
@@ -336,10 +333,9 @@ class Examples:
 
     def _calibration(self) -> CalibrationState:
         s, is_lattice = self.shape, self._vary(False, True)
+        sizes = (self.max_num_reqs, s.nodes, s.depth, s.candidates)
         with torch.device(self.device):
-            calibration = CalibrationState.allocate(
-                self.max_num_reqs, s.nodes, s.depth, s.candidates, is_lattice
-            )
+            calibration = CalibrationState.allocate(*sizes, is_lattice)
         counts = calibration.hit_counts
         counts += self._below(MAX_COUNT + MAX_COUNT // 8, *counts.shape)
         calibration.req_hit_counts.add_(self._below(9 * UNIT, self.max_num_reqs, 2))
@@ -362,14 +358,14 @@ class Examples:
         depth = self._vary(s.depth, s.depth, s.depth, 0)
         ids = self._candidates(depth)
         columns = s.candidates if calibration.is_lattice and depth else 1
-        cond_probs = self._normal(s.requests, depth, columns, s.candidates, dtype=torch.float32)
+        cond_probs = self._floats(s.requests, depth, columns, s.candidates)
         cond_probs = (2 * cond_probs).softmax(-1)
         cond_probs[:, -1:, :, -1] *= self._vary(1.0, torch.nan)
         ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
         ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, -1]
         return dict(
             calibrated_probs=torch.zeros_like(cond_probs),
-            ngram_probs=self._normal(s.requests, s.nodes, dtype=torch.float32),
+            ngram_probs=self._floats(s.requests, s.nodes),
             calibration=calibration,
             draft_idx_mapping=self.draft_idx_mapping,
             ids=ids,
@@ -382,18 +378,14 @@ class Examples:
 
     def score_ngram_branches(self) -> Arguments:
         s, calibration = self.shape, self._calibration()
-        calibration.ngram_probs.add_(self._below(8, self.max_num_reqs, s.nodes) / 8)
-        match_lens = [
-            [self._vary(3, 0, 1, 2, 32) for _ in range(s.requests)]
-            for _ in range(MAX_NGRAM_BRANCHES)
-        ]
+        calibration.ngram_only_probs.add_(self._below(8, self.max_num_reqs, s.nodes) / 8)
+        branches = MAX_NGRAM_BRANCHES
+        match_lens = [[self._vary(3, 0, 1, 2, 32) for _ in self.counts] for _ in range(branches)]
         matches_by_rank = torch.tensor(match_lens).sort(0, descending=True).values.to(self.device)
-        ngram_token_ids = self._below(s.vocabulary, MAX_NGRAM_BRANCHES, s.requests, s.nodes)
+        ngram_token_ids = self._below(s.vocabulary, branches, s.requests, s.nodes)
         return dict(
-            ids=self._below(9, s.requests, s.nodes, MAX_NGRAM_BRANCHES),
-            cond_probs=self._normal(
-                s.requests, s.nodes, MAX_NGRAM_BRANCHES, MAX_NGRAM_BRANCHES, dtype=torch.float32
-            ),
+            ids=self._below(9, s.requests, s.nodes, branches),
+            cond_probs=self._floats(s.requests, s.nodes, branches, branches),
             calibration=calibration,
             draft_idx_mapping=self.draft_idx_mapping,
             ngram_token_ids=torch.where(matches_by_rank[:, :, None] > 0, ngram_token_ids, -1),
@@ -448,7 +440,7 @@ class Examples:
             self._normal(s.requests * self.kv_blocks + 1, s.kv_block_size, rank + rotary),
             kv_heads=1,
         )
-        lse = 2 + self._normal(heads, self.tokens, dtype=torch.float32).T
+        lse = 2 + self._floats(heads, self.tokens).T
         return dict(
             out=self._normal(self.tokens, heads, rank),
             lse=self._vary(lse, lse.contiguous()),
@@ -489,9 +481,8 @@ class Examples:
 
     def walk_tree(self) -> Arguments:
         s = self.shape
-        cu_num_logits = self._ints([0, *(min(count, s.nodes + 1) for count in self.counts)]).cumsum(
-            0
-        )
+        counts = [min(count, s.nodes + 1) for count in self.counts]
+        cu_num_logits = self._ints([0, *counts]).cumsum(0)
         rows = int(cu_num_logits[-1])
         return dict(
             sampled=self._below(9, s.requests, s.nodes + 1),

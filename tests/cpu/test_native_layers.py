@@ -94,12 +94,12 @@ def test_attention_without_a_tree(rows, context, window, causal, group):
         torch.empty(rows, 2 * group, 20),
     )
     paged_attention(
-        out,
-        query,
-        cache,
-        table,
-        torch.tensor([0, rows]),
-        torch.tensor([length]),
+        out=out,
+        query=query,
+        cache=cache,
+        block_table=table,
+        starts=torch.tensor([0, rows]),
+        seq_lens=torch.tensor([length]),
         scale=0.2,
         window=window,
         causal=causal,

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.shapes import QWEN3_6_35B
 from dflash_kernels.checks import example
 from dflash_kernels.gdn.commit_states import commit_states
-from dflash_kernels.gdn.examples import QWEN3_6_35B
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
 

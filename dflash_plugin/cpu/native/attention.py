@@ -35,6 +35,9 @@ TILE = 32  # Keys, widened to float32 once for all the rows of a chunk.
 CHUNK = 32  # Query tokens.
 MAX_LINES = 8 * CHUNK  # A line is one head of one query token.
 SPAN = 64  # Value channels held in registers.
+_DEFAULTS: dict[str, Any] = dict(
+    positions=None, tree_mask=None, sinks=None, lse=None, window=0, softcap=0.0, causal=True
+)
 AHEAD = 32  # Keys. Blocks are scattered, so the processor cannot foresee the reads.
 PLACES = TILE + AHEAD
 SOFTMAX_SIZE = 3 * MAX_LINES  # Each line's maximum, denominator and last decay.
@@ -67,18 +70,12 @@ def _eight_scores(query: Floats, keys: Floats, size: int) -> Vector:
     for i in range(0, size, LANES):
         q = load(query, i, LANES)
         a, b = fma(q, load(keys, i, LANES), a), fma(q, load(keys, size + i, LANES), b)
-        c, d = (
-            fma(q, load(keys, 2 * size + i, LANES), c),
-            fma(q, load(keys, 3 * size + i, LANES), d),
-        )
-        e, f = (
-            fma(q, load(keys, 4 * size + i, LANES), e),
-            fma(q, load(keys, 5 * size + i, LANES), f),
-        )
-        g, h = (
-            fma(q, load(keys, 6 * size + i, LANES), g),
-            fma(q, load(keys, 7 * size + i, LANES), h),
-        )
+        c = fma(q, load(keys, 2 * size + i, LANES), c)
+        d = fma(q, load(keys, 3 * size + i, LANES), d)
+        e = fma(q, load(keys, 4 * size + i, LANES), e)
+        f = fma(q, load(keys, 5 * size + i, LANES), f)
+        g = fma(q, load(keys, 6 * size + i, LANES), g)
+        h = fma(q, load(keys, 7 * size + i, LANES), h)
     left = fold(fold(a, b, 1), fold(c, d, 1), 2)
     return fold(left, fold(fold(e, f, 1), fold(g, h, 1), 2), 4)
 
@@ -292,54 +289,31 @@ def _attend(
 
 
 def paged_attention(
-    out: torch.Tensor,
     query: torch.Tensor,
     cache: torch.Tensor,
-    block_table: torch.Tensor,
     starts: torch.Tensor,
     seq_lens: torch.Tensor,
-    positions: torch.Tensor | None = None,
-    tree_mask: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    scale: float = 1.0,
-    window: int = 0,
-    softcap: float = 0.0,
-    causal: bool = True,
     scales: Scales | None = None,
-    value_offset: int | None = None,
-    lse: torch.Tensor | None = None,  # out [tokens, heads]
+    **others: Any,
 ) -> None:
-    """As `tree_attention`, with the mask optional. Values follow keys by default."""
+    """As `tree_attention`, with the mask optional. `lse` [tokens, heads] is a further output."""
     requests = seq_lens.shape[0]
     if tape.is_recording():
         # One tape serves any number of requests: the buffer behind `starts` marks their end.
-        requests = (
-            starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
-        )
+        size = starts.untyped_storage().nbytes() // starts.itemsize
+        requests = size - int(starts.storage_offset()) - 1
     query_scales, key_scales, value_scales = scales or (None, None, None)
-    if query.dtype != FP8:
-        query_scales = None
     _attend(
-        out=out,
         query=query,
         cache=cache,
-        block_table=block_table,
         starts=starts,
         seq_lens=seq_lens,
-        positions=positions,
-        tree_mask=tree_mask,
-        sinks=sinks,
         requests=requests,
-        value_offset=query.shape[2] if value_offset is None else value_offset,
         group=query.shape[1] // cache.shape[1],
-        window=window,
-        causal=causal,
-        scale=scale,
-        softcap=softcap,
-        lse=lse,
-        query_scales=query_scales,
+        query_scales=query_scales if query.dtype == FP8 else None,
         key_scales=key_scales,
         value_scales=value_scales,
+        **_DEFAULTS | {"value_offset": query.shape[2]} | others,
     )
 
 
@@ -372,10 +346,9 @@ def _write(
     for token in share(tokens, thread, threads):
         slot = slot_mapping[token]
         for head in range(heads if slot >= 0 else 0):
+            kv_block, offset = divmod(slot, kv_block_size)
             entry = cache + (
-                slot // kv_block_size * kv_block_stride
-                + head * head_stride
-                + slot % kv_block_size * token_stride
+                kv_block * kv_block_stride + head * head_stride + offset * token_stride
             )
             copy(entry, key + (token * key_stride + head * key_head_stride), key_size)
             copy(

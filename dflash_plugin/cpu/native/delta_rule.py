@@ -57,10 +57,8 @@ def _recur(
             copy(state, states + (first_state * state_stride + head * size), size)
         for row in range(rows):
             query = mixed + (row * channels + head * (key_width // key_size) // heads * key_size)
-            key, value = (
-                query + key_width,
-                mixed + (row * channels + 2 * key_width + head * value_size),
-            )
+            key = query + key_width
+            value = mixed + (row * channels + 2 * key_width + head * value_size)
             query_scale = 1 / np.sqrt((dot(query, query, key_size) + 1e-6) * key_size)
             key_scale = 1 / np.sqrt(dot(key, key, key_size) + 1e-6)
             decay, rate = decays[row * heads + head], rates[row * heads + head]

@@ -153,9 +153,9 @@ def _rotate_halves(
     x: Floats,
     cos: Floats,
     sin: Floats,
-    heads: int,
-    tokens: Rows,
-    size: int,
+    heads: Annotated[int, Size("x", 1)],
+    tokens: Annotated[Rows, Size("x", 2)],
+    size: Annotated[int, Size("x", 3)],
     head_stride: Annotated[int, Stride("x", 1)],
     token_stride: Annotated[int, Stride("x", 2)],
 ) -> None:
@@ -175,16 +175,7 @@ def rotate_halves(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torc
     """As in transformers: x is [1, heads, tokens, size] and the angles [1, tokens, size]."""
     _, heads, tokens, size = x.shape
     out = torch.empty((1, tokens, heads, size), dtype=x.dtype)
-    _rotate_halves(
-        out=out,
-        x=x,
-        cos=cos,
-        sin=sin,
-        heads=heads,
-        tokens=tokens,
-        size=size,
-        serial_rows=_serial(out[0]),
-    )
+    _rotate_halves(out=out, x=x, cos=cos, sin=sin, serial_rows=_serial(out[0]))
     return out.transpose(1, 2)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dflash_plugin.engine.compat.patch import Patch
 
@@ -120,18 +120,7 @@ class SamplerHooks(ABC):
     """
 
     @abstractmethod
-    def verify(
-        self,
-        logits: Tensor,
-        input_ids: Tensor,
-        positions: Tensor,
-        cu_num_logits: Tensor,
-        idx_mapping: Tensor,
-        idx_mapping_np: np.ndarray,
-        expanded_idx_mapping: Tensor,
-        expanded_local_pos: Tensor,
-        seq_lens_upper_bound_np: np.ndarray,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def verify(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The processed logits, each request's sampled tokens, and their number."""
 
     def _verify(

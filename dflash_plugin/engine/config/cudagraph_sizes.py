@@ -11,7 +11,7 @@ MOST_REQUESTS = 512  # vLLM's graphs for plain decoding end here.
 _DRAFT_LENS = tuple((1 << power) - 1 for power in range(MAX_NODES.bit_length() + 1))
 
 
-def cudagraph_draft_lens(options: Options, nodes: int) -> tuple[int, ...]:
+def draft_lens_of(options: Options, nodes: int) -> tuple[int, ...]:
     if not options.cuts_proposals:
         return (nodes,)
     return (*(draft_len for draft_len in _DRAFT_LENS if draft_len < nodes), nodes)

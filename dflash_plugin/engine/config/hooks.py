@@ -101,7 +101,7 @@ class SpecConfigHooks:
         max_num_reqs = config.scheduler_config.max_num_seqs
         max_reqs = {
             draft_len + 1: min(cudagraph_sizes.max_num_reqs_for(draft_len), max_num_reqs)
-            for draft_len in cudagraph_sizes.cudagraph_draft_lens(options, nodes)
+            for draft_len in cudagraph_sizes.draft_lens_of(options, nodes)
         }
         if options.budget == "auto":
             return max_reqs

@@ -1,5 +1,8 @@
 """Proposes each request's next tree, from a draft's candidates and from lookup."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
 import torch
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -18,9 +21,18 @@ from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.acceptance_monitor import AcceptanceMonitor
 from dflash_plugin.engine.propose.kernel_check import check_kernels
 from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, DraftSource, VerifiedStep
-from dflash_plugin.engine.propose.step_plan import StepPlan
 from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
 from dflash_plugin.engine.ranks import log_once_per_engine
+
+
+class StepPlan(NamedTuple):
+    """What the budget asks of the proposals with which a step ends."""
+
+    runs_draft: bool = True
+    skipped: frozenset[str] = frozenset()  # Requests that stay out of the draft pass.
+    opted_out: frozenset[str] = frozenset()
+    timer: AbstractContextManager[None] = nullcontext()  # For all of `propose`.
+    draft_timer: AbstractContextManager[None] = nullcontext()
 
 
 class TreeSpeculator(BaseSpeculator):

@@ -23,8 +23,7 @@ from dflash_plugin.engine.compat.runner import (
     is_warm_up,
 )
 from dflash_plugin.engine.log import logger
-from dflash_plugin.engine.propose.speculator import TreeSpeculator
-from dflash_plugin.engine.propose.step_plan import StepPlan
+from dflash_plugin.engine.propose.speculator import StepPlan, TreeSpeculator
 from dflash_plugin.engine.runner.planner import Planner
 from dflash_plugin.engine.runner.pp_runner import PPRunner, TablesAndSlots
 from dflash_plugin.engine.runner.timing import start_copy

@@ -17,12 +17,15 @@ from dflash_plugin.budget.choices import DecodeBatchInfo
 from dflash_plugin.budget.policy import Budget, FixedBudget
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.runner import is_warm_up
-from dflash_plugin.engine.config import cudagraph_sizes
 from dflash_plugin.engine.config.batch_schedule import GPU_FREE_ROWS
+from dflash_plugin.engine.config.cudagraph_sizes import (
+    count_padding,
+    draft_lens_of,
+    max_num_reqs_for,
+)
 from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
-from dflash_plugin.engine.propose.speculator import TreeSpeculator
-from dflash_plugin.engine.propose.step_plan import StepPlan
+from dflash_plugin.engine.propose.speculator import StepPlan, TreeSpeculator
 from dflash_plugin.engine.runner.opt_out import opts_out
 from dflash_plugin.engine.runner.rank_sync import Decision, RankSync
 from dflash_plugin.engine.runner.timing import DeviceTimer, HostTimer, StepTimer
@@ -41,7 +44,7 @@ def _make_rank_sync(config: VllmConfig, speculator: TreeSpeculator | None) -> Ra
     options, trees = speculator.options, speculator.trees
     if speculator.builder is None or (is_gpu_path() and not options.cuts_proposals):
         return None
-    buffers = (trees.probs, speculator.builder.calibration.ngram_probs)
+    buffers = (trees.probs, speculator.builder.calibration.ngram_only_probs)
     timer: StepTimer = (
         DeviceTimer(*buffers) if is_gpu_path() else HostTimer(*buffers, speculator.req_tokens)
     )
@@ -75,9 +78,7 @@ class Planner:
         self._max_nodes = spec.num_speculative_tokens
         if not options.builds_trees:
             self._max_nodes = min(options.depth, self._max_nodes)
-        self._graph_draft_lens = (
-            cudagraph_sizes.cudagraph_draft_lens(options, self._max_nodes) if is_gpu_path() else ()
-        )
+        self._graph_draft_lens = draft_lens_of(options, self._max_nodes) if is_gpu_path() else ()
         self._max_rows = count_recorded_rows(config) if options.one_state else None
         self._endings: dict[int, _Ending] = {}  # By req_idx.
         self._opted_out: frozenset[str] = frozenset()
@@ -148,14 +149,8 @@ class Planner:
             report.skipped_draft = not runs_draft or counts.keys() <= skipped | opted_out
         if not (self._rank_sync and self._is_auto):
             return step, StepPlan(runs_draft, skipped, opted_out)
-        timer = self._rank_sync.timer
-        return step, StepPlan(
-            runs_draft=runs_draft,
-            skipped=skipped,
-            opted_out=opted_out,
-            timer=timer.timing("proposing"),
-            draft_timer=timer.timing("draft"),
-        )
+        timing = self._rank_sync.timer.timing
+        return step, StepPlan(runs_draft, skipped, opted_out, timing("proposing"), timing("draft"))
 
     def _note_opt_outs(self, step: SchedulerOutput) -> None:
         if self._opted_out:
@@ -185,7 +180,7 @@ class Planner:
             speculates=np.array([proposes and room > 0 for room in rooms], dtype=bool),
             num_prefill_tokens=num_prefill_tokens,
             graph_draft_lens=self._graph_draft_lens_for(step) if self._graph_draft_lens else None,
-            padding=cudagraph_sizes.count_padding(self._config, len(decoding)) if is_padded else 0,
+            padding=count_padding(self._config, len(decoding)) if is_padded else 0,
         )
 
     def _count_room(self, req_id: str, req_idx: int) -> int:
@@ -207,17 +202,12 @@ class Planner:
         longest = min(offered, self._max_nodes)
         if self._max_rows is not None:
             longest = min(longest, self._max_rows // num_reqs - 1)
+        captured = [each for each in self._graph_draft_lens if each <= longest]
         if self._is_auto:
-            allowed = (
-                w
-                for w in self._graph_draft_lens
-                if w <= 1 or num_reqs <= cudagraph_sizes.max_num_reqs_for(w)
+            return tuple(
+                each for each in captured if each <= 1 or num_reqs <= max_num_reqs_for(each)
             )
-            return tuple(draft_len for draft_len in allowed if draft_len <= longest)
-        return (
-            *(draft_len for draft_len in self._graph_draft_lens if draft_len < longest),
-            longest,
-        )
+        return tuple(sorted({*captured, longest}))
 
     def _decide(self, batch: DecodeBatchInfo, report: WorkerStepStats) -> Decision:
         if self._rank_sync and self._speculator:

@@ -19,7 +19,7 @@ from dflash_plugin.checkpoint.target import reads_every_stream
 from dflash_plugin.engine.compat.models import embedding_on_last_rank, patch_aux_layer_setting
 from dflash_plugin.engine.config.resolved import draft_of, target_of
 from dflash_plugin.engine.config.speculative import PluginConfig
-from dflash_plugin.engine.propose.step_plan import StepPlan
+from dflash_plugin.engine.propose.speculator import StepPlan
 from dflash_plugin.engine.runner.aux_pp import forward_aux_hidden_states
 from dflash_plugin.engine.runner.aux_streams import return_every_stream
 from dflash_plugin.engine.runner.planner import Planner

@@ -39,12 +39,12 @@ def agree_across_data_ranks(own: DPProposal) -> DPProposal:
     table = torch.zeros(group.world_size, len(own), dtype=torch.int32, device="cpu")
     table.numpy()[group.rank_in_group] = own
     proposed = [DPProposal(*row) for row in group.cpu_all_reduce_(table).tolist()]
-    leader = max(proposed, key=lambda agreed: (agreed.is_busy, agreed.speculating))
+    leader = max(proposed, key=lambda rank: (rank.is_busy, rank.speculating))
     return DPProposal(
         is_busy=leader.is_busy,
         speculating=leader.speculating,
-        decoding=max(agreed.decoding for agreed in proposed),
-        num_prefill_tokens=max(agreed.num_prefill_tokens for agreed in proposed),
+        decoding=max(rank.decoding for rank in proposed),
+        num_prefill_tokens=max(rank.num_prefill_tokens for rank in proposed),
         draft_len=leader.draft_len,
         runs_draft=leader.runs_draft,
     )
@@ -132,11 +132,7 @@ class RankSync:
         batch = replace(batch, num_prefill_tokens=agreed.num_prefill_tokens)
         if batch.graph_draft_lens is not None:
             draft_len = min(agreed.draft_len, batch.graph_draft_lens[-1])
-            padding = (
-                agreed.decoding
-                + cudagraph_sizes.count_padding(self._config, agreed.decoding)
-                - count
-            )
-            batch = replace(batch, padding=padding)
+            padded = agreed.decoding + cudagraph_sizes.count_padding(self._config, agreed.decoding)
+            batch = replace(batch, padding=padded - count)
             plan = replace(plan, draft_lens=np.full(count, draft_len))
         return replace(plan, batch=batch, runs_draft=bool(agreed.runs_draft)), draft_len

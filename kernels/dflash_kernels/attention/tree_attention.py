@@ -89,11 +89,8 @@ def _load_block(
     """Keys and values. Those that do not exist are zero, since a stale slot may hold NaN."""
     channel = tl.arange(0, BLOCK_SIZE)[None, :]
     kv_block = tl.load(kv_blocks + index // KV_BLOCK_SIZE, exists, 0).to(tl.int64)
-    entries = (
-        cache
-        + (kv_block * kv_block_stride + index % KV_BLOCK_SIZE * token_stride)[:, None]
-        + channel
-    )
+    starts = kv_block * kv_block_stride + index % KV_BLOCK_SIZE * token_stride
+    entries = cache + starts[:, None] + channel
     loaded = exists[:, None] & (channel < SIZE)
     return tl.load(entries, loaded, 0), tl.load(entries + SIZE, loaded, 0)
 

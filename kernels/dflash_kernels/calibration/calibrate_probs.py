@@ -69,7 +69,7 @@ def reference(
             kind = calibration.match_classes[match_lens[request] + step]
             alone = kind + state.ALONE
             prob = predict(calibration, req_idx, step, token, alone + offset, priors[alone])
-            calibration.ngram_probs[req_idx, step] = prob
+            calibration.ngram_only_probs[req_idx, step] = prob
             if step < ids.shape[1]:
                 support = _support(token, ids[request, step], cond_probs[request, step])
                 kind += (support > calibration.support_floors).sum()
@@ -135,14 +135,8 @@ def _kernel(
     tl.store(ngram_only_probs + req_idx * NODES + step, probs, is_node)
 
     branch = SIZE - 1 - tl.arange(0, _BRANCHES)
-    _predict(
-        predictions + branch,
-        0,
-        0,
-        tl.zeros([_BRANCHES], tl.float32),
-        branch > SIZE - _BRANCHES,
-        SIZE,
-    )
+    is_branch = branch > SIZE - _BRANCHES
+    _predict(predictions + branch, 0, 0, tl.zeros([_BRANCHES], tl.float32), is_branch, SIZE)
 
     depth = step[:, None, None]
     column = tl.arange(0, BLOCK_COLUMNS)[None, :, None]
@@ -191,23 +185,10 @@ def launch(calibration: CalibrationState, cond_probs: torch.Tensor, **others: An
     block_steps = min(block_steps, triton.next_power_of_2(steps))
     _kernel[requests, triton.cdiv(steps, block_steps)](
         **others,
-        ngram_only_probs=calibration.ngram_probs,
-        predictions=calibration.predictions,
-        predicted_at=calibration.predicted_at,
-        hit_counts=calibration.hit_counts,
-        req_hit_counts=calibration.req_hit_counts,
-        match_classes=calibration.match_classes,
-        support_floors=calibration.support_floors,
-        ngram_priors=calibration.ngram_priors,
+        **calibration.arguments_for(_kernel),
         cond_probs=cond_probs,
         DEPTH=depth,
         COLUMNS=columns,
-        COUNT=calibration.candidates,
-        NODES=calibration.nodes,
-        SHARED=calibration.shared,
-        LEARNT=calibration.learnt,
-        SIZE=len(calibration.prediction_steps),
-        IS_LATTICE=calibration.is_lattice,
         BLOCK_STEPS=block_steps,
         BLOCK_COLUMNS=block_columns,
         BLOCK_COUNT=block_count,

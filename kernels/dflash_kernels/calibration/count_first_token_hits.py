@@ -48,10 +48,8 @@ def _kernel(
     request = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     req_idx = tl.load(draft_idx_mapping + request, request < requests, -1)
     drafts = req_idx >= 0
-    length, position = (
-        tl.load(total_len + req_idx, drafts, 0),
-        tl.load(predicted_at + req_idx, drafts, 0),
-    )
+    length = tl.load(total_len + req_idx, drafts, 0)
+    position = tl.load(predicted_at + req_idx, drafts, 0)
     is_known = position < tl.minimum(length, max_length)
     truth = tl.load(all_token_ids + req_idx * max_length + position, is_known, 0)
     is_hit = is_known & (truth == tl.load(last_predicted_ids + req_idx, is_known, 0))

@@ -43,7 +43,7 @@ def reference(
         ids[request] = -1
         cond_probs[request] = 0
         offset = state.CLASSES if temperatures[req_idx] > 0 else 0
-        first_fails = 1 - calibration.ngram_probs[req_idx, 0]
+        first_fails = 1 - calibration.ngram_only_probs[req_idx, 0]
         for branch in np.flatnonzero(match_lens[1:, request]) + 1:
             match_len, tokens = match_lens[branch, request], ngram_token_ids[branch, request]
             kind = branch_class(branch, match_len, match_len == match_lens[0, request]) + offset
@@ -65,7 +65,7 @@ def _kernel(
     cond_probs,
     predictions,
     hit_counts,
-    first_probs,
+    ngram_only_probs,
     match_classes,
     ngram_priors,
     draft_idx_mapping,
@@ -97,7 +97,7 @@ def _kernel(
         prediction + 2 * SIZE, tl.full([_BRANCHES], _BRANCH_PRIOR * _UNIT, tl.float32), is_branch
     )
     first = _BRANCH_PRIOR * load_ratio(hit_counts, kind, is_branch, _PRIOR)
-    first /= 1 - tl.load(first_probs + req_idx * NODES)
+    first /= 1 - tl.load(ngram_only_probs + req_idx * NODES)
 
     step = tl.arange(0, BLOCK_NODES)[:, None]
     is_offered = (step < NODES) & is_branch[None, :]
@@ -118,15 +118,8 @@ def _kernel(
 def launch(calibration: CalibrationState, draft_idx_mapping: torch.Tensor, **others: Any) -> None:
     _kernel[(len(draft_idx_mapping),)](
         **others,
-        predictions=calibration.predictions,
-        hit_counts=calibration.hit_counts,
-        first_probs=calibration.ngram_probs,
-        match_classes=calibration.match_classes,
-        ngram_priors=calibration.ngram_priors,
+        **calibration.arguments_for(_kernel),
         draft_idx_mapping=draft_idx_mapping,
-        NODES=calibration.nodes,
-        FIRST_BRANCH=calibration.first_branch,
-        SIZE=len(calibration.prediction_steps),
         BLOCK_NODES=triton.next_power_of_2(calibration.nodes),
         num_warps=1,
     )

@@ -5,7 +5,7 @@ shows a step later whether it was right, verified or not. A prior is then scaled
 over its expected hits. The counts are integers, so that all ranks hold the same ones.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,7 +70,7 @@ class CalibrationState(NamedTuple):
     req_hit_counts: Array  # [max_num_reqs, 2]: the same, for the draft's first depth
     predictions: Array  # [max_num_reqs, 3, predictions]: the token, class and prior
     predicted_at: Array  # [max_num_reqs]: the text's length at that time
-    ngram_probs: Array  # [max_num_reqs, nodes]: what lookup alone would offer
+    ngram_only_probs: Array  # [max_num_reqs, nodes]: what lookup alone would offer
 
     @classmethod
     def allocate(
@@ -100,8 +100,13 @@ class CalibrationState(NamedTuple):
             req_hit_counts=torch.zeros(max_num_reqs, 2),
             predictions=torch.zeros(max_num_reqs, 3, len(steps), dtype=torch.int64),
             predicted_at=torch.full((max_num_reqs,), NEVER, dtype=torch.int32),
-            ngram_probs=torch.zeros(max_num_reqs, nodes),
+            ngram_only_probs=torch.zeros(max_num_reqs, nodes),
         )
+
+    def arguments_for(self, kernel: Any) -> dict[str, Any]:
+        """The fields that a Triton kernel has parameters for. Its constants are in upper case."""
+        fields = self._asdict() | {"size": len(self.prediction_steps), "count": self.candidates}
+        return {name: fields[name.lower()] for name in kernel.arg_names if name.lower() in fields}
 
     def forget_request(self, req_idx: int) -> None:
         # Assigning a number to an element would make the host wait for a GPU.

@@ -34,9 +34,8 @@ def reference(
         for index, step in enumerate(calibration.prediction_steps):
             is_reached = index >= calibration.first_drafted or step <= followed
             if priors[index] and step < len(text) and is_reached:
-                calibration.hit_counts[classes[index], 0] += (
-                    UNIT if tokens[index] == text[step] else 0
-                )
+                is_hit = tokens[index] == text[step]
+                calibration.hit_counts[classes[index], 0] += UNIT if is_hit else 0
                 calibration.hit_counts[classes[index], 1] += priors[index]
     for counts in calibration.hit_counts:
         if counts[1] > MAX_COUNT:
@@ -91,11 +90,8 @@ def _count_hits(
         prediction = first + tl.arange(0, BLOCK)
         step = tl.load(prediction_steps + prediction, prediction < SIZE, 0)
         fixed_prior = tl.load(predictions + 2 * SIZE + prediction, prediction < SIZE, 0)
-        is_decided = (
-            (fixed_prior > 0)
-            & (step < known)
-            & ((prediction >= FIRST_DRAFTED) | (step <= followed))
-        )
+        is_reached = (prediction >= FIRST_DRAFTED) | (step <= followed)
+        is_decided = (fixed_prior > 0) & (step < known) & is_reached
         is_hit = tl.load(predictions + prediction, is_decided, 0) == tl.load(
             text + step, is_decided, 0
         )
@@ -147,39 +143,20 @@ def _count_req_hits(
     tl.store(own + 1, tl.load(own + 1) * DECAY + tl.sum(fixed_prior.to(tl.float32) * ratio, 0))
 
 
-def launch(
-    calibration: CalibrationState,
-    draft_idx_mapping: torch.Tensor,
-    all_token_ids: torch.Tensor,
-    total_len: torch.Tensor,
-) -> None:
-    req_tokens = (draft_idx_mapping, all_token_ids, all_token_ids.stride(0), total_len)
-    sizes = {
-        "FIRST_DRAFTED": calibration.first_drafted,
-        "SIZE": len(calibration.prediction_steps),
-        "UNIT": UNIT,
-    }
-    _count_hits[(len(draft_idx_mapping),)](
-        calibration.hit_counts,
-        calibration.predictions,
-        calibration.predicted_at,
-        calibration.prediction_steps,
-        *req_tokens,
-        **sizes,
-        NODES=calibration.nodes,
+def launch(calibration: CalibrationState, **tensors: torch.Tensor) -> None:
+    grid = (len(tensors["draft_idx_mapping"]),)
+    shared = tensors | {"max_length": tensors["all_token_ids"].stride(0), "UNIT": UNIT}
+    _count_hits[grid](
+        **calibration.arguments_for(_count_hits),
+        **shared,
         BLOCK_NODES=triton.next_power_of_2(calibration.nodes),
         BLOCK=_BLOCK,
     )
     classes = len(calibration.hit_counts)
     _halve[(1,)](calibration.hit_counts, classes, MAX_COUNT, triton.next_power_of_2(classes))
-    _count_req_hits[(len(draft_idx_mapping),)](
-        calibration.req_hit_counts,
-        calibration.hit_counts,
-        calibration.predictions,
-        calibration.predicted_at,
-        *req_tokens,
-        **sizes,
-        COUNT=calibration.candidates,
+    _count_req_hits[grid](
+        **calibration.arguments_for(_count_req_hits),
+        **shared,
         PRIOR=PRIOR,
         DECAY=REQ_DECAY,
         BLOCK=triton.next_power_of_2(calibration.candidates),

@@ -12,8 +12,6 @@ from dflash_kernels.gdn.commit_states import Accepted
 from dflash_kernels.gdn.records import GDNCaches, Records, TreeRows
 from dflash_kernels.gdn.tree_delta import Gating
 
-QWEN3_6_35B = Shape(layers=30, kv_heads=16, group=2, head_size=128, kv_block_size=1056)
-
 
 class GDNExamples(Examples):
     def __init__(self, shape: Shape, seed: int, device: str | torch.device) -> None:
@@ -60,7 +58,7 @@ class GDNExamples(Examples):
 
     def _records(self, layers: int) -> Records:
         size = (layers, self.capacity)
-        gates = self._normal(*size, 2, self.heads, dtype=torch.float32).sigmoid()
+        gates = self._floats(*size, 2, self.heads).sigmoid()
         gates[:, :, 0] = -gates[:, :, 0].square()
         return Records(
             inputs=self._normal(*size, self.channels),
@@ -95,7 +93,7 @@ class GDNExamples(Examples):
 
     def tree_delta(self) -> Arguments:
         a, b = self._normal(self.tokens, 2 * self.heads).chunk(2, 1)
-        a_log = self._normal(self.heads, dtype=torch.float32) - 2
+        a_log = self._floats(self.heads) - 2
         return dict(
             out=self._normal(self.tokens, self.heads, self.value_size),
             records=self._records(1).of_layer(0),

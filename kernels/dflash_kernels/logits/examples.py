@@ -31,7 +31,7 @@ class PathExamples(Examples):
             paths=traced["paths"],
             depths=traced["depths"],
         )
-        logits = self._normal(len(row_tokens.depths), vocabulary + 16, dtype=torch.float32)
+        logits = self._floats(len(row_tokens.depths), vocabulary + 16)
         return dict(logits=logits[:, :vocabulary], row_tokens=row_tokens)
 
     def trace_paths(self) -> Arguments:

@@ -50,9 +50,8 @@ def reference(
         path = [int(token) for token in row_tokens.paths[row, : row_tokens.depths[row]]]
         for token in set(committed + path):
             count = counts[token] + path.count(token)
-            logits[row, token] *= (
-                np.float32(1) / repetition if logits[row, token] > 0 else repetition
-            )
+            is_positive = logits[row, token] > 0
+            logits[row, token] *= np.float32(1) / repetition if is_positive else repetition
             if count > 0:
                 logits[row, token] -= frequency * np.float32(count)
                 logits[row, token] -= presence

@@ -89,13 +89,7 @@ def reference(
 
 @triton.jit
 def _best_child(
-    ids,
-    cond_probs,
-    depth_stride,
-    column_stride,
-    ngram_token_ids,
-    ngram_probs,
-    p_min,
+    given,
     prob,
     place,
     taken,
@@ -104,7 +98,8 @@ def _best_child(
     NODES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A node's best child outside `taken`. A place is depth << 8 | column << 1 | copying."""
+    """A node's best child outside `taken`. A place is depth << 8 | column << 1 | on_ngram."""
+    ids, cond_probs, depth_stride, column_stride, ngram_token_ids, ngram_probs, p_min = given
     depth, lane = place >> 8, tl.arange(0, BLOCK)
     drafted = (lane < COUNT) & (depth < DEPTH)
     row = cond_probs + depth * depth_stride + (place >> 1 & 127) % COUNT * column_stride
@@ -157,6 +152,7 @@ def _kernel(
     cond_probs += request * request_stride
     ngram_token_ids += request * NODES
     ngram_probs += request * NODES
+    given = (ids, cond_probs, depth_stride, column_stride, ngram_token_ids, ngram_probs, p_min)
     branches = tl.load(branching + req_idx) != 0
 
     # Each row offers its best child not yet taken.
@@ -166,22 +162,8 @@ def _kernel(
     prob, place = tl.full([], 1, tl.float32), tl.full([], 1, tl.int32)
     for row in range(NODES):
         if prob > 0:
-            offer, child = _best_child(
-                ids=ids,
-                cond_probs=cond_probs,
-                depth_stride=depth_stride,
-                column_stride=column_stride,
-                ngram_token_ids=ngram_token_ids,
-                ngram_probs=ngram_probs,
-                p_min=p_min,
-                prob=prob,
-                place=place,
-                taken=tl.zeros([], tl.int64),
-                DEPTH=DEPTH,
-                COUNT=COUNT,
-                NODES=NODES,
-                BLOCK=BLOCK,
-            )
+            none_taken = tl.zeros([], tl.int64)
+            offer, child = _best_child(given, prob, place, none_taken, DEPTH, COUNT, NODES, BLOCK)
             offers = tl.where(rows == row, offer, tl.where(branches, offers, 0.0))
             offered = tl.where(rows == row, child, offered)
             prob, parent = tl.max(offers, 0, return_indices=True)
@@ -190,21 +172,11 @@ def _kernel(
             row_probs, places = tl.where(is_new, prob, row_probs), tl.where(is_new, place, places)
             row_parents = tl.where(is_new, parent, row_parents).to(tl.int32)
             taken |= is_parent.to(tl.int64) << (place >> 1 & 127).to(tl.int64)
+            its_prob = tl.sum(tl.where(is_parent, row_probs, 0.0), 0)
+            its_place = tl.sum(tl.where(is_parent, places, 0), 0)
+            its_taken = tl.sum(tl.where(is_parent, taken, 0), 0)
             offer, child = _best_child(
-                ids=ids,
-                cond_probs=cond_probs,
-                depth_stride=depth_stride,
-                column_stride=column_stride,
-                ngram_token_ids=ngram_token_ids,
-                ngram_probs=ngram_probs,
-                p_min=p_min,
-                prob=tl.sum(tl.where(is_parent, row_probs, 0.0), 0),
-                place=tl.sum(tl.where(is_parent, places, 0), 0),
-                taken=tl.sum(tl.where(is_parent, taken, 0), 0),
-                DEPTH=DEPTH,
-                COUNT=COUNT,
-                NODES=NODES,
-                BLOCK=BLOCK,
+                given, its_prob, its_place, its_taken, DEPTH, COUNT, NODES, BLOCK
             )
             offers = tl.where(is_parent, offer, offers)
             offered = tl.where(is_parent, child, offered)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's four-stream aux layers, at the level of its layers: the CPU has no sparse attention.
+"""DeepSeek-V4's four streams, at the level of its layers: the CPU has no sparse attention.
 
 vLLM's own decoder loop runs over transformers' layers, which return what vLLM's layers would.
 """

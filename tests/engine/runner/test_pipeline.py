@@ -23,7 +23,7 @@ FLAGS = ("-pp", "2", "--max-num-batched-tokens", "48")
 
 @pytest.mark.parametrize("family", [slow("dense"), slow("moe"), "hybrid_moe", "mla"])
 def test_unsorted_aux_layers_with_one_on_the_boundary_give_one_ranks_proposals(family, tmp_path):
-    """vLLM forwards the dense target's aux layers, and we the others'. Random weights hide no slip."""
+    """vLLM forwards the dense target's states, and we the others'. Random weights hide no slip."""
     target, draft = tiny_pair(family).target, tmp_path / "draft"
     spec = replace(DRAFT, aux_layer_ids=(2, 0, 1))
     write_draft(StoredDraft(spec, random_tensors(spec)), draft)

@@ -66,11 +66,8 @@ def lattice(
         for b in range(count):
             copy(after + b * rank, successors + ids[row * count + b] * rank, rank)
         for a in range(count):
-            token = (
-                ids[(row - 1) * count + a]
-                if row % depth
-                else anchors[row // depth * anchors_stride]
-            )
+            anchor = anchors[row // depth * anchors_stride]
+            token = ids[(row - 1) * count + a] if row % depth else anchor
             for i in range(0, whole, LANES):
                 gated[i] = load(predecessors, token * rank + i, LANES) * load(
                     gates, row * rank + i, LANES

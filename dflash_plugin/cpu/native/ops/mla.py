@@ -85,10 +85,8 @@ def _merge(
             for index in range(num_read, context + row + 1):
                 if index >= context and not tree_mask[token * tree_len + index - context]:
                     continue
-                place = (
-                    kv_blocks[index // kv_block_size] * kv_block_stride
-                    + index % kv_block_size * token_stride
-                )
+                kv_block, offset = kv_blocks[index // kv_block_size], index % kv_block_size
+                place = kv_block * kv_block_stride + offset * token_stride
                 copy(key, cache + place, size)
                 score = dot(query, key, size) * scale
                 new_total = np.logaddexp(log_total, score)

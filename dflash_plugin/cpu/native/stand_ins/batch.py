@@ -21,10 +21,8 @@ def prompt_inputs(
 ) -> None:
     for request in range(programs_0):
         state, start = idx_mapping[request], query_start_loc[request]
-        count, left = (
-            query_start_loc[request + 1] - start,
-            prefill_lens[state] - num_computed_tokens[state],
-        )
+        count = query_start_loc[request + 1] - start
+        left = prefill_lens[state] - num_computed_tokens[state]
         remaining = all_token_ids + (state * all_token_ids_stride + num_computed_tokens[state])
         if left > 0:
             for i in range(count):
@@ -71,10 +69,8 @@ def decode_inputs(
 ) -> None:
     for request in range(programs_0):
         state, count = idx_mapping[request], cu_num_logits[request + 1] - cu_num_logits[request]
-        first, past_prompt = (
-            query_start_loc[request + 1] - count,
-            seq_lens[request] - prefill_len[state],
-        )
+        first = query_start_loc[request + 1] - count
+        past_prompt = seq_lens[request] - prefill_len[state]
         for i in range(count):
             logits_indices[cu_num_logits[request] + i] = first + i
             node = i - num_new_sampled_tokens
@@ -213,10 +209,8 @@ def map_slots(
             slots[row] = -1
         for request in range(programs_1 - 1 if slot_mapping_enabled[group] else 0):
             state = idx_mapping[request]
-            kv_blocks = (
-                pointer_at(block_table_ptrs[group], block_sizes)
-                + state * block_table_strides[group]
-            )
+            table = pointer_at(block_table_ptrs[group], block_sizes)
+            kv_blocks = table + state * block_table_strides[group]
             for row in range(
                 query_start_loc[request], query_start_loc[request + 1] if state >= 0 else 0
             ):
@@ -240,10 +234,8 @@ def staged_writes(
         row = output + write_indices[write] * output_stride
         if write_group_ids:
             group = write_group_ids[write]
-            row = (
-                pointer_at(output[group], write_contents)
-                + write_indices[write] * output_strides[group]
-            )
+            tensor = pointer_at(output[group], write_contents)
+            row = tensor + write_indices[write] * output_strides[group]
         for i in range(write_cu_lens[write] - done):
             row[write_starts[write] + i] = write_contents[done + i]
         done = write_cu_lens[write]

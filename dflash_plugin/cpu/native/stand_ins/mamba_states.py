@@ -34,10 +34,8 @@ def choose_state_blocks(
             end = (
                 num_computed_tokens[state] + query_start_loc[request + 1] - query_start_loc[request]
             )
-            src_col[state], src_off[state] = (
-                state_idx[state],
-                max(num_accepted_tokens[state] - 1, 0),
-            )
+            src_col[state] = state_idx[state]
+            src_off[state] = max(num_accepted_tokens[state] - 1, 0)
             state_idx[state] = (end - 1) // mamba_block_size
             if 0 <= src_col[state] != state_idx[state]:
                 num_accepted_tokens[state] = 1
@@ -80,10 +78,8 @@ def carry_states(
         for i in range(
             programs_1 if state >= 0 and 0 <= src_col[state] != mamba_state_idx[state] else 0
         ):
-            kv_blocks = (
-                pointer_at(block_table_ptrs[state_group_indices[i]], src_col)
-                + state * block_table_stride_req
-            )
+            table = pointer_at(block_table_ptrs[state_group_indices[i]], src_col)
+            kv_blocks = table + state * block_table_stride_req
             _move(
                 kv_blocks=kv_blocks,
                 to=mamba_state_idx[state],

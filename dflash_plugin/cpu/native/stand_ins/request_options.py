@@ -83,11 +83,9 @@ def penalise(
     counts = heap_ints(vocab_size)
     for row in share(programs_0, thread, threads):
         state, values = expanded_idx_mapping[row], logits + row * logits_stride
-        repetition, frequency, presence = (
-            repetition_penalty[state],
-            frequency_penalty[state],
-            presence_penalty[state],
-        )
+        repetition = repetition_penalty[state]
+        frequency = frequency_penalty[state]
+        presence = presence_penalty[state]
         if repetition == 1 and frequency == 0 and presence == 0:
             continue
         for token in range(vocab_size):
@@ -96,10 +94,8 @@ def penalise(
             if token_ids[earlier] >= 0:
                 counts[token_ids[earlier]] += 1
         for token in range(vocab_size):
-            if (
-                counts[token]
-                or prompt_bin_mask[state * prompt_bin_mask_stride + token // 32] >> token % 32 & 1
-            ):
+            word = prompt_bin_mask[state * prompt_bin_mask_stride + token // 32]
+            if counts[token] or word >> token % 32 & 1:
                 values[token] *= np.float32(1) / repetition if values[token] > 0 else repetition
                 values[token] -= frequency * np.float32(counts[token])
                 values[token] -= presence * np.float32(counts[token] > 0)
@@ -124,10 +120,8 @@ def apply_grammar(
         request = logits_indices[mask] // mask_stride
         row = cu_num_logits[request] + logits_indices[mask] % mask_stride
         for token in range(vocab_size if row < cu_num_logits[request + 1] else 0):
-            if (
-                token // 32 >= bitmask_stride
-                or not bitmask[mask * bitmask_stride + token // 32] >> token % 32 & 1
-            ):
+            words = bitmask + mask * bitmask_stride
+            if token // 32 >= bitmask_stride or not words[token // 32] >> token % 32 & 1:
                 logits[row * logits_stride + token] = NEG_INF
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, wraps
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from typing_extensions import override
@@ -17,7 +17,6 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     subclass_attention_backend,
 )
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.attention.tree_attention import tree_attention
@@ -25,7 +24,7 @@ from dflash_kernels.fp8 import FP8
 from dflash_plugin.engine.compat.kv_cache import has_fp8_cache, has_known_layout, has_plain_cache
 from dflash_plugin.engine.compat.layers import replace_attention, scales_of
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
-from dflash_plugin.engine.verify.layers.kv_compaction import PathMover
+from dflash_plugin.engine.verify.layers.kv_compaction import PagedLayers
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
 
 
@@ -117,13 +116,9 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     return subclass_attention_backend("Tree", backend, Builder)
 
 
-class AttentionLayers:
-    serves_chains: ClassVar[bool] = False
-    nbytes = 0
-
+class AttentionLayers(PagedLayers):
     def __init__(self, layers: Sequence[Attention], tree: TreeBatch) -> None:
-        self._layers = layers
-        self._tree = tree
+        super().__init__(layers, tree)
         self._forwards = [_MaskedForward(layer, tree) for layer in layers]
 
     @staticmethod
@@ -170,18 +165,10 @@ class AttentionLayers:
                     forward(layer, query, *args, **kwargs)
                     return kwargs["output"]
 
-                entries = self._mover.entries(layer.layer_name, slot_mapping, probe.num_rows)
+                entries = self._entries(layer.layer_name, slot_mapping, probe.num_rows)
                 return probe.run(layer.layer_name, [query], entries, attend)
 
             return run
 
         for layer in self._layers:
             replace_attention(layer, layer.attn_backend, watched(layer.impl.forward))
-
-    def bind(self, runner: GPUModelRunner) -> None:
-        self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)
-
-    def commit(
-        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
-    ) -> None:
-        self._mover.move(batch, slot_mapping, num_sampled)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from functools import cache, partial, wraps
 from inspect import unwrap
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from typing_extensions import override
@@ -25,7 +25,6 @@ from vllm.v1.attention.backend import (
     subclass_attention_backend,
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.attention.merge_mla import merge_mla, shorten_lengths
@@ -38,7 +37,7 @@ from dflash_plugin.engine.compat.layers import (
 from dflash_plugin.engine.compat.patch import add_fields, set_fields
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
 from dflash_plugin.engine.verify.layers import mla_padding
-from dflash_plugin.engine.verify.layers.kv_compaction import PathMover
+from dflash_plugin.engine.verify.layers.kv_compaction import PagedLayers
 from dflash_plugin.engine.verify.layers.mla_padding import Decode, Decoded, Query
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
 
@@ -135,13 +134,9 @@ def _reason_for_chains(layer: MLAAttention) -> str | None:
     return None
 
 
-class MLALayers:
-    serves_chains: ClassVar[bool] = False
-    nbytes = 0
-
+class MLALayers(PagedLayers):
     def __init__(self, layers: Sequence[MLAAttention], tree: TreeBatch) -> None:
-        self._layers = layers
-        self._tree = tree
+        super().__init__(layers, tree)
         self._decodes: dict[MLAAttention, _MergedDecode] = {}
 
     @staticmethod
@@ -173,7 +168,7 @@ class MLALayers:
                 query: Query, cache: torch.Tensor, metadata: MLACommonMetadata, layer: MLAAttention
             ) -> Decoded:
                 inputs = query[::-1] if isinstance(query, tuple) else [query]  # Rotary part first.
-                entries = self._mover.entries(layer.layer_name, slot_mapping, probe.num_rows)
+                entries = self._entries(layer.layer_name, slot_mapping, probe.num_rows)
                 attend = partial(decode, query, cache, metadata, layer)
                 return probe.run(layer.layer_name, inputs, entries, lambda: attend()[0]), None
 
@@ -181,11 +176,3 @@ class MLALayers:
 
         for layer in self._layers:
             replace_mla_attention(layer, layer.attn_backend, watched(layer.impl.forward_mqa))
-
-    def bind(self, runner: GPUModelRunner) -> None:
-        self._mover = PathMover(self._layers, runner.kv_cache_config, self._tree)
-
-    def commit(
-        self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
-    ) -> None:
-        self._mover.move(batch, slot_mapping, num_sampled)

@@ -77,11 +77,8 @@ def _padded_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
         ) -> AttentionCGSupport:
             original = super().get_cudagraph_support(vllm_config, kv_cache_spec)
-            return (
-                AttentionCGSupport.UNIFORM_BATCH
-                if original == AttentionCGSupport.ALWAYS
-                else original
-            )
+            is_any_batch = original == AttentionCGSupport.ALWAYS
+            return AttentionCGSupport.UNIFORM_BATCH if is_any_batch else original
 
         @override
         def build(
