@@ -13,10 +13,10 @@ os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # Triton reads it as a
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.shapes import QWEN3_6_35B
 from dflash_kernels import checks
 from dflash_kernels.examples import Shape
 from dflash_kernels.op import Op
+from harness.kernel_shapes import QWEN3_6_35B
 
 SHAPE = Shape() if HAS_GPU else replace(Shape.small(1), nodes=7, odd=False)
 GDN_SHAPE = QWEN3_6_35B if HAS_GPU else SHAPE

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.shapes import QWEN3_6_35B
 from benchmarks.timing import HAS_GPU, replayed
 from dflash_kernels.checks import example
 from dflash_kernels.examples import Shape
 from dflash_kernels.gdn.commit_states import commit_states
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
+from harness.kernel_shapes import QWEN3_6_35B
 
 REQUESTS, ROWS = (1, 8, 32), (8, 16, 32)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from dflash_kernels.examples import Shape
 from dflash_plugin.checkpoint.spec import DFlash2, DraftSpec, Layer
 
 
@@ -183,6 +182,3 @@ DEPLOYMENTS["tiny-hybrid"] = replace(
     ),
     engine=DEPLOYMENTS["tiny"].engine | dict(kv_cache_memory_bytes=64 << 20),
 )
-
-# For the kernels of a Gated DeltaNet layer.
-QWEN3_6_35B = Shape(layers=30, kv_heads=16, group=2, head_size=128, kv_block_size=1056)

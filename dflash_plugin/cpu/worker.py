@@ -25,6 +25,7 @@ from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.config.hooks import SpecConfigHooks
 from dflash_plugin.engine.config.resolved import is_recurrent
 from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.propose.dflash.source import DFlashSource
 from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 
 _USUAL_CACHE_BYTES = 2 << 30
@@ -90,7 +91,7 @@ class CpuWorker(CPUWorker):
         if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
             self._replay_target()
         if is_ours:
-            if source := runner.speculator.source:
+            if isinstance(source := runner.speculator.source, DFlashSource):
                 source.forward = Replayed(source.forward, int, self._on_record, _patience_of_draft)
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.

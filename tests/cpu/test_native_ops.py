@@ -3,9 +3,13 @@
 import pytest
 import torch
 
-from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS
+from dflash_plugin.cpu.native.ahead import compile_all
+from dflash_plugin.cpu.native.ops.registry import COMPILED_LOOPS, NATIVE_OPS
 from dflash_plugin.cpu.native.ops.shortlist import PackedShortlist
 from dflash_plugin.engine.propose.shortlist import Shortlist
+from harness.engine import PLAIN, TREES, dflash, engine, greedy
+from harness.pairs import tiny_pair, weak_draft
+from harness.tiny_models import prompts
 from tests.support.kernels import assert_equals_reference
 
 
@@ -27,3 +31,18 @@ def test_the_packed_shortlist_follows_the_gathered_one(dtype):
     expected = hidden.float() @ head[packed.vocab_idx].float().T
     error = 4e-3 if dtype == torch.bfloat16 else 1e-4  # Fixed point's; the logits reach 25.
     torch.testing.assert_close(packed.logits(hidden), expected, atol=error, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [TREES, PLAIN], ids=["trees", "chains"])
+def test_serving_compiles_no_reference(options):
+    """Start-up compiles them for the examples' dtypes, which must be the engine's."""
+    compile_all.cache_clear()
+    for compiled in COMPILED_LOOPS.values():
+        compiled.entries.clear()
+    compile_all()
+    ahead = {op: len(compiled.entries) for op, compiled in COMPILED_LOOPS.items()}
+    settings = [greedy(9), greedy(9, presence_penalty=1, bad_words=["ab"], temperature=1)]
+    with engine(tiny_pair("dense").target, dflash(weak_draft("dense"), options)) as e:
+        e.generate(prompts(5, 9), settings)
+    assert len(ahead) == 15
+    assert {op: len(compiled.entries) for op, compiled in COMPILED_LOOPS.items()} == ahead

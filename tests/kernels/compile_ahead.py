@@ -16,10 +16,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from benchmarks.shapes import QWEN3_6_35B
 from dflash_kernels import device
 from dflash_kernels.checks import ALL_OPS, GDN_OPS, example
 from dflash_kernels.examples import Shape
+from harness.kernel_shapes import QWEN3_6_35B
 
 MULTIPROCESSORS = {80: 108, 90: 132, 100: 148}
 # All but Hopper get the same tiles, which must fit the least of any GPU since sm_80.

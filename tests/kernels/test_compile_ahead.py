@@ -14,8 +14,8 @@ from tests.support.marks import slow
 @pytest.mark.parametrize("architecture", [slow("80"), "90", slow("100")])
 def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(architecture):
     script = Path(__file__).with_name("compile_ahead.py")
-    package_root = str(Path(dflash_kernels.__file__).parents[1])
-    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": package_root}
+    roots = f"{Path(dflash_kernels.__file__).parents[1]}:{script.parents[2]}"
+    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": roots}
     run = subprocess.run(
         [sys.executable, script, architecture], env=env, capture_output=True, text=True
     )

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.shapes import QWEN3_6_35B
 from dflash_kernels.checks import example
 from dflash_kernels.gdn.commit_states import commit_states
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
+from harness.kernel_shapes import QWEN3_6_35B
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = replace(QWEN3_6_35B, kv_heads=1, layers=1, dtype=torch.float32)

@@ -10,7 +10,7 @@ from dflash_plugin.cpu import native
 from dflash_plugin.cpu.native.launch import KERNELS
 from dflash_plugin.cpu.native.ops.registry import COMPILED_LOOPS
 
-_EXAMPLES = 4  # Enough for an optional argument to be both given and left out.
+_EXAMPLES = 12  # Enough for an optional argument to be both given and left out.
 
 
 @cache

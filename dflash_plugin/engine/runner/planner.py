@@ -72,7 +72,7 @@ class Planner:
         self._rank_sync = _make_rank_sync(config, speculator)
         spec = config.speculative_config
         options = speculator.options if speculator else options_of(spec)
-        self._has_draft = spec.uses_aux_hidden_states
+        self._has_draft = bool(speculator.source) if speculator else spec.uses_aux_hidden_states
         self._has_lookup = options.lookup
         self._is_auto = options.budget == "auto"
         self._max_nodes = spec.num_speculative_tokens
