@@ -2,7 +2,7 @@
 # DeepSeek-V4-Flash with Red Hat's draft, which reads all four residual streams.
 # To serve with lookup alone, add --speculative-config '{"model": null}'.
 # Hardware: 4 x 141 GB.
-# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: vLLM's recipe for this model.
 # Full: recipes/deepseek-v4-flash.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no sparse attention. The tests start it

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Kimi-K2.5 with z-lab's draft, tensor parallel.
 # Hardware: 8 x 141 GB.
-# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: vLLM's recipe for this model, which uses EAGLE-3; the draft is from z-lab's README.
 # Full: recipes/kimi-k2.5-tp.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.

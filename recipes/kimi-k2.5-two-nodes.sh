@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Kimi-K2.5 with z-lab's draft on two nodes of H100s, with one pipeline stage on each.
+# Kimi-K2.5 with z-lab's draft on two nodes of H100s, with one pipeline rank on each.
 # Run it on both, with the first node's address as MASTER_ADDR, and NODE_RANK=1 on the second.
 # The first node serves the API. Give both the same further flags.
 # Hardware: 16 x 80 GB.
-# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: as kimi-k2.5-tp.sh; the parallel layout is ours, on vLLM's own executor.
 # Full: recipes/kimi-k2.5-two-nodes.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.

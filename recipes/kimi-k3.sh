@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Kimi-K3 with LightSeek's DFlash2 draft, which has latent attention.
+# Kimi-K3 with LightSeek's DFlash2 draft, which has MLA.
 # Hardware: 8 x 288 GB.
-# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: vLLM's recipe for this model, which uses DSpark. The length is ours. The batch limit is
 #   there because each draft token holds a recurrent state. With --use-replayssm a request holds
 #   one, and the limit can be raised; we have not run that.
 # Full: recipes/kimi-k3.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no Kimi Delta Attention. The tests start it
-#   with a tiny DeepSeek-V3 and a latent draft.
+#   with a tiny DeepSeek-V3 and an MLA draft.
 source "$(dirname "$0")/common.sh"
 serve gpu moonshotai/Kimi-K3 lightseekorg/kimi-k3-dflash2 7 8 \
     --max-num-seqs 32 --max-model-len 262144 \

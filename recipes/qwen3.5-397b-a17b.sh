@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Qwen3.5-397B-A17B with Red Hat's draft, in the speculators layout.
 # Hardware: 8 x 141 GB.
-# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: vLLM's recipe for this model.
 # Full: recipes/qwen3.5-397b-a17b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Qwen3.6-35B-A3B with z-lab's draft.
 # Hardware: 2 x 80 GB.
-# Thinking: not stated in any source that we could read; if the acceptance alarm sounds, try the other mode.
+# Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: z-lab's README; the parsers are Qwen's.
 #   The batch limit is ours: without one_state, each draft token holds a recurrent state.
 # Full: recipes/qwen3.6-35b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'

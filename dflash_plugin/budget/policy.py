@@ -126,7 +126,7 @@ class FixedBudget:
 
 
 class Budget(FixedBudget):
-    """Verifies and drafts only what pays."""
+    """Chooses the draft lengths and draft passes that give the most tokens per second."""
 
     def __init__(self, max_num_reqs: int, nodes: int, has_draft: bool, has_lookup: bool) -> None:
         super().__init__(max_num_reqs, nodes, has_draft, has_lookup)

@@ -217,7 +217,10 @@ def _kernels(on_gpu: bool) -> Iterator[Finding]:
     faults = replace_faulty(ALL_OPS, torch.bfloat16, torch.device("cuda" if on_gpu else "cpu"))
     for op, fault in faults.items():
         yield Finding(
-            "error", "kernels", f"{op} differs from its reference: {fault}", "Please report this."
+            "error",
+            "kernels",
+            f"{op} differs from its reference: {fault}",
+            "A server will run that reference, without CUDA graphs, which is much slower.",
         )
     if not faults:
         yield Finding("ok", "kernels", f"All {len(ALL_OPS)} equal their references.")

@@ -92,7 +92,8 @@ class CpuWorker(CPUWorker):
             self._replay_target()
         if is_ours:
             if isinstance(source := runner.speculator.source, DFlashSource):
-                source.forward = Replayed(source.forward, int, self._on_record, _patience_of_draft)
+                replayed = Replayed(source.forward, int, self._on_record, _patience_of_draft)
+                source.forward = replayed  # type: ignore[method-assign]
         elif self.speculative_config and self.speculative_config.method == "dflash":
             draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
             if draft is not None:

@@ -30,7 +30,7 @@ def check_kernels(
     for op, fault in faults.items():
         logger.warning(
             "dflash-plugin: kernel %s failed its check on this device (%s). Its reference "
-            "runs instead, without CUDA graphs, which is much slower. Please report this.",
+            "runs instead, without CUDA graphs, which is much slower.",
             op,
             fault,
         )

@@ -28,7 +28,7 @@ from dflash_plugin.engine.runner.check_requests import GivenRequest
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
 from dflash_plugin.engine.verify.layers.base import TargetLayers
 
-# Relative errors. docs/deployments.md has what rounding and real faults give.
+# Relative errors. docs/development.md has what rounding and real faults give.
 _OUTPUT_LIMITS = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.04}
 _INPUT_LIMITS = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
 _FP8_LIMIT = 0.06  # A backend may round attention's weights to fp8, which moves each by about 3%.
@@ -258,9 +258,7 @@ def find_fault(runner: GPUModelRunner, layers: TargetLayers) -> str | None:
     elif tree_check_mode() == "warn":
         logger.warning("dflash-plugin keeps trees as asked, though %s.", difference)
     else:
-        logger.warning(
-            "dflash-plugin: trees failed their check on this device. Please report this."
-        )
+        logger.warning("dflash-plugin: trees failed their check on this device.")
         return difference if worst.share_of_limit > 1 else "they failed it on another rank"
     layers.tree.is_checked = True
     return None
@@ -286,5 +284,5 @@ def check_chains(runner: GPUModelRunner, layers: TargetLayers) -> None:
     else:
         raise RuntimeError(
             f"dflash-plugin: one recurrent state failed its check on this device: {difference}. "
-            'Set "one_state": false in speculator_options, and please report this.'
+            'Set "one_state": false in speculator_options.'
         )
