@@ -84,7 +84,9 @@ def test_kimi_k3s_published_latent_draft(capsys, tmp_path):
     assert examine(capsys, target, draft, *flags) == {}
     main(["doctor", str(target), str(draft), *flags])
     said = capsys.readouterr().out
-    assert "chains of up to 4 tokens, because the target's recurrent layers are not Gated" in said
+    assert (
+        "chains of up to 4 tokens, because the target has recurrent layers other than Gated" in said
+    )
     assert "its cache up to 5.6 MiB for each request" in said  # 5 layers of 1,024 latents.
     assert "holds 5 recurrent states" in said
 

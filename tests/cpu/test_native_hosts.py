@@ -41,7 +41,7 @@ def test_a_kernel_whose_stack_would_grow_with_its_input_does_not_compile(tmp_pat
 
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     with pytest.raises(numba.TypingError, match=r"stack_floats\(size\)"):
-        compile_kernel(grows, "float32(int64)")
+        compile_kernel(numba.cfunc, grows, "float32(int64)")
 
 
 def test_every_kernel_releases_what_it_takes_from_the_heap():
@@ -49,7 +49,7 @@ def test_every_kernel_releases_what_it_takes_from_the_heap():
         calls = [node.func for node in ast.walk(function) if isinstance(node, ast.Call)]
         return sum(getattr(call, "id", "").startswith(prefix) for call in calls)
 
-    modules = [ast.parse(path.read_text()) for path in Path(native.__path__[0]).glob("*.py")]
+    modules = [ast.parse(path.read_text()) for path in Path(native.__path__[0]).rglob("*.py")]
     users = [node for module in modules for node in module.body if count_calls(node, "heap_")]
     assert len(users) > 10
     for function in users:
@@ -69,7 +69,7 @@ def double(x):
 
 
 def compile_double():
-    compiled = compile_kernel(double, "int64(int64)")
+    compiled = compile_kernel(numba.cfunc, double, "int64(int64)")
     assert compiled.ctypes(21) == 42
     return compiled
 

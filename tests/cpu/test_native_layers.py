@@ -177,7 +177,7 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
         apply_top_k_top_p_pytorch(logits.clone(), k, p),
     )
     values, columns, totals = torch.empty(5, 4), torch.empty(5, 4).long(), torch.empty(5, 1)
-    truncation.rank_logits(values, columns, totals, logits)
+    truncation.rank_logits(values=values, columns=columns, totals=totals, logits=logits)
     assert torch.equal(columns, logits.topk(4).indices) and torch.equal(
         values, logits.gather(1, columns)
     )

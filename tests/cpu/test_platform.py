@@ -41,7 +41,7 @@ def test_activation(setting, other, files, is_active, monkeypatch):
 def test_a_variable_chooses_the_gpus_path(monkeypatch):
     planted = {"DFLASH_PLUGIN_CPU": "1", "DFLASH_PLUGIN_CPU_PATH": "gpu", "TRITON_INTERPRET": "1"}
     monkeypatch.setattr(os, "environ", os.environ | planted)
-    assert activation.activate.__wrapped__().endswith(".RehearsalPlatform")
+    assert activation.activate.__wrapped__().endswith(".GpuEmulationPlatform")
 
 
 def test_a_bad_variable_is_named(monkeypatch):

@@ -31,7 +31,7 @@ PLANTED = [
         "self.input_block_tables",
         "self.batch_block_tables",
         "BlockTables.input_block_tables is gone",
-        "engine/compat/kv_cache.py",
+        "engine/propose/dflash/context_kv.py",
     ),
     (
         "v1/worker/gpu/model_runner.py",
@@ -57,8 +57,8 @@ PLANTED = [
     (
         "v1/worker/gpu/model_runner.py",
         "    def get_model(self)",
-        "    def prove_trees(self): ...\n\n    def get_model(self)",
-        f"{RUNNER}.prove_trees is new",
+        "    def check_trees(self): ...\n\n    def get_model(self)",
+        f"{RUNNER}.check_trees is new",
         "engine/runner/model_runner.py",
     ),
 ]

@@ -1,13 +1,9 @@
 """Where layers keep their keys and values."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.worker.gpu.block_table import BlockTables
-from vllm.v1.worker.utils import AttentionGroup
 
 # These keep [blocks, heads, block size, key and value], which our kernels read and write.
 _KNOWN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "CPU_ATTN"}
@@ -32,17 +28,3 @@ def groups_of(layer_names: Sequence[str], config: KVCacheConfig) -> list[int]:
         name: i for i, group in enumerate(config.kv_cache_groups) for name in group.layer_names
     }
     return [by_name[name] for name in layer_names]
-
-
-class GroupBlocks(NamedTuple):
-    """One KV cache group's block table for the batch, as the input kernels take it."""
-
-    block_table: torch.Tensor
-    kv_block_size: int
-    kv_block_stride: int
-
-    @classmethod
-    def of(cls, group: AttentionGroup, tables: BlockTables) -> "GroupBlocks":
-        size = tables.block_sizes[group.kv_cache_group_id]
-        stride = group.kernel_block_stride * (group.kernel_block_size or 0) or size
-        return cls(tables.input_block_tables[group.kv_cache_group_id], size, stride)

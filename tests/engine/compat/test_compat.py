@@ -117,7 +117,9 @@ def test_only_compat_asks_which_version_is_installed():
 
 # Objects of our own, of PyTorch's and of Triton's, as the code names them.
 NOT_VLLMS = {
-    "engine": "draft forward layers.tree plan Relaying report self._report self.tree_layers.tree",
+    "engine": (
+        "draft forward Forwarding layers.tree plan report self._report self.tree_layers.tree source"
+    ),
     "cpu": "builder DraftHead interpreter interpreter.GridExecutor module.weight source weight",
 }
 
@@ -132,7 +134,7 @@ def assigned_objects(path):
 
 @pytest.mark.parametrize(
     ("sources", "others"),
-    [(ENGINE.rglob("*.py"), NOT_VLLMS["engine"]), (PACKAGE.glob("cpu/*.py"), NOT_VLLMS["cpu"])],
+    [(ENGINE.rglob("*.py"), NOT_VLLMS["engine"]), (PACKAGE.glob("cpu/**/*.py"), NOT_VLLMS["cpu"])],
     ids=NOT_VLLMS,
 )
 def test_nothing_is_assigned_into_vllm_but_through_a_patch(sources, others):

@@ -39,7 +39,7 @@ def register():
 @pytest.mark.parametrize("version", ["0.34.2", NEWER, "0.350.0", NIGHTLY, "dev"])
 def test_we_warn_once_and_register_nothing(version, register, monkeypatch):
     attached = []
-    for name in ("engine.registration.register_with_vllm", "cpu.activation.activate"):
+    for name in ("engine.plugin.register_with_vllm", "cpu.activation.activate"):
         monkeypatch.setattr(f"dflash_plugin.{name}", lambda: attached.append(True))
     plant_version(monkeypatch, version)
     with vllm_log() as log:

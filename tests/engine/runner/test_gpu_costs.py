@@ -37,12 +37,12 @@ def test_the_gpus_shortlist_does_not_wait_for_the_device():
     from dflash_plugin.engine.propose.shortlist import Shortlist
 
     shortlist = Shortlist(torch.randn(3000, 8), 0, 3000, 3000)
-    before = shortlist.rows.clone()
+    before = shortlist.vocab_idx.clone()
     with HostWaits() as waits:
         shortlist.admit(torch.tensor([7, 2999]))
-        assert 2999 in shortlist.rows
+        assert 2999 in shortlist.vocab_idx
         shortlist.reset()
-    assert not waits.functions and torch.equal(shortlist.rows, before)
+    assert not waits.functions and torch.equal(shortlist.vocab_idx, before)
 
 
 @pytest.mark.parametrize("case", ["plain", "rows"])

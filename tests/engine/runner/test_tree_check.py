@@ -171,7 +171,7 @@ def test_batch_invariance_leads_to_chains(monkeypatch):
     pair = tiny_pair("dense")
     # vLLM's own mode needs a GPU, so only we are told.
     envs = type("envs", (), {"VLLM_BATCH_INVARIANT": True})
-    monkeypatch.setattr("dflash_plugin.engine.config.settings.envs", envs)
+    monkeypatch.setattr("dflash_plugin.engine.config.fallback.envs", envs)
     with engine(pair.target, dflash(pair.draft, TREES)) as e:
         assert_serves_chains(e, pair.target, "VLLM_BATCH_INVARIANT")
 

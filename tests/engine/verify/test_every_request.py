@@ -180,7 +180,7 @@ def test_a_sibling_counted_as_history_changes_the_text(monkeypatch):
 
 def test_a_siblings_mask_changes_the_text(monkeypatch):
     plain_decoding("dense", "auto", True)
-    target = "dflash_plugin.engine.verify.drafts_handler.pack_nodes"
+    target = "dflash_plugin.engine.verify.sampler.pack_nodes"
     monkeypatch.setattr(target, lambda tokens, parents: tokens)
     grammars = {"regex", "json", "choice", "tools", "reasoning"}
     assert kinds_that_differ(("ordinary", *sorted(grammars))) == grammars

@@ -293,26 +293,26 @@ def test_a_layer_that_sees_siblings_fails_the_check_and_serves_chains(op, monkey
 def test_a_commit_that_is_wrong_for_chains_too_stops_the_start(monkeypatch):
     pair = tiny_pair("hybrid")
     plain_decoding(pair.target)
-    monkeypatch.setattr(commit_states, "implementation", lambda *_: None)
+    monkeypatch.setattr(commit_states, "implementation", lambda **_: None)
     refusal = pytest.raises(RuntimeError, match=r'failed its check .* Set "one_state": false')
     with refusal, engine(pair.target, dflash(pair.draft, TREES)):
         pass
 
 
 @pytest.mark.parametrize(
-    ("options", "arguments", "slot_mapping", "one_state", "message"),
+    ("options", "arguments", "reserved", "one_state", "message"),
     [
         ({"tree_nodes": 100}, {}, 63, True, "a recurrent layer verifies up to 64 rows"),
         ({"one_state": False}, {}, DEPTH, False, None),
         ({}, {"kv_offloading_size": 1}, DEPTH, False, "one_state off, because a KV connector"),
     ],
 )
-def test_slots(options, arguments, slot_mapping, one_state, message):
+def test_reserved_tokens(options, arguments, reserved, one_state, message):
     pair = tiny_pair("hybrid")
     with vllm_log() as log:
         spec = configure(pair, dflash(pair.draft, options), **arguments).speculative_config
     assert (spec.num_speculative_tokens, spec.speculator_options["one_state"]) == (
-        slot_mapping,
+        reserved,
         one_state,
     )
     said = [line for line in log if line.startswith("dflash-plugin") and "serves on" not in line]
@@ -320,13 +320,13 @@ def test_slots(options, arguments, slot_mapping, one_state, message):
 
 
 def test_another_kind_of_recurrent_layer_keeps_vllms_states_and_chains(monkeypatch):
-    monkeypatch.setattr("dflash_plugin.options.presets._ONE_STATE_FAMILIES", ())
+    monkeypatch.setattr("dflash_plugin.options.support._GDN_FAMILIES", ())
     monkeypatch.setattr(
-        "dflash_plugin.engine.verify.layers.gdn.RecurrentLayers.serves", lambda layer: False
+        "dflash_plugin.engine.verify.layers.gdn.GDNLayers.serves", lambda layer: False
     )
 
     def check(e):
         assert speculative_blocks(e) == DEPTH
-        assert e.said("because the target has recurrent layers of a kind that has no tree kernel")
+        assert e.said("because the target has recurrent layers other than Gated DeltaNet")
 
     assert serve("hybrid", check=check)[1] == 0

@@ -8,7 +8,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 from numba.extending import register_jitable
 
 from dflash_kernels.op import Implementation, map_tensors
@@ -47,7 +46,7 @@ class CompiledLoops:
 
     def __call__(self, **arguments: Any) -> None:
         with tape.paused() if tape.is_recording() else nullcontext():
-            arrays = tuple(map_tensors(torch.Tensor.numpy, arguments[x]) for x in self._names)
+            arrays = tuple(map_tensors(lambda t: t.numpy(), arguments[x]) for x in self._names)
         if (key := _key_of(arrays)) not in self.entries:
             _register_helpers(self._loops)
             signature = tuple(map(_type_of, arrays))

@@ -1,10 +1,14 @@
 """Stores the draft's context: what its layers cache, made from the target's hidden states."""
 
+from typing import NamedTuple
+
 import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.dflash.context_inputs import context_inputs
-from dflash_plugin.engine.compat.kv_cache import GroupBlocks, groups_of
+from dflash_plugin.engine.compat.kv_cache import groups_of
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.source import VerifiedStep
 
@@ -16,6 +20,20 @@ def order_aux_hidden_states(draft: DFlashDraft, step: VerifiedStep) -> list[torc
         hidden = [layer[: step.batch.num_tokens] for layer in hidden]
     by_layer = dict(zip(sorted(set(layer_ids)), hidden, strict=True))
     return [by_layer[layer_id] for layer_id in layer_ids]
+
+
+class GroupBlocks(NamedTuple):
+    """One KV cache group's block table for the batch, as the input kernels take it."""
+
+    block_table: torch.Tensor
+    kv_block_size: int
+    kv_block_stride: int
+
+    @classmethod
+    def of(cls, group: AttentionGroup, tables: BlockTables) -> "GroupBlocks":
+        size = tables.block_sizes[group.kv_cache_group_id]
+        stride = group.kernel_block_stride * (group.kernel_block_size or 0) or size
+        return cls(tables.input_block_tables[group.kv_cache_group_id], size, stride)
 
 
 class ContextWriter:

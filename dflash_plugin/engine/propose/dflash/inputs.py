@@ -13,9 +13,10 @@ from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.dflash.block_inputs import block_inputs
-from dflash_plugin.engine.compat.kv_cache import GroupBlocks, groups_of
+from dflash_plugin.engine.compat.kv_cache import groups_of
 from dflash_plugin.engine.compat.layers import stop_planning_ahead
 from dflash_plugin.engine.config.resolved import options_of
+from dflash_plugin.engine.propose.dflash.context_kv import GroupBlocks
 from dflash_plugin.engine.propose.dflash.loading import changed, draft_config
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.source import DraftBatch
