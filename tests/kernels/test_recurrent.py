@@ -83,7 +83,7 @@ def test_the_state_has_not_drifted_after_5000_tokens(run):
     accepted, records = found["accepted"], found["records"]
     wanted |= {"accepted": accepted, "records": records}
     for arguments in (found, wanted):
-        arguments["state_indices"].copy_(shape.kv_block_size + torch.arange(64))
+        arguments["slot_mapping"].copy_(shape.kv_block_size + torch.arange(64))
     accepted.num_sampled.fill_(length)
     for step in range(5000 // length):
         rows = torch.randperm(63, generator=generator, device=DEVICE)[: length - 1] + 1

@@ -9,7 +9,7 @@ import pytest
 
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
-from dflash_plugin.cli.prompts import BUILTIN, read_prompts
+from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, read_prompts
 from dflash_plugin.cli.server import StepCounter
 from dflash_plugin.cpu.activation import uses_native_kernels
 from harness.checkpoints import random_tensors
@@ -144,7 +144,7 @@ def test_vllm_serve_with_the_full_preset_answers_real_prompts_through_the_gpus_p
     The interpreter takes seconds for each row's sample, so the tree is smaller than the preset's,
     and the budget would rightly verify none of it.
     """
-    questions = read_prompts(BUILTIN)[1:3]
+    questions = read_prompts(DEFAULT_PROMPTS)[1:3]
     base = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
     with engine(SMOL, base=base) as e:
         expected = e.llm.chat(questions, greedy(6, logprobs=None), use_tqdm=False)
