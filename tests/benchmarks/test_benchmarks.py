@@ -117,6 +117,7 @@ def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_cachi
     assert ours >= least * theirs
 
 
+@pytest.mark.slow
 def test_one_state_holds_more_requests_than_replayssm():
     if not capacity.has_replayssm():
         pytest.skip("this vLLM has no ReplaySSM for Gated DeltaNet")
@@ -146,6 +147,7 @@ def test_a_prompt_sent_twice_hits_at_real_block_sizes(kv_heads):
     assert hits == [0, 2 * kv_block]
 
 
+@pytest.mark.slow
 def test_steps_are_timed_on_a_hybrid():
     status, output = run_warm("benchmarks.engine", "tiny-hybrid", "--systems", "full")
     assert status == 0 and "keeps one recurrent state" in output, output[-3000:]

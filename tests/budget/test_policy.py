@@ -7,6 +7,7 @@ from dflash_plugin.budget.acceptance import Proposals
 from dflash_plugin.budget.choices import DecodeBatchInfo
 from dflash_plugin.budget.policy import Budget, Timing
 from tests.support import simulation
+from tests.support.marks import slow
 from tests.support.simulation import GOOD, GRAPH_DRAFT_LENS, NODES, USELESS, Machine, dense
 
 DRAFTS = {"good": [GOOD], "useless": [USELESS], "changing": [GOOD, USELESS, GOOD]}
@@ -24,7 +25,7 @@ def best_fixed_rate(machine, phases, contexts, lags):
 
 @on_both_devices
 @pytest.mark.parametrize("draft", DRAFTS)
-@pytest.mark.parametrize("requests", [1, 4, 16, 48, 128])
+@pytest.mark.parametrize("requests", [1, slow(4), 16, slow(48), 128])
 @pytest.mark.parametrize("costs", ["dense", "experts", "stepped"])
 def test_it_nears_the_best_fixed_choice_and_plain_decoding(costs, requests, draft, lags):
     machine = Machine(getattr(simulation, costs), lags)
@@ -53,7 +54,7 @@ def test_it_estimates_its_speed_up(requests, draft, lags):
     assert result.estimate == pytest.approx(speed_up, rel=0.15)
 
 
-def test_its_own_upkeep_is_no_part_of_plain_decoding():
+def test_its_own_overhead_is_no_part_of_plain_decoding():
     budget = Budget(1, NODES, has_draft=False, has_lookup=True)
     batch = DecodeBatchInfo(np.arange(1), np.ones(1), np.full(1, NODES), np.ones(1, bool))
     nothing = np.zeros((1, NODES))
@@ -114,7 +115,7 @@ def test_requests_that_the_draft_fails_on_leave_its_pass(lags):
 
 
 @on_both_devices
-def test_a_request_whose_context_makes_drafting_dear_leaves_the_pass(lags):
+def test_a_request_whose_context_makes_drafting_costly_leaves_the_pass(lags):
     machine = Machine(dense, lags, draft=simulation.draft_with_dear_attention)
     for contexts in ([0.5] * 4, [20.0] * 4, [0.5] * 3):
         machine.serve([GOOD], contexts, 100)

@@ -77,7 +77,7 @@ def test_four_stream_aux_layers_are_explained(capsys, tmp_path):
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
-def test_kimi_k3s_published_latent_draft(capsys, tmp_path):
+def test_kimi_k3s_published_mla_draft(capsys, tmp_path):
     target = written(tmp_path / "t.json", {"text_config": KIMI_K3})
     draft = SHARED / "configs" / "drafts" / "Kimi-K3.1-DFlash2-Preview.json"
     flags = ["--tensor-parallel-size=8", "--speculative-config", '{"speculator_options": {}}']
@@ -91,7 +91,7 @@ def test_kimi_k3s_published_latent_draft(capsys, tmp_path):
     assert "holds 5 recurrent states" in said
 
 
-def test_a_latent_draft_whose_blocks_do_not_fit_a_hybrids(capsys, tmp_path):
+def test_an_mla_draft_whose_blocks_do_not_fit_a_hybrids(capsys, tmp_path):
     sizes = {
         "kv_lora_rank": 512,
         "qk_nope_head_dim": 128,

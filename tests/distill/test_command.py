@@ -82,6 +82,7 @@ def facts(folder):
     return json.loads((folder / "README.md").read_text().partition("```json")[2].strip("`\n"))
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_write_resumes_to_the_same_draft(command, tmp_path):
     command += ["--steps", "2", "--draft-config", '{"num_hidden_layers": 2}']
     subprocess.run([sys.executable, "-c", KILLED, tmp_path, *command], check=True)

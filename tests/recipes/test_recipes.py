@@ -17,6 +17,7 @@ from dflash_plugin.cli import main
 from harness.oracles import assert_greedy
 from harness.pairs import mla_draft, tiny_pair
 from harness.tiny_models import DEPTH, VOCAB, prompts
+from tests.support.marks import slow
 from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
 from tests.support.serving import TINY_FLAGS
 from tests.support.warm import ENV, WarmProcess
@@ -195,7 +196,7 @@ def ask_with_a_tool(client, tool_choice, tokens):
 
 
 @pytest.mark.timeout(420)
-@pytest.mark.parametrize("is_full", [False, True], ids=["as_written", "full"])
+@pytest.mark.parametrize("is_full", [slow(False), True], ids=["as_written", "full"])
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.newer_only
 def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):

@@ -115,12 +115,15 @@ def test_only_compat_asks_which_version_is_installed():
     assert [path for path in sources if asking.search(path.read_text())] == [COMPAT / "versions.py"]
 
 
-# Objects of our own, of PyTorch's and of Triton's, as the code names them.
+# Objects of our own, of PyTorch's, Triton's and numba's, as the code names them.
 NOT_VLLMS = {
     "engine": (
         "draft forward Forwarding layers.tree plan report self._report self.tree_layers.tree source"
     ),
-    "cpu": "builder DraftHead interpreter interpreter.GridExecutor module.weight source weight",
+    "cpu": (
+        "builder DraftHead function interpreter interpreter.GridExecutor module.weight "
+        "numba.config op _openmp.GOMP_parallel source space weight"
+    ),
 }
 
 

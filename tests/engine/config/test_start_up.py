@@ -144,7 +144,7 @@ def test_settling_the_options_twice_changes_nothing(pair):
         ({"max_model_len": 24}, 22, "--max-model-len is 24"),
     ],
 )
-def test_our_slots_give_way_to_the_engines_limits(pair, arguments, nodes, cause):
+def test_our_draft_tokens_give_way_to_the_engines_limits(pair, arguments, nodes, cause):
     with vllm_log() as log:
         spec = configure(pair, dflash(pair.draft, None), **arguments).speculative_config
     assert spec.num_speculative_tokens == spec.speculator_options["tree_nodes"] == nodes
@@ -152,7 +152,7 @@ def test_our_slots_give_way_to_the_engines_limits(pair, arguments, nodes, cause)
     assert cause in warning
 
 
-def test_data_parallel_servers_keep_no_request_waiting_for_our_slots():
+def test_data_parallel_servers_keep_no_request_waiting_for_our_draft_tokens():
     limits = {"data_parallel_size": 2, "max_num_seqs": 64}
     experts, dense = (
         configure(pair, dflash(pair.draft, None), **limits).speculative_config
@@ -238,7 +238,7 @@ def test_watermarking_keeps_plain_chains(pair):
 
 @pytest.mark.parametrize("fault", [None, "another_target", "anchor_first"])
 @pytest.mark.parametrize("options", [PLAIN, {}], ids=["plain", "defaults"])
-def test_the_monitor_sounds_once_for_a_wrong_draft_and_never_for_a_right_one(pair, fault, options):
+def test_the_monitor_warns_once_for_a_wrong_draft_and_never_for_a_right_one(pair, fault, options):
     if fault == "anchor_first":  # Trained so, and saved without saying it.
         shutil.rmtree(pair.draft)
         train_draft(pair.target, pair.draft, {"sample_from_anchor": True}, 60)

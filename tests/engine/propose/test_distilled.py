@@ -72,7 +72,7 @@ def test_init_wins_back_what_a_fine_tune_of_the_target_lost(tmp_path):
     assert reported(mended)["tokens_per_step_before"] < 0.4 * reported(mended)["tokens_per_step"]
 
 
-def test_the_last_layer_as_a_aux_layer_and_lookups_figure_are_as_a_server_has_them(tmp_path):
+def test_the_last_layer_as_an_aux_layer_and_lookups_figure_are_as_a_server_has_them(tmp_path):
     target, draft, work = tiny_pair("dense").target, tmp_path / "draft", tmp_path / "work"
     shape = {"target_layer_ids": [3, 0]}
     train_draft(target, draft, steps=120, draft_config=DRAFT_CONFIG | shape, work_dir=work)

@@ -104,7 +104,7 @@ def test_a_bad_config_is_refused_with_its_cause(speculative, message):
         configure(tiny_pair("dense"), speculative)
 
 
-def test_what_we_do_not_serve_is_handed_to_ngram():
+def test_what_we_do_not_serve_falls_back_to_ngram():
     ranks = {"decode_context_parallel_size": 2, "tensor_parallel_size": 4}
     with vllm_log() as log:
         config = configure(tiny_pair("dense"), no_draft(), **ranks)

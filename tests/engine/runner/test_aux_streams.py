@@ -57,7 +57,7 @@ class UnmixedLayer(nn.Module):
 
 
 @torch.no_grad()
-def test_a_aux_layer_is_the_layers_streams_one_after_another(monkeypatch):
+def test_an_aux_layer_is_the_layers_streams_one_after_another(monkeypatch):
     from vllm.model_executor.kernels.mhc import mhc_post_torch
     from vllm.models.deepseek_v4.nvidia import model as deepseek
 

@@ -290,7 +290,8 @@ def test_idle_and_busy_ranks_run_the_same_draft_collectives(tmp_path):
     assert_authors_proposals(pair, ranks[0] + ranks[3])
 
 
-def test_a_latent_draft_on_data_and_tensor_ranks_with_one_idle(tmp_path):
+@pytest.mark.slow
+def test_an_mla_draft_on_data_and_tensor_ranks_with_one_idle(tmp_path):
     pair = tiny_pair("mla")._replace(draft=mla_draft())
     flags = (*DP, "-tp", "2", "--max-num-batched-tokens", "48", *PROBE)
     with serve(pair.target, dflash(pair.draft), *flags, PROBE_FOLDER=str(tmp_path)) as server:

@@ -33,7 +33,7 @@ def usual_width(e, outputs):
 
 
 @pytest.mark.parametrize("family", ["dense", "moe", "hybrid", "mla"])
-def test_it_moves_between_graphs_as_rows_get_dear_and_is_skipped_the_draft(family, monkeypatch):
+def test_it_moves_between_graphs_as_rows_cost_more_and_skips_the_draft(family, monkeypatch):
     pair, prices = tiny_pair(family), price_steps(monkeypatch, free_rows=12, row=0.5, draft=0.1)
     with engine(pair.target, dflash(pair.draft, AUTO)) as e:
         off_graphs = count_steps_off_graphs(e)

@@ -16,6 +16,7 @@ from harness.tiny_models import CHARACTERS, FIRST_WORD, prompts
 from tests.support.answers import assert_same, assert_same_in_fp8, count_branches
 from tests.support.backends import use_fp8_scales
 from tests.support.graphs import use_graph_stand_in
+from tests.support.marks import slow
 
 PROCESSORS = ("penalties", "bad words", "thinking")
 SAMPLINGS = [{}, *({"temperature": 1.1, "seed": seed} for seed in range(3))]
@@ -111,7 +112,7 @@ def assert_all_same(found, expected, cache_dtype):
             assert_same(output, wanted)
 
 
-@pytest.mark.parametrize("mode", ["async", "sync", "graphs"])
+@pytest.mark.parametrize("mode", ["async", slow("sync"), "graphs"])
 @pytest.mark.parametrize(
     ("family", "cache_dtype"),
     [("dense", "auto"), ("dense", "fp8"), ("hybrid", "fp8"), ("kimi", "auto"), ("mla", "fp8")],

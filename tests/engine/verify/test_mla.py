@@ -68,6 +68,7 @@ def test_cut_trees_beside_chunks_and_preemption(has_one_width, serve, monkeypatc
     assert served.branches >= 5 and served.preemptions and not served.reasons
 
 
+@pytest.mark.newer_only
 def test_triton_mla_and_the_merge_on_the_interpreter_under_graphs(serve, monkeypatch):
     use_mla_of_one_width(monkeypatch, interprets=True)
     use_graph_stand_in(monkeypatch)

@@ -137,6 +137,7 @@ SAMPLERS = {
 
 
 @pytest.mark.parametrize("kind", SAMPLERS)
+@pytest.mark.newer_only
 def test_samples_follow_the_targets_distribution(kind):
     """Of the second and third tokens; the first, from the prefill, is all but certain."""
     (options, more, count), pair, temperature = SAMPLERS[kind], tiny_pair("dense"), 1.6
