@@ -13,6 +13,7 @@ from harness.engine import PLAIN, TINY, configure, dflash, engine, greedy, vllm_
 from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from harness.pairs import tiny_pair
 from harness.tiny_models import DEPTH, DRAFT, prompts, train_draft
+from tests.support.marks import slow
 
 
 @pytest.fixture
@@ -236,7 +237,7 @@ def test_watermarking_keeps_plain_chains(pair):
         assert e.tokens_per_step(outputs) > 1.5
 
 
-@pytest.mark.parametrize("fault", [None, "another_target", "anchor_first"])
+@pytest.mark.parametrize("fault", [None, "another_target", slow("anchor_first")])
 @pytest.mark.parametrize("options", [PLAIN, {}], ids=["plain", "defaults"])
 def test_the_monitor_warns_once_for_a_wrong_draft_and_never_for_a_right_one(pair, fault, options):
     if fault == "anchor_first":  # Trained so, and saved without saying it.

@@ -135,7 +135,7 @@ def test_interpreted_graphs_on_vllms_triton_mla(layout, monkeypatch):
 
 
 @pytest.mark.skipif(not uses_native_kernels(), reason="it would run itself")
-@pytest.mark.newer_only
+@pytest.mark.slow
 def test_it_holds_on_the_interpreter():
     assert_pass_on_the_interpreter([__file__], "interpreted", 2)
 

@@ -12,7 +12,6 @@ from harness.engine import PLAIN, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals, step_lengths
 from harness.pairs import BUNDLED, SMOL, real_prompts
 from tests.support.answers import logprobs
-from tests.support.marks import slow
 
 pytestmark = [pytest.mark.usefixtures("smol_files"), pytest.mark.newer_only]
 REAL = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
@@ -63,9 +62,8 @@ def in_speculators_layout(config):
     )
 
 
-@pytest.mark.parametrize(
-    "layout", [slow("speculators"), slow("permuted_taps"), slow("F16"), "Q8_0"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["speculators", "permuted_taps", "F16", "Q8_0"])
 def test_other_layouts_keep_the_acceptance_length(layout, baseline, tmp_path):
     config, tensors = checkpoints.load(BUNDLED)
     if layout == "speculators":

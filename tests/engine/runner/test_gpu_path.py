@@ -72,6 +72,7 @@ def test_captured_graphs_replay_rightly_as_the_batch_shrinks(case, monkeypatch, 
 
 
 @pytest.mark.parametrize("case", ["dflash2", "trees"])
+@pytest.mark.newer_only
 def test_the_models_compile_as_one_graph(case, tmp_path):
     draft = draft_for(case, tmp_path)
     compilation = {"mode": "VLLM_COMPILE", "backend": "eager"}

@@ -211,6 +211,7 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
     assert any(second["idle"] and second["drafts"] and second["rows"][0] > 4 for _, second in steps)
 
 
+@pytest.mark.slow
 def test_a_hybrid_on_data_and_tensor_ranks_with_experts_keeps_one_state():
     pair, texts = tiny_pair("hybrid_moe"), [*PROMPTS, *prompts(230)]
     sampled = [{}, *({"temperature": 1.0, "seed": seed} for seed in range(3))]

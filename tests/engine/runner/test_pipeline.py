@@ -21,7 +21,7 @@ PROMPTS = prompts(5, 18, 70)
 FLAGS = ("-pp", "2", "--max-num-batched-tokens", "48")
 
 
-@pytest.mark.parametrize("family", [slow("dense"), slow("moe"), "hybrid_moe", "mla"])
+@pytest.mark.parametrize("family", [slow("dense"), slow("moe"), "hybrid_moe", slow("mla")])
 def test_unsorted_aux_layers_with_one_on_the_boundary_give_one_ranks_proposals(family, tmp_path):
     """vLLM forwards the dense target's states, and we the others'. Random weights hide no slip."""
     target, draft = tiny_pair(family).target, tmp_path / "draft"
@@ -84,6 +84,7 @@ def test_lookup_alone():
         assert counter.tokens_per_step() > 1.2
 
 
+@pytest.mark.slow
 def test_it_holds_on_the_interpreter():
     pair = tiny_pair("mla")
     gpu_path = {"DFLASH_PLUGIN_CPU_PATH": "gpu", "DFLASH_PLUGIN_CPU_KERNELS": "interpret"}

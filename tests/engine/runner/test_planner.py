@@ -16,6 +16,7 @@ from harness.tiny_models import prompts
 from tests.support.clocks import price_steps
 from tests.support.gpu_emulation import HOST_TENSORS, HostWaits, emulate_gpu
 from tests.support.graphs import count_steps_off_graphs, use_graph_stand_in
+from tests.support.marks import slow
 
 AUTO = TREES | {"budget": "auto"}
 OPTED_OUT = {"extra_args": {"dflash": 0}}
@@ -32,7 +33,7 @@ def usual_width(e, outputs):
     return widths.most_common(1)[0][0]
 
 
-@pytest.mark.parametrize("family", ["dense", "moe", "hybrid", "mla"])
+@pytest.mark.parametrize("family", ["dense", slow("moe"), "hybrid", slow("mla")])
 def test_it_moves_between_graphs_as_rows_cost_more_and_skips_the_draft(family, monkeypatch):
     pair, prices = tiny_pair(family), price_steps(monkeypatch, free_rows=12, row=0.5, draft=0.1)
     with engine(pair.target, dflash(pair.draft, AUTO)) as e:

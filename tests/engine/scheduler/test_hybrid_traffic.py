@@ -10,6 +10,7 @@ from harness.tiny_models import FIRST_WORD, WORDS, prompts
 from tests.support.clocks import price_steps
 from tests.support.gpu_emulation import emulate_gpu
 from tests.support.graphs import use_graph_stand_in
+from tests.support.marks import slow
 from tests.support.traffic import Traffic, assert_as_plain_decoding
 
 SYSTEMS = {"plain": PLAIN, "trees": TREES, "full": {"preset": "full"}, "no draft": None}
@@ -94,9 +95,7 @@ def draw_text(rng, traffic):
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 6))]
-)
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
 def test_random_traffic_gets_plain_decodings_tokens_and_logprobs(system, seed, serve):
     rng, sessions, preempted = random.Random(seed), set(), set()
 

@@ -115,7 +115,13 @@ def assert_all_same(found, expected, cache_dtype):
 @pytest.mark.parametrize("mode", ["async", slow("sync"), "graphs"])
 @pytest.mark.parametrize(
     ("family", "cache_dtype"),
-    [("dense", "auto"), ("dense", "fp8"), ("hybrid", "fp8"), ("kimi", "auto"), ("mla", "fp8")],
+    [
+        ("dense", "auto"),
+        slow("dense", "fp8"),
+        ("hybrid", "fp8"),
+        slow("kimi", "auto"),
+        ("mla", "fp8"),
+    ],
 )
 def test_each_kind_accepts_branches(family, cache_dtype, mode, monkeypatch, capfd):
     has_parser = (family, cache_dtype) != ("dense", "fp8")

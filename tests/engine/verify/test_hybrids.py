@@ -22,11 +22,12 @@ from harness.tiny_models import DEPTH, FAMILIES, load_target, prompts
 from tests.support.answers import assert_same, count_branches
 from tests.support.backends import allow_an_e5m2_cache
 from tests.support.graphs import use_graph_stand_in
+from tests.support.marks import slow
 
 KV_BLOCK_SIZE, HIT_BLOCK = 16, 64  # A state's block, and the draft's.
 # With chunks of a block: a lone token, a tree's rows, and two last chunks of one token.
 PROMPTS = prompts(1, TREES["tree_nodes"] + 1, 2 * KV_BLOCK_SIZE + 1, 3 * KV_BLOCK_SIZE + 1, 21, 22)
-both_hybrids = pytest.mark.parametrize("family", ["hybrid", "hybrid_moe"])
+both_hybrids = pytest.mark.parametrize("family", ["hybrid", slow("hybrid_moe")])
 
 
 def settings(tokens=70, **more):

@@ -14,6 +14,7 @@ from harness.pairs import tiny_pair
 from harness.tiny_models import DEPTH, FIRST_WORD, load_target, prompts
 from tests.support.answers import count_branches
 from tests.support.backends import allow_an_e5m2_cache
+from tests.support.marks import slow
 
 PROMPTS = prompts(6, 19, 30)
 
@@ -136,7 +137,7 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.parametrize("kind", SAMPLERS)
+@pytest.mark.parametrize("kind", ["tree", slow("probabilistic")])
 @pytest.mark.newer_only
 def test_samples_follow_the_targets_distribution(kind):
     """Of the second and third tokens; the first, from the prefill, is all but certain."""
