@@ -66,4 +66,4 @@ def test_it_serves_outside_the_checkout(installed, monkeypatch, tmp_path):
     with serve(pair.target, dflash(pair.draft, TREES), is_cold=True, **variables) as server:
         assert "has checked trees" in server.log
         assert_greedy(pair.target, complete(server, prompts(9)[0]))
-    assert list(installed.glob("dflash_plugin/engine/__pycache__/runner.*"))
+    assert list(installed.glob("dflash_plugin/engine/__pycache__/plugin.*"))

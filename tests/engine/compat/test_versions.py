@@ -36,6 +36,7 @@ def skip_without(config, key):
         pytest.skip(f"this vLLM has no {key}")
 
 
+@pytest.mark.slow
 @pytest.mark.newer_only
 @pytest.mark.skipif(not OLDER.exists(), reason="`make test` installs the older vLLM")
 def test_both_versions_give_the_same_text_and_proposals():
