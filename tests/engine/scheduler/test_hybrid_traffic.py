@@ -26,8 +26,7 @@ def serve(monkeypatch):
         speculative = dflash(pair.draft, SYSTEMS[system]) if SYSTEMS[system] else no_draft()
         with monkeypatch.context() as patch:
             emulate_gpu(patch)
-            if system != "plain":  # What stands in for vLLM's recurrent kernels cannot be captured.
-                use_graph_stand_in(patch)
+            use_graph_stand_in(patch)
             price_steps(patch, free_rows=40, row=0.1, draft=0.1)
             with engine(pair.target, speculative, **arguments) as e:
                 drive(traffic := Traffic(e))
@@ -108,7 +107,9 @@ def test_random_traffic_gets_plain_decodings_tokens_and_logprobs(system, seed, s
         traffic.send(name, text, draw_params(rng), resumable=True)
 
     def drive(traffic):
-        for step in range(160):
+        for step in range(800):
+            if step >= 160 and preempted:  # When that comes depends on the tiny model's weights.
+                break
             running = [name for name, turn in traffic.latest.items() if not turn.is_over]
             if len({*running, *sessions}) < 5 and rng.random() < 0.4:
                 if is_session := len(sessions) < 2 and rng.random() < 0.4:
