@@ -15,7 +15,12 @@ from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from dflash_kernels.dflash.store_context import store_context
 from dflash_kernels.paged import PagedCaches
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
-from dflash_plugin.engine.compat.kv_cache import has_plain_cache
+from dflash_plugin.engine.compat.fused_draft import (
+    can_fuse,
+    make_context_writer,
+    norm_rotate_and_store,
+)
+from dflash_plugin.engine.compat.kv_cache import has_fp8_cache, has_plain_cache
 from dflash_plugin.engine.propose.dflash.model.attention import ContextStore, DraftAttention
 
 
@@ -60,6 +65,7 @@ class GQADraftAttention(DraftAttention):
             sinks=self.attention_sink_bias,
             prefix=f"{prefix}.attn",
         )
+        self.is_fused = can_fuse(self.attn, rotary, self.q_norm, self.k_norm, spec.value_scale)
 
     @property
     @override
@@ -67,7 +73,13 @@ class GQADraftAttention(DraftAttention):
         return self.causal or self.attn.attn_backend.supports_non_causal()
 
     def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        heads = self.qkv_proj(x).unflatten(1, (-1, self.head_size))
+        qkv = self.qkv_proj(x)
+        if self.is_fused:
+            q = norm_rotate_and_store(
+                self.attn, self.rotary_emb, self.q_norm, self.k_norm, qkv, positions
+            )
+            return self.o_proj(self.attn(q, None, None))
+        heads = qkv.unflatten(1, (-1, self.head_size))
         q, k, v = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
         q, k = self.rotary_emb(positions, self.q_norm(q).flatten(1), self.k_norm(k).flatten(1))
         v = v if self.value_scale == 1 else v * self.value_scale
@@ -90,6 +102,14 @@ class GQAStore(ContextStore):
     def bind(self, groups: Sequence[int]) -> None:
         super().bind(groups)
         vars(self).pop("_caches", None)
+        rotary = self._attentions[0].rotary_emb
+        is_vllms_case = (
+            all(each.is_fused and has_fp8_cache(each.attn) for each in self._attentions)
+            and len(set(groups)) == 1
+            and rotary.rotary_dim == self._spec.head_size
+            and rotary.cos_sin_cache.dtype == torch.bfloat16
+        )
+        self._write_fp8 = make_context_writer() if is_vllms_case else None
 
     @cached_property
     def _caches(self) -> PagedCaches | None:
@@ -102,10 +122,18 @@ class GQAStore(ContextStore):
     @override
     def store(self, projected: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
         projected = projected.unflatten(2, (2, -1, self._spec.head_size))
+        cos_sin = self._attentions[0].rotary_emb.cos_sin_cache
+        if self._write_fp8:
+            layers = [attention.attn for attention in self._attentions]
+            own_slots = slots[self._groups[0], : len(projected)]
+            self._write_fp8(
+                layers, projected, self._key_norms, positions, cos_sin, own_slots, self._spec.eps
+            )
+            return
         store_context(
             kv=projected,
             key_norms=self._key_norms,
-            cos_sin=self._attentions[0].rotary_emb.cos_sin_cache,
+            cos_sin=cos_sin,
             positions=positions,
             slot_mapping=slots,
             caches=self._caches,
