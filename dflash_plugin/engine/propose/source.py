@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionMetadata
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
@@ -74,7 +75,11 @@ class DraftSource(Protocol):
     def dummy_draft(self, step: VerifiedStep, has_cache: bool) -> None:
         """The same work and collectives with no writes, for an idle rank or the memory profile."""
 
-    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None: ...
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> CudaGraphManager | None:
+        """The speculator keeps it as `draft_graphs`, and nothing else may."""
+
+    def warm_up(self) -> None:
+        """Compiles whatever vLLM's own warm-up does not reach."""
 
     def capture(self) -> None: ...
 

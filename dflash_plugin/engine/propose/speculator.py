@@ -9,6 +9,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionMetadata
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
@@ -20,6 +21,7 @@ from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.acceptance_monitor import AcceptanceMonitor
 from dflash_plugin.engine.propose.kernel_check import check_kernels
+from dflash_plugin.engine.propose.lookup_graphs import LookupGraphs
 from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, DraftSource, VerifiedStep
 from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
 from dflash_plugin.engine.ranks import log_once_per_engine
@@ -41,6 +43,9 @@ class TreeSpeculator(BaseSpeculator):
     source: DraftSource | None = None
     monitor: AcceptanceMonitor | None = None
     builder: TreeBuilder | None = None  # None for a plain chain from the draft.
+    # vLLM looks for these among a speculator's attributes, to free what it captured for profiling.
+    draft_graphs: CudaGraphManager | None = None
+    lookup_graphs: LookupGraphs | None = None
     plan = StepPlan()
     _has_new_requests = True
     _is_serving = False  # Until the first real request, all text is synthetic.
@@ -120,12 +125,13 @@ class TreeSpeculator(BaseSpeculator):
 
     def _look_up(self, batch: InputBatch, batch_idx: list[int]) -> torch.Tensor:
         """The batch's proposals: lookup's for `batch_idx`, and none for the others."""
-        if self.builder and len(batch_idx) == batch.num_reqs:
-            return self.builder.look_up(batch.idx_mapping)
+        finder = self.lookup_graphs or self.builder
+        if finder and len(batch_idx) == batch.num_reqs:
+            return finder.look_up(batch.idx_mapping)
         tokens = batch.idx_mapping.new_full((batch.num_reqs, self.trees.nodes), -1)
-        if self.builder and batch_idx:
+        if finder and batch_idx:
             index = async_tensor_h2d(batch_idx, tokens.device, torch.int64)
-            tokens.index_copy_(0, index, self.builder.look_up(batch.idx_mapping[index]))
+            tokens.index_copy_(0, index, finder.look_up(batch.idx_mapping[index]))
         return tokens
 
     def _propose_nothing(self, step: VerifiedStep, has_cache: bool) -> torch.Tensor:
@@ -164,6 +170,7 @@ class TreeSpeculator(BaseSpeculator):
         draft_ops: tuple[Op, ...] = (),
     ) -> None:
         """`draft_ops` are the kernels of a subclass's source."""
+        self._config = vllm_config
         self.options = options_of(vllm_config.speculative_config)
         has_draft = isinstance(self, DraftModelSpeculator)
         if has_draft and vllm_config.watermark_config is not None:
@@ -210,12 +217,26 @@ class TreeSpeculator(BaseSpeculator):
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         if self.source:
-            self.source.init_cudagraph_manager(cudagraph_mode)
+            self.draft_graphs = self.source.init_cudagraph_manager(cudagraph_mode)
+        if self.builder and self.options.lookup:
+            self.lookup_graphs = LookupGraphs(
+                self._config, cudagraph_mode, self.builder, self.trees
+            )
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """vLLM's own warm-up never skips the draft, and its batches have only a few sizes."""
+        if self.source:
+            self.source.warm_up()
+        if self.builder and self.options.lookup:
+            self.builder.look_up(self.seeds.new_full((1,), -1))
 
     @override
     def capture(self) -> None:
         if self.source:
             self.source.capture()
+        if self.lookup_graphs:
+            self.lookup_graphs.capture_all()
 
     @override
     def reset_state(self) -> None:

@@ -19,4 +19,5 @@ class TreeWorker(WorkerHooks, Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         if isinstance(self.model_runner, TreeRunner):
             self.model_runner.check_trees()  # Graphs would keep the tree kernel, right or wrong.
+            self.model_runner.speculator.warm_up()
         return super().compile_or_warm_up_model()

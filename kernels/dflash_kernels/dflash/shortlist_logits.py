@@ -6,6 +6,8 @@ import triton.language as tl
 
 from dflash_kernels.op import Op
 
+FEW_ROWS = 16  # These take a smaller tile.
+
 
 def reference(
     logits: torch.Tensor,  # out [rows, listed], float32
@@ -16,7 +18,7 @@ def reference(
     logits.copy_(hidden.double() @ head[listed].double().T)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _kernel(
     logits,
     hidden,
@@ -49,7 +51,7 @@ def launch(
     logits: torch.Tensor, hidden: torch.Tensor, head: torch.Tensor, listed: torch.Tensor
 ) -> None:
     (rows, width), count = hidden.shape, len(listed)
-    block_rows = 16 if rows <= 16 else 64
+    block_rows = FEW_ROWS if rows <= FEW_ROWS else 64
     _kernel[triton.cdiv(rows, block_rows), triton.cdiv(count, 64)](
         logits=logits,
         hidden=hidden,

@@ -33,7 +33,7 @@ class KnownTextSource:
     def _nothing(self, *_, **__):
         """It has no cache, graphs or state."""
 
-    update = dummy_draft = init_cudagraph_manager = capture = reset_state = _nothing
+    update = dummy_draft = init_cudagraph_manager = warm_up = capture = reset_state = _nothing
 
 
 class KnownTextSpeculator(TreeSpeculator):

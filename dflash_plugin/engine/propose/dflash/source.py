@@ -150,8 +150,15 @@ class DFlashSource:
         paths, max_num_tokens = self._speculator.trees.paths, self._speculator.max_num_tokens
         self.context = ContextWriter(self.model, paths, cache_config, max_num_tokens)
 
-    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        self.graphs = DraftGraphs(self._config, cudagraph_mode, self.model, self.layout)
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> DraftGraphs:
+        return DraftGraphs(self._config, cudagraph_mode, self.model, self.layout)
+
+    @property
+    def graphs(self) -> DraftGraphs:
+        return self._speculator.draft_graphs
+
+    def warm_up(self) -> None:
+        self.selector.head.warm_up()
 
     def capture(self) -> None:
         def prepare(shape: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:

@@ -7,6 +7,7 @@ from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from dflash_kernels.dflash.rank_logits import rank_logits
+from dflash_kernels.dflash.shortlist_logits import FEW_ROWS
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.shortlist import Shortlist
@@ -92,6 +93,12 @@ class DraftHead:
             totals = shard_totals[:, :: self._count].logsumexp(1, keepdim=True)
         best_ids = ids.gather(1, order).long().clamp(max=self._head_vocab_size - 1)
         return Ranking(values.gather(1, order), best_ids, totals)
+
+    def warm_up(self) -> None:
+        """Compiles the shortlist's kernel for each of its tiles."""
+        for rows in (FEW_ROWS, FEW_ROWS + 1) if self.shortlist else ():
+            weight = self._draft.lm_head.weight
+            self._logits(weight.new_zeros(rows, self._draft.lm_head.embedding_dim))
 
     def candidates(
         self, hidden: torch.Tensor, as_log_probs: bool
