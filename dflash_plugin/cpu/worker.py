@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from dflash_kernels.limits import MIN_TREE_ROWS
 from dflash_plugin.cpu.activation import uses_native_kernels
 from dflash_plugin.cpu.layers import modules, operators
 from dflash_plugin.cpu.native.ahead import compile_all
@@ -107,7 +108,9 @@ class CpuWorker(CPUWorker):
         if part is None or rows is None or not runs_dummies_alone:
             return
         by_shape: Any = part.forward
-        lengths = (1, lone_rows) if getattr(runner, "tree_layers", None) else ()
+        lengths = (
+            sorted({MIN_TREE_ROWS - 1, lone_rows}) if getattr(runner, "tree_layers", None) else ()
+        )
         FORWARD.replace(ReplayedTarget(by_shape, rows, lengths, self._on_record), on=part)
         self._run_dummy(1)  # What a model makes on first use must not be on a tape.
         self._run_dummy(rows)

@@ -1,9 +1,21 @@
 """What the ranks of one engine do together as it starts."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from vllm.distributed import get_dp_group, get_tp_group
+
+_T = TypeVar("_T")
+
+
+def gather_from_ranks(value: _T) -> list[_T]:
+    """Each tensor-parallel rank's, in their order."""
+    group = get_tp_group()
+    values: list[Any] = [value] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    return values
 
 
 def on_any_rank(holds: bool, with_data_ranks: bool = False) -> bool:

@@ -65,6 +65,11 @@ def _apply(preset: Options, overrides: Mapping[str, Any], deployment: Deployment
     if overrides.get("tree_nodes"):
         preset = replace(preset, one_state=True)  # A recurrent layer's trees need it.
     options = replace(preset, **overrides)
+    if options.tree_attention == "fused" and deployment.is_mla:
+        raise ValueError(
+            'speculator_options: tree_attention is "fused", but the target has MLA, whose trees '
+            'are always split. Set it to "auto".'
+        )
     if options.depth >= deployment.max_one_state_rows:
         options = replace(options, one_state=False)
     if deployment.pp_size > 1:

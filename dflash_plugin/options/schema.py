@@ -22,6 +22,9 @@ _Probability = Annotated[float, Field(ge=0, le=1, description="a number from 0 t
 _Layout = Annotated[
     Literal["auto", "block", "rows"], Field(description='"auto" or "block" or "rows"')
 ]
+_Route = Annotated[
+    Literal["auto", "fused", "split"], Field(description='"auto" or "fused" or "split"')
+]
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
@@ -39,6 +42,7 @@ class Options:
         Literal["full", "shortlist"], Field(description='"full" or "shortlist"')
     ] = "full"
     one_state: Annotated[bool, Field(description="true or false")] = False
+    tree_attention: _Route = "auto"
     # Not for users: keeps their `num_speculative_tokens` once that has become the node count.
     depth: Annotated[int, Field(ge=0, description="a whole number")] = 0
 
@@ -57,6 +61,7 @@ class Options:
             block_layout=self.block_layout,
             draft_window=self.draft_window,
             one_state=self.one_state,
+            tree_attention=self.tree_attention,
             depth=self.depth,
         )
 

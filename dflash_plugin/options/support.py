@@ -67,14 +67,14 @@ LAYER_KINDS = (
     LayerKind(
         "attention",
         lambda target: not target.is_mla,
-        adapter=f"{_ADAPTERS}.attention.AttentionLayers",
-        kernels=("tree_attention", "move_path"),
+        adapter=f"{_ADAPTERS}.attention.adapter.AttentionLayers",
+        kernels=("tree_attention", "merge_tree", "move_path"),
     ),
     LayerKind(
         "MLA",
         lambda target: target.is_mla,
         adapter=f"{_ADAPTERS}.mla.MLALayers",
-        kernels=("merge_mla", "move_path"),
+        kernels=("merge_tree", "move_path"),
     ),
     LayerKind(
         "Gated DeltaNet",

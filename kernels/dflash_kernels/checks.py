@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from dflash_kernels.attention.merge_mla import merge_mla
+from dflash_kernels.attention.merge_tree import merge_tree
 from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.attention.tree_attention import tree_attention
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
@@ -48,7 +48,7 @@ TREE_OPS = (
     score_ngram_branches,
     build_tree,
 )
-ATTENTION_OPS = (lay_out_tree, tree_attention, merge_mla, move_path)
+ATTENTION_OPS = (lay_out_tree, tree_attention, merge_tree, move_path)
 GDN_OPS = (tree_conv, tree_delta, commit_states)
 PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
 ALL_OPS = (walk_tree, *DFLASH_OPS, *DFLASH2_OPS, *TREE_OPS, *ATTENTION_OPS, *GDN_OPS, *PATH_OPS)
@@ -97,13 +97,14 @@ def compare(
         )
 
 
-def start_up_shapes(dtype: torch.dtype, fp8: bool) -> tuple[Shape, Shape]:
+def start_up_shapes(op: Op, dtype: torch.dtype, fp8: bool) -> list[Shape]:
     """One with odd sizes and edge cases, and one with a real tree's nodes, candidates and heads."""
     odd = replace(Shape.small(1, dtype), candidates=3, fp8=fp8)
     usual = replace(
         odd, requests=2, context=300, nodes=31, candidates=16, group=4, head_size=128, odd=False
     )
-    return odd, replace(usual, mla_heads=16, kv_lora_rank=512)
+    shapes = [odd, replace(usual, mla_heads=16, kv_lora_rank=512)]
+    return [*shapes, replace(odd, mla_heads=0)] if op is merge_tree else shapes
 
 
 def replace_faulty(
@@ -113,7 +114,7 @@ def replace_faulty(
     faults = {}
     for op in ops:
         try:
-            for shape in start_up_shapes(dtype, fp8):
+            for shape in start_up_shapes(op, dtype, fp8):
                 compare(op, op.implementation, shape, 0, device)
         except Exception as error:  # A compiler's errors have no common base class.
             op.implementation = op.reference

@@ -40,7 +40,7 @@ class Shape:
     rank: int = 256
     kv_block_size: int = 16
     dtype: torch.dtype = torch.bfloat16
-    mla_heads: int = 16  # These two are DeepSeek-V3's, on each of eight ranks.
+    mla_heads: int = 0  # With any, the target has MLA.
     kv_lora_rank: int = 512
     fp8: bool = False  # The target's cache, and often its query.
     odd: bool = False  # Also vary lengths and options, and include the edge cases.
@@ -64,7 +64,7 @@ class Shape:
             rank=pick([8, 72]),
             kv_block_size=pick([4, 16]),
             dtype=dtype,
-            mla_heads=pick([1, 3, 16]),
+            mla_heads=pick([1, 3, 16]) if seed % 2 else 0,
             kv_lora_rank=pick([24, 64]),
             fp8=pick([False, True]),
             odd=True,
@@ -411,6 +411,7 @@ class Examples:
             tree_mask=self._below(2, self.tokens, self.shape.nodes + 1).to(torch.uint8),
             positions=self._below(9, self.tokens),
             backend_seq_lens=self._below(9, len(seq_lens)).int(),
+            split_seq_lens=self._below(9, len(seq_lens)).int(),
             query_start_loc=query_start_loc,
             seq_lens=seq_lens,
             idx_mapping=self.idx_mapping,
@@ -432,29 +433,41 @@ class Examples:
         scales = Scales(*factors.expand(3, kv_heads))
         return self._vary(query.to(FP8), query), cache.to(FP8), scales
 
-    def merge_mla(self) -> Arguments:
+    def merge_tree(self) -> Arguments:
+        arguments = self._merged_mla() if self.shape.mla_heads else self._merged_attention()
+        lse = 2 + self._floats(arguments["out"].shape[1], self.tokens).T
+        return arguments | dict(
+            lse=self._vary(lse, lse.contiguous()), lse_base=self._vary(math.e, 2.0)
+        )
+
+    def _merged_attention(self) -> Arguments:
+        arguments = self.tree_attention()
+        del arguments["positions"], arguments["window"]
+        return arguments | dict(query_rotary=None, value_offset=self.shape.head_size)
+
+    def _merged_mla(self) -> Arguments:
         s, layout = self.shape, self._layout()
         heads, rank, rotary = s.mla_heads, s.kv_lora_rank, self._vary(64, 8, 0)
         query, cache, scales = self._quantized(
             self._normal(self.tokens, heads, rank + rotary),
-            self._normal(s.requests * self.kv_blocks + 1, s.kv_block_size, rank + rotary),
+            self._normal(s.requests * self.kv_blocks + 1, 1, s.kv_block_size, rank + rotary),
             kv_heads=1,
         )
-        lse = 2 + self._floats(heads, self.tokens).T
         return dict(
             out=self._normal(self.tokens, heads, rank),
-            lse=self._vary(lse, lse.contiguous()),
-            query_latent=query[..., :rank],
+            query=query[..., :rank],
             query_rotary=query[..., rank:],
             cache=cache,
+            value_offset=0,
             block_table=self.block_table,
             query_start_loc=self.query_start_loc,
             seq_lens=self.seq_lens,
             tree_mask=layout["tree_mask"],
+            sinks=None,
             scales=scales,
             scale=(rank + rotary) ** -0.5,
-            lse_base=self._vary(math.e, 2.0),
-            max_query_len=max(self.counts),
+            softcap=0.0,
+            max_rows=min(max(self.counts), s.nodes + 1),
         )
 
     def tree_attention(self) -> Arguments:
@@ -476,7 +489,7 @@ class Examples:
             scale=s.head_size**-0.5,
             window=self._vary(0, 2, 70),
             softcap=self._vary(0.0, 1.5),
-            max_query_len=max(self.counts),
+            max_rows=min(max(self.counts), s.nodes + 1),
         )
 
     def walk_tree(self) -> Arguments:

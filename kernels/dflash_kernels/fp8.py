@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 FP8 = torch.float8_e4m3fn
-FIRST_ARCHITECTURE = 89  # Earlier GPUs have no instruction that converts it.
+_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 class Scales(NamedTuple):
@@ -40,13 +40,23 @@ def dequantize(stored: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor
 
 
 @triton.jit
-def widen(stored, dtype: tl.constexpr, HAS_FP8: tl.constexpr):
-    """Bytes become numbers of `dtype`, unscaled. Anything else stays as it is."""
+def widen(stored, dtype: tl.constexpr, SM: tl.constexpr):
+    """As `dtype`, unscaled. Bytes are read as e4m3. `SM` is the GPU's architecture."""
     if stored.dtype == tl.uint8:
-        if HAS_FP8:
-            stored = stored.to(tl.float8e4nv, bitcast=True).to(dtype)
+        if SM >= 89:  # Earlier GPUs have no instruction for this.
+            half, factor = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16), 1
         else:  # The same bits in a float16, whose exponent's bias is greater by 8.
             bits = stored.to(tl.uint16)
             bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
-            stored = (bits.to(tl.float16, bitcast=True).to(tl.float32) * 256).to(dtype)
-    return stored
+            half, factor = bits.to(tl.float16, bitcast=True), 256
+        # Straight to bfloat16, each number would take an instruction of its own.
+        widened = (half.to(tl.float32) * factor).to(dtype)
+        if _IS_COMPILED and dtype != tl.float32 and (SM < 90 or SM >= 120):
+            # These multiply from registers, where each warp would convert every byte for itself.
+            # Triton cannot move the conversion past this plain copy.
+            widened = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r", [widened], dtype=widened.dtype, is_pure=False, pack=2
+            )
+    else:
+        widened = stored.to(dtype)
+    return widened

@@ -1,4 +1,5 @@
-import json
+"""What the compiled kernels need of each GPU, at the shapes of the recipes' targets."""
+
 import os
 import subprocess
 import sys
@@ -6,31 +7,37 @@ from pathlib import Path
 
 import pytest
 
-import dflash_kernels
-from dflash_kernels.checks import ALL_OPS, GDN_OPS
+from dflash_kernels.checks import ALL_OPS
+from dflash_kernels.shapes import TARGETS
+from harness.compiling import CARDS
 from tests.support.marks import slow
 
+EDGE_CASES = "edge-cases"
+ROOT = Path(__file__).parents[2]
 
-@pytest.mark.parametrize("architecture", [slow("80"), "90", slow("100")])
-def test_every_kernel_compiles_and_those_of_the_target_fit_their_registers(architecture):
-    script = Path(__file__).with_name("compile_ahead.py")
-    roots = f"{Path(dflash_kernels.__file__).parents[1]}:{script.parents[2]}"
-    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": roots}
-    run = subprocess.run(
-        [sys.executable, script, architecture], env=env, capture_output=True, text=True
-    )
+
+@pytest.mark.parametrize(
+    ("card", "targets", "kernels"),
+    [
+        ("H100", ["qwen3.8-27b", EDGE_CASES], [op.name for op in ALL_OPS]),
+        ("H100", ["kimi-k2.5"], ["merge_tree"]),
+        *(slow(card, [*TARGETS, EDGE_CASES], [op.name for op in ALL_OPS]) for card in CARDS),
+    ],
+    ids=["a hybrid", "MLA", *CARDS],
+)
+@pytest.mark.timeout(3600)
+def test_no_kernel_spills_or_reads_a_key_more_than_twice(card, targets, kernels):
+    command = [sys.executable, "-m", "benchmarks.compiled", "--cards", card]
+    command += ["--targets", *targets, "--kernels", *kernels]
+    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}"}
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
-    needs = {name: x for line in run.stdout.splitlines() for name, x in json.loads(line).items()}
-    assert list(needs) == [op.name for op in ALL_OPS]
-    for launches in needs["tree_attention"].values():
-        row_tiles, _, programs = launches["_attend"]["grid"]
-        assert row_tiles == 1 and programs > 8  # Each tile of rows would read the cache again.
-        if architecture != "80":
-            assert [launch["spilled_bytes"] for launch in launches.values()] == [0, 0]
-    for launches in needs["merge_mla"].values():
-        assert launches["_kernel"]["spilled_bytes"] == 0 or architecture == "80"
-    for op in GDN_OPS if architecture == "90" else ():
-        assert [needs[op.name][nodes]["_kernel"]["spilled_bytes"] for nodes in ("15", "31")] == [
-            0,
-            0,
-        ]
+    heading, _, *lines = (line.split("|")[1:-1] for line in run.stdout.splitlines())
+    rows = [{x.strip(): y.strip() for x, y in zip(heading, line, strict=True)} for line in lines]
+    assert {row["Kernel"] for row in rows} == set(kernels)
+    assert all(int(row["Programs on an SM"]) for row in rows)  # It fits in shared memory.
+    for row in (each for each in rows if each["Target"] != EDGE_CASES):
+        assert row["Spilled bytes"] == row["Scalar conversions"] == "0", row
+        assert int(row["Programs on an SM"]) >= (2 if row["Kernel"] == "merge_tree" else 1), row
+        if row["Kernel"] == "tree_attention":
+            assert int(row["Reads of each key"]) <= (1 if row["Target"] == "qwen3-8b" else 2), row

@@ -12,10 +12,10 @@ from dflash_kernels.checks import example
 from dflash_kernels.gdn.commit_states import commit_states
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
-from harness.kernel_shapes import QWEN3_6_35B
+from dflash_kernels.shapes import TARGETS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPE = replace(QWEN3_6_35B, kv_heads=1, layers=1, dtype=torch.float32)
+SHAPE = replace(TARGETS["qwen3.6-35b-a3b"].recurrent, kv_heads=1, layers=1, dtype=torch.float32)
 # A GPU multiplies in TF32 for a 16-bit model, whose output is rounded more coarsely still.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
 

@@ -47,7 +47,7 @@ class ProductsInTf32(TorchDispatchMode):
 
 @pytest.mark.parametrize("op", ALL_OPS, ids=repr)
 def test_no_reference_depends_on_whether_tf32_is_allowed(op):
-    shape = start_up_shapes(torch.float32, fp8=False)[0]
+    shape = start_up_shapes(op, torch.float32, fp8=False)[0]
     exact, allowed = (example(op, shape, 0, DEVICE) for _ in range(2))
     op.reference(**exact)
     with ProductsInTf32():

@@ -12,6 +12,7 @@ from dflash_kernels.attention import tree_attention as module
 from dflash_kernels.attention.tree_attention import tree_attention
 from dflash_kernels.checks import compare, example
 from dflash_kernels.examples import Shape
+from harness.compiling import CARDS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = Shape(kv_heads=1, dtype=torch.float16)  # Otherwise, Qwen3-8B's.
@@ -37,7 +38,7 @@ def test_a_long_request_in_a_large_batch_is_split_evenly_and_read_once(has_promp
         arguments["query_start_loc"][-2] = arguments["query_start_loc"][-1]
         arguments["seq_lens"][-2:] = torch.tensor([64, 0])
         contexts = contexts[:-2]
-    reads, load_block = [], module._load_block
+    reads, load_block = [], module.load_block
 
     def noted(cache, kv_block_stride, token_stride, kv_blocks, index, exists, **sizes):
         keys = index.handle.data[exists.handle.data].tolist()
@@ -46,8 +47,10 @@ def test_a_long_request_in_a_large_batch_is_split_evenly_and_read_once(has_promp
         )
         return load_block(cache, kv_block_stride, token_stride, kv_blocks, index, exists, **sizes)
 
-    monkeypatch.setattr(module, "_load_block", noted)
-    monkeypatch.setattr(device, "limits", lambda _: device.Limits(programs, architecture=90))
+    monkeypatch.setattr(module, "load_block", noted)
+    monkeypatch.setattr(
+        device, "limits", lambda _: CARDS["H100"]._replace(multiprocessors=programs)
+    )
     assert_right(arguments)
     total = sum(contexts) + 32 * len(contexts)
     assert len(reads) == len({(request, key) for _, request, key in reads}) == total
@@ -58,17 +61,17 @@ def test_a_long_request_in_a_large_batch_is_split_evenly_and_read_once(has_promp
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_products_are_the_gpus_own(dtype, monkeypatch):
     """Only bfloat16, which the interpreter cannot multiply, is widened first."""
-    operands, accumulate = set(), module._accumulate
+    operands, accumulate = set(), module.accumulate
 
-    def noted(top, total, mixed, q, keys, values, seen, scale, softcap, widen, has_fp8):
-        operands.add((q.dtype, bool(widen)))
-        return accumulate(top, total, mixed, q, keys, values, seen, scale, softcap, widen, has_fp8)
+    def noted(top, total, mixed, q, keys, values, seen, *others):
+        operands.add(q[0].dtype)
+        return accumulate(top, total, mixed, q, keys, values, seen, *others)
 
-    monkeypatch.setattr(module, "_accumulate", noted)
+    monkeypatch.setattr(module, "accumulate", noted)
     compare(
         tree_attention, tree_attention.triton, replace(SHAPE, context=99, dtype=dtype), 0, DEVICE
     )
-    assert operands == {(getattr(triton.language, str(dtype).removeprefix("torch.")), False)}
+    assert operands == {getattr(triton.language, str(dtype).removeprefix("torch."))}
 
 
 def test_stale_slots_and_other_requests_may_hold_nan():

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dflash_plugin.cpu.replay import tape
+from tests.support.clocks import price_routes
 
 _HOST_READS = {"tolist", "item", "numpy", "cpu", "nonzero"}
 _HOST_READS |= {"__int__", "__bool__", "__float__", "__index__"}
@@ -23,7 +24,7 @@ HOST_TENSORS = {
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 
-def emulate_gpu(monkeypatch, checks_kernels=False):
+def emulate_gpu(monkeypatch, checks_kernels=False, keeps_timings=False):
     """As DFLASH_PLUGIN_CPU_PATH=gpu does, in a process whose platform is already chosen."""
     from vllm.platforms import current_platform
 
@@ -33,6 +34,7 @@ def emulate_gpu(monkeypatch, checks_kernels=False):
     # A worker would leave this process's objects frozen, and its compilers watched.
     monkeypatch.setattr("vllm.v1.worker.gpu_worker.freeze_gc_heap", lambda: None)
     monkeypatch.setattr("vllm.utils.jit_monitor.activate", lambda **_: None)
+    price_routes(monkeypatch, is_kept=keeps_timings)
     if not checks_kernels:  # It takes seconds.
         monkeypatch.setattr("dflash_kernels.checks.replace_faulty", lambda *_: {})
 
@@ -62,8 +64,9 @@ class HostWaits(TorchFunctionMode):
 class Launches(TorchDispatchMode):
     """What our code launches, other than by a graph: PyTorch's kernels and our own."""
 
-    def __init__(self):
+    def __init__(self, only_proposing=False):
         super().__init__()
+        self._only_proposing = only_proposing
         self.names = []
 
     def _note(self, name):
@@ -76,7 +79,7 @@ class Launches(TorchDispatchMode):
         in_graph = any(code.co_name == "run_fullgraph" for code in stack)
         in_speculator = any(code.co_qualname == "TreeSpeculator.propose" for code in stack)
         caller = next(c for c in stack if _is_ours(c) or "/vllm/" in c.co_filename)
-        if not in_graph and (in_speculator or _is_ours(caller)):
+        if not in_graph and (in_speculator or (_is_ours(caller) and not self._only_proposing)):
             self.names.append(name)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from dflash_plugin.cpu.replay import tape
+from tests.support.clocks import plant_usual_prices, price_routes
 from tests.support.gpu_emulation import HostWaits
 from tests.support.graphs import Graph, use_graph_stand_in
 from tests.support.warm import PYTHONPATH
@@ -45,6 +46,24 @@ def _has_started(runner):
     return bool(runner.cudagraph_manager and runner.cudagraph_manager.graphs)
 
 
+def describe_routes(runner):
+    """With each tiling."""
+    from dflash_plugin.engine.verify.layers.attention.routes import Size
+
+    forwards = (getattr(layer, "impl", layer).forward for layer in runner.target_layers().values())
+    routes = next((each.routes for each in forwards if hasattr(each, "routes")), None)
+    return routes and [routes.choose(Size(rows, n)) for rows in (4, 8) for n in (1, 4)]
+
+
+def _price_route(choice, size, context):
+    """Left to itself, each rank would choose another route. The second one's loss is greater."""
+    from vllm.distributed import get_tp_group
+
+    if get_tp_group().rank_in_group == 0:
+        return 2 if choice.is_split else 1
+    return 1 if choice.is_split else 3 if size.rows > 4 else 1.5
+
+
 def _record_steps(monkeypatch):
     from dflash_plugin.engine.runner.model_runner import TreeRunner
     from tests.support.clocks import price_steps
@@ -74,6 +93,7 @@ def _record_steps(monkeypatch):
                 "prefills": bool(batch.has_prefill),
                 "rows": batch.num_scheduled_tokens.tolist(),
                 "on_graph": Graph.all_replays > before,
+                "routes": describe_routes(runner),
                 "drafts": runner.speculator.plan.runs_draft,
                 "waits": sorted(waits.functions | later_waits),
             }
@@ -110,3 +130,5 @@ def install():
     for name in ("all_reduce", "all_gather"):
         monkeypatch.setattr(GlooCommunicator, name, _on_tapes(getattr(GlooCommunicator, name)))
     _record_steps(monkeypatch)
+    plant_usual_prices()  # It may be loaded after this plugin.
+    price_routes(monkeypatch, _price_route)

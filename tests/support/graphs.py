@@ -39,7 +39,7 @@ def use_graph_stand_in(monkeypatch):
     from vllm.v1.worker.gpu import cudagraph_utils
 
     from dflash_plugin.cpu.layers.experts import PackedExperts
-    from dflash_plugin.cpu.layers.gdn import dispatch
+    from dflash_plugin.cpu.layers.gdn import dispatch, run_batch
     from dflash_plugin.cpu.platform import PortableCpuPlatform
     from dflash_plugin.cpu.worker import CpuWorker
 
@@ -54,6 +54,10 @@ def use_graph_stand_in(monkeypatch):
     def recorded_experts(experts, **arguments):
         """A GPU's routing reads nothing on the host."""
         tape.launch(partial(run_experts, experts, **arguments), list(arguments.values()))
+
+    def recorded_recurrence(*arguments):
+        """Nor do vLLM's recurrent kernels. This keeps the metadata that the capture had."""
+        tape.launch(partial(run_batch, *arguments), arguments)
 
     def ask_for_graphs(config):
         set_defaults(config)
@@ -72,6 +76,7 @@ def use_graph_stand_in(monkeypatch):
     # A graph sees the kernels inside an operator, and a tape does not.
     gdn_attention.register_cpu_gdn_attention_ops()
     monkeypatch.setattr(torch.ops.vllm, "cpu_gdn_attention_core", dispatch)
+    monkeypatch.setattr("dflash_plugin.cpu.layers.gdn.run_batch", recorded_recurrence)
     monkeypatch.setattr(PackedExperts, "__call__", recorded_experts)
     monkeypatch.setattr(InterpretedFunction, "run", recorded_launch)
     monkeypatch.setattr(PortableCpuPlatform, "check_and_update_config", staticmethod(with_graphs))

@@ -1,5 +1,6 @@
 """The attention backend. It stays native under the interpreter, standing for FlashAttention."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from dflash_kernels.fp8 import FP8
 from dflash_plugin.cpu.native.attention import paged_attention, write_cache
 from dflash_plugin.engine.compat.layers import scales_of
+from dflash_plugin.engine.compat.lse import LogSumExp, wanted_lse
 
 
 def quantize(rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -90,6 +92,10 @@ class PagedImpl(AttentionImpl):
     ) -> torch.Tensor:
         if (batch := attn_metadata) is None:
             return output.zero_()
+        lse = None
+        if (found := wanted_lse.get()) is not None:
+            lse = torch.empty(query.shape[:2], dtype=torch.float32)
+            found.append(LogSumExp(lse, math.e))
         paged_attention(
             out=output,
             query=query,
@@ -103,6 +109,7 @@ class PagedImpl(AttentionImpl):
             softcap=self.logits_soft_cap or 0.0,
             causal=batch.causal,
             scales=scales_of(layer) if self._is_fp8 else None,
+            lse=lse,
         )
         return output
 

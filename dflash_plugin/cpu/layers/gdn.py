@@ -50,9 +50,18 @@ def dispatch(
 def forward_core(
     layer: Any, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, out: torch.Tensor
 ) -> None:
-    context = get_forward_context()
-    if (batch := (context.attn_metadata or {}).get(layer.prefix)) is None:
-        return
+    if (batch := (get_forward_context().attn_metadata or {}).get(layer.prefix)) is not None:
+        run_batch(layer, batch, mixed_qkv, b, a, out)
+
+
+def run_batch(
+    layer: Any,
+    batch: Any,
+    mixed_qkv: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
     assert batch.checkpoint is None  # See `supply_gated_delta`.
     windows, states = layer.kv_cache[:2]
     windows = windows.mT if is_conv_state_dim_first() else windows  # [states, rows, channels]

@@ -114,7 +114,7 @@ def _absorb(
 
 
 @helper
-def _scale_of(scales: Floats, index: int) -> np.float32:
+def scale_of(scales: Floats, index: int) -> np.float32:
     return scales[index] if scales else np.float32(1)
 
 
@@ -204,9 +204,9 @@ def _attend(
                     softmax[MAX_LINES + line] = 1.0 if sinks else 0.0
 
                 kv_head = head // group
-                score_scale = scale * _scale_of(key_scales, kv_head * key_scales_stride)
-                score_scale *= _scale_of(query_scales, kv_head * query_scales_stride)
-                value_scale = _scale_of(value_scales, kv_head * value_scales_stride)
+                score_scale = scale * scale_of(key_scales, kv_head * key_scales_stride)
+                score_scale *= scale_of(query_scales, kv_head * query_scales_stride)
+                value_scale = scale_of(value_scales, kv_head * value_scales_stride)
                 cached = cache + kv_head * head_stride
                 kv_blocks = block_table + request * table_stride
                 for first in range(oldest - oldest % TILE, end, TILE):
@@ -288,6 +288,13 @@ def _attend(
     release(scores)
 
 
+def count_requests(starts: torch.Tensor, seq_lens: torch.Tensor) -> int:
+    """One tape serves any number of requests: the buffer behind `starts` marks their end."""
+    if not tape.is_recording():
+        return seq_lens.shape[0]
+    return starts.untyped_storage().nbytes() // starts.itemsize - int(starts.storage_offset()) - 1
+
+
 def paged_attention(
     query: torch.Tensor,
     cache: torch.Tensor,
@@ -297,18 +304,13 @@ def paged_attention(
     **others: Any,
 ) -> None:
     """As `tree_attention`, with the mask optional. `lse` [tokens, heads] is a further output."""
-    requests = seq_lens.shape[0]
-    if tape.is_recording():
-        # One tape serves any number of requests: the buffer behind `starts` marks their end.
-        size = starts.untyped_storage().nbytes() // starts.itemsize
-        requests = size - int(starts.storage_offset()) - 1
     query_scales, key_scales, value_scales = scales or (None, None, None)
     _attend(
         query=query,
         cache=cache,
         starts=starts,
         seq_lens=seq_lens,
-        requests=requests,
+        requests=count_requests(starts, seq_lens),
         group=query.shape[1] // cache.shape[1],
         query_scales=query_scales if query.dtype == FP8 else None,
         key_scales=key_scales,
@@ -317,8 +319,10 @@ def paged_attention(
     )
 
 
-def tree_attention(query_start_loc: torch.Tensor, max_query_len: int, **others: Any) -> None:
-    """`max_query_len` only sizes a GPU's tiles."""
+def tree_attention(
+    query_start_loc: torch.Tensor, max_rows: int, tiling: object = None, **others: Any
+) -> None:
+    """`max_rows` and `tiling` are for a GPU."""
     paged_attention(starts=query_start_loc, **others)
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from vllm.forward_context import get_forward_context
 from vllm.sequence import IntermediateTensors
 
+from dflash_kernels.limits import MIN_TREE_ROWS
 from dflash_plugin.cpu.replay.host_work import find_traced_part, read_host_state
 from dflash_plugin.cpu.replay.tape import Tape, Unrecordable
 from dflash_plugin.engine.compat.patch import Patch
@@ -148,7 +149,7 @@ class StepShape(NamedTuple):
     """What a model's operations depend on, beside its arguments."""
 
     num_tokens: int
-    has_longer_queries: bool  # Than one token.
+    may_branch: bool
     buffers: tuple[int, int]
 
 
@@ -161,7 +162,7 @@ def _shape_of_step(longest_verified: int, *_: Any, **__: Any) -> StepShape | Non
     if batch.max_query_len > longest_verified or batch.num_actual_tokens > _MAX_TOKENS:
         return None
     buffers = (batch.query_start_loc.data_ptr(), batch.seq_lens.data_ptr())
-    return StepShape(batch.num_actual_tokens, batch.max_query_len > 1, buffers)
+    return StepShape(batch.num_actual_tokens, batch.max_query_len >= MIN_TREE_ROWS, buffers)
 
 
 def replay_model(

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from dflash_plugin.engine.compat.config import our_options
 from dflash_plugin.engine.compat.patch import Patch, set_fields
 
@@ -15,7 +17,11 @@ if TYPE_CHECKING:
     from torch import Tensor
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.mamba.abstract import MambaBase
-    from vllm.v1.attention.backend import AttentionMetadataBuilder
+    from vllm.v1.attention.backend import (
+        AttentionMetadata,
+        AttentionMetadataBuilder,
+        CommonAttentionMetadata,
+    )
     from vllm.v1.kv_cache_interface import KVCacheLayerConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -59,6 +65,12 @@ _SPECULATIVE_BLOCKS = Patch(
     cause="The builder gathers a state for each draft token",
     until="it takes the count from its cache group",
 )
+_BUILD = Patch(
+    "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadataBuilder.build",
+    cause="In an engine that speculates, every decoding request counts as verifying drafts. With "
+    "one state, a step that has none can run the kernels of plain decoding",
+    until=_SAYS_ONE_STATE,
+)
 
 
 def replace_gdn_core(layer: MambaBase, core: Callable[..., None] | None) -> None:
@@ -87,6 +99,25 @@ def keep_one_state(runner: GPUModelRunner, layers: Sequence[MambaBase]) -> None:
 
 def gather_one_state(builder: AttentionMetadataBuilder) -> None:
     _SPECULATIVE_BLOCKS.replace(0, on=builder)
+
+
+def decode_plainly_without_drafts(builder: AttentionMetadataBuilder) -> None:
+    """It goes by rows, so that a dummy batch agrees with the graph that it replays."""
+
+    def build(
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        num_accepted_tokens: Tensor | None = None,
+        num_decode_draft_tokens_cpu: Tensor | None = None,
+        fast_build: bool = False,
+    ) -> AttentionMetadata:
+        batch, drafts = common_attn_metadata, num_decode_draft_tokens_cpu
+        if drafts is not None:
+            rows = np.diff(batch.query_start_loc_cpu.numpy())
+            drafts = drafts if (rows[drafts.numpy() >= 0] > 1).any() else None
+        return original(common_prefix_len, batch, num_accepted_tokens, drafts, fast_build)
+
+    original = _BUILD.replace(build, on=builder)
 
 
 @cache

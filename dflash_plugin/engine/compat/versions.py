@@ -44,6 +44,12 @@ def describe_untested_vllm() -> str | None:
     return f"dflash-plugin is tested with the releases {tested} of vLLM, and found {version}."
 
 
+def list_versions() -> list[str]:
+    """Of what a kernel's speed depends on. vLLM pins its backends' packages."""
+    own = metadata.distributions(name="dflash-plugin")  # It may not be installed.
+    return [*map(metadata.version, ("vllm", "torch", "triton")), *(each.version for each in own)]
+
+
 def allows_untested_vllm() -> bool:
     return os.environ.get(ALLOW_UNTESTED, "").lower() in ("1", "true")
 

@@ -189,7 +189,8 @@ class TreeRunner(RunnerHooks, PPRunner):
 
     def check_trees(self) -> None:
         """The worker calls this before anything is captured."""
-        layers = self.tree_layers
+        if layers := self.tree_layers:
+            layers.warm_up(self)
         if layers and layers.verifies_trees and (fault := find_fault(self, layers)):
             self._serve_chains(ChainReason.TREE_CHECK, fault)
         if self.tree_layers and not self.tree_layers.verifies_trees:

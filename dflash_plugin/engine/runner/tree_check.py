@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 from vllm.utils.math_utils import round_up
-from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_committable_kv_blocks
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -25,13 +24,9 @@ from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.ranks import on_any_rank
 from dflash_plugin.engine.runner import check_requests as steps
 from dflash_plugin.engine.runner.check_requests import GivenRequest
-from dflash_plugin.engine.verify.layer_probe import LayerProbe
+from dflash_plugin.engine.verify.layer_probe import LayerProbe, input_limit, output_limit
 from dflash_plugin.engine.verify.layers.base import TargetLayers
 
-# Relative errors. docs/development.md has what rounding and real faults give.
-_OUTPUT_LIMITS = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.04}
-_INPUT_LIMITS = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
-_FP8_LIMIT = 0.06  # A backend may round attention's weights to fp8, which moves each by about 3%.
 _SHORT_PROMPT = 3  # So that a wrong key weighs much.
 _LONGEST_WINDOW = 8192  # A longer one would take too long to fill.
 _DEPTH = 4
@@ -189,7 +184,7 @@ class TreeCheck:
             batch = steps.forward(runner, requests, rows)
             wanted = batch.positions[: len(positions)].tolist()
             if misplaced := sum(map(operator.ne, positions, wanted)) / len(wanted):
-                yield Difference(misplaced, _OUTPUT_LIMITS[runner.dtype], "its rows' positions")
+                yield Difference(misplaced, output_limit(runner.dtype), "its rows' positions")
             yield from self._read_errors(probe, len(requests))
             steps.emit(runner, requests, batch, [[] for _ in requests], num_kept=rows)
         steps.finish(runner, requests)
@@ -197,17 +192,17 @@ class TreeCheck:
     def _read_errors(self, probe: LayerProbe, num_reqs: int) -> Iterator[Difference]:
         """Each is a request's median, since rounding may send a lone row to another expert."""
         runner = self._runner
-        least = _FP8_LIMIT if is_quantized_kv_cache(runner.cache_config.cache_dtype) else 0
+        dtypes = runner.dtype, runner.cache_config.cache_dtype
         if name := probe.find_skipped_layer():
-            yield Difference(math.nan, _OUTPUT_LIMITS[runner.dtype], f"{name}, which did not run")
-        kinds = [("output", probe.output_errors, _OUTPUT_LIMITS)]
+            yield Difference(math.nan, output_limit(runner.dtype), f"{name}, which did not run")
+        kinds = [("output", probe.output_errors, output_limit(*dtypes))]
         if not runner.model_config.quantization:  # These show what happens between the layers.
-            kinds.append(("input", probe.input_errors, _INPUT_LIMITS))
-        for kind, by_layer, limits in kinds:
+            kinds.append(("input", probe.input_errors, input_limit(*dtypes)))
+        for kind, by_layer, limit in kinds:
             for name, errors in by_layer.items():
                 nodes = errors.view(num_reqs, -1)[:, 1:]  # The root has no sibling.
                 error = float(nodes.quantile(0.5, dim=1).max())
-                yield Difference(error, max(limits[runner.dtype], least), f"the {kind} of {name}")
+                yield Difference(error, limit, f"the {kind} of {name}")
 
     def _compare(self, prompt_lengths: list[int]) -> list[Difference]:
         runner, requests = self._runner, self._make_requests(prompt_lengths)

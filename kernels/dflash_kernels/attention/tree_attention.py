@@ -6,18 +6,27 @@ device, so a graph splits a long request as well as an eager launch does, in any
 that lies within one stretch is finished there; a second kernel merges the parts of the others.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from dflash_kernels import device, fp8
-from dflash_kernels.fp8 import Scales, widen
+from dflash_kernels.attention.softmax import (
+    LOG2_E,
+    accumulate,
+    load_block,
+    load_heads,
+    store_heads,
+    widen_heads,
+    zero_heads,
+)
+from dflash_kernels.attention.tilings import Tiling, list_tilings
+from dflash_kernels.fp8 import Scales
 from dflash_kernels.op import Op
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+_BLOCK_REQUESTS = 256
 
 
 def reference(
@@ -34,7 +43,8 @@ def reference(
     scale: float,
     window: int,  # 0 for none
     softcap: float,  # 0 for none
-    max_query_len: int,  # No request has more rows than this.
+    max_rows: int,  # No tree has more rows than this.
+    tiling: Tiling | None = None,  # None takes the usual one.
 ) -> None:
     """A request with more rows than a tree has is left alone."""
     group = query.shape[1] // cache.shape[1]
@@ -75,55 +85,11 @@ def _count_blocks(count, length, TREE_LEN: tl.constexpr, WINDOW: tl.constexpr, K
 
 
 @triton.jit
-def _load_block(
-    cache,
-    kv_block_stride,
-    token_stride,
-    kv_blocks,
-    index,
-    exists,
-    KV_BLOCK_SIZE: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-):
-    """Keys and values. Those that do not exist are zero, since a stale slot may hold NaN."""
-    channel = tl.arange(0, BLOCK_SIZE)[None, :]
-    kv_block = tl.load(kv_blocks + index // KV_BLOCK_SIZE, exists, 0).to(tl.int64)
-    starts = kv_block * kv_block_stride + index % KV_BLOCK_SIZE * token_stride
-    entries = cache + starts[:, None] + channel
-    loaded = exists[:, None] & (channel < SIZE)
-    return tl.load(entries, loaded, 0), tl.load(entries + SIZE, loaded, 0)
-
-
-@triton.jit
-def _accumulate(
-    top,
-    total,
-    mixed,
-    q,
-    keys,
-    values,
-    seen,
-    scale,
-    SOFTCAP: tl.constexpr,
-    WIDEN: tl.constexpr,
-    HAS_FP8: tl.constexpr,
-):
-    """One step of the running softmax, in base 2."""
-    keys, values = widen(keys, q.dtype, HAS_FP8), widen(values, q.dtype, HAS_FP8)
-    if WIDEN:
-        q, keys, values = q.to(tl.float32), keys.to(tl.float32), values.to(tl.float32)
-    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
-    if SOFTCAP > 0:
-        scores = SOFTCAP * _LOG2_E * (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1)
-    else:
-        scores *= scale * _LOG2_E
-    scores = tl.where(seen, scores, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_top[:, None])
-    decay = tl.exp2(top - new_top)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], "ieee")
-    return new_top, total * decay + tl.sum(weights, 1), mixed
+def _count_each(query_start_loc, seq_lens, some, requests, TREE_LEN, WINDOW, KEYS):
+    exists = some < requests
+    counts = tl.load(query_start_loc + some + 1, exists, 0)
+    counts -= tl.load(query_start_loc + some, exists, 0)
+    return _count_blocks(counts, tl.load(seq_lens + some, exists, 0), TREE_LEN, WINDOW, KEYS)
 
 
 @triton.jit(do_not_specialize=["requests"])
@@ -153,7 +119,7 @@ def _attend(
     key_scales_stride,
     value_scales,
     value_scales_stride,
-    HAS_FP8: tl.constexpr,
+    SM: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     KV_BLOCK_SIZE: tl.constexpr,
@@ -166,9 +132,10 @@ def _attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_NEW: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ):
     tile, kv_head, program = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    dtype: tl.constexpr = tl.float32 if WIDEN else out.dtype.element_ty
     cache += kv_head.to(tl.int64) * head_stride
     if key_scales is not None:
         scale *= tl.load(key_scales + kv_head * key_scales_stride)
@@ -176,20 +143,30 @@ def _attend(
         scale *= tl.load(query_scales + kv_head * query_scales_stride)
 
     # The stretch [begin, end) of the line, and the requests that it meets.
-    everyone = tl.arange(0, BLOCK_REQUESTS)
-    exists = everyone < requests
-    counts = tl.load(query_start_loc + everyone + 1, exists, 0)
-    counts -= tl.load(query_start_loc + everyone, exists, 0)
-    lengths = tl.load(seq_lens + everyone, exists, 0)
-    blocks = _count_blocks(counts, lengths, TREE_LEN, WINDOW, BLOCK_KEYS)
-    ends = tl.cumsum(blocks, 0)
-    stretch = tl.maximum(tl.cdiv(tl.sum(blocks, 0), tl.num_programs(2)), LEAST_BLOCKS)
+    line_blocks = 0
+    for first in tl.range(0, requests, BLOCK_REQUESTS, num_stages=1):
+        some = first + tl.arange(0, BLOCK_REQUESTS)
+        blocks = _count_each(
+            query_start_loc, seq_lens, some, requests, TREE_LEN, WINDOW, BLOCK_KEYS
+        )
+        line_blocks += tl.sum(blocks, 0)
+    stretch = tl.maximum(tl.cdiv(line_blocks, tl.num_programs(2)), LEAST_BLOCKS)
     begin, end = program * stretch, (program + 1) * stretch
-    first_request = tl.sum((ends <= begin).to(tl.int32), 0)
-    end_request = tl.max(tl.where((blocks > 0) & (ends - blocks < end), everyone + 1, 0), 0)
-    offset = tl.max(tl.where(ends <= begin, ends, 0), 0)  # Where the request starts on the line.
+    first_request, end_request, passed = 0, 0, 0
+    offset = 0  # Where the request starts on the line.
+    for first in tl.range(0, requests, BLOCK_REQUESTS, num_stages=1):
+        some = first + tl.arange(0, BLOCK_REQUESTS)
+        blocks = _count_each(
+            query_start_loc, seq_lens, some, requests, TREE_LEN, WINDOW, BLOCK_KEYS
+        )
+        ends = passed + tl.cumsum(blocks, 0)
+        is_met = (blocks > 0) & (ends - blocks < end)
+        first_request += tl.sum((ends <= begin).to(tl.int32), 0)
+        end_request = tl.maximum(end_request, tl.max(tl.where(is_met, some + 1, 0), 0))
+        offset = tl.maximum(offset, tl.max(tl.where(ends <= begin, ends, 0), 0))
+        passed += tl.sum(blocks, 0)
 
-    # Addresses hoisted out of this loop would fill the registers.
+    # What is hoisted out of these loops would fill the registers.
     for request in tl.range(first_request, end_request, disable_licm=True):
         start = tl.load(query_start_loc + request)
         count = tl.load(query_start_loc + request + 1) - start
@@ -199,12 +176,9 @@ def _attend(
             has_start, has_end = offset >= begin, offset + own_blocks <= end
             line = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)  # A row, times a query head.
             row, head, real = line // GROUP, kv_head * GROUP + line % GROUP, line < count * GROUP
-            channel = tl.arange(0, BLOCK_SIZE)[None, :]
-            inside = real[:, None] & (channel < SIZE)
             root = start.to(tl.int64)
-            place = (row * query_stride + head * SIZE)[:, None] + channel
-            q = tl.load(query + root * query_stride + place, inside, 0)
-            q = widen(q, out.dtype.element_ty, HAS_FP8)
+            queries = query + root * query_stride + (row * query_stride + head * SIZE)
+            q = widen_heads(load_heads(queries, real, SIZE, CHANNELS), dtype, SM)
             kv_blocks = block_table + request * table_stride
             context, oldest = length - count, 0
             if WINDOW:
@@ -213,16 +187,16 @@ def _attend(
 
             top = tl.full([BLOCK_ROWS], -1e30, tl.float32)
             total = tl.zeros([BLOCK_ROWS], tl.float32)
-            mixed = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
+            mixed = zero_heads(BLOCK_ROWS, SIZE, CHANNELS)
             if sinks is not None:
-                top = tl.where(has_start, tl.load(sinks + head).to(tl.float32) * _LOG2_E, top)
+                top = tl.where(has_start, tl.load(sinks + head).to(tl.float32) * LOG2_E, top)
                 total = tl.where(has_start, 1.0, total)
 
             low = oldest + tl.maximum(begin - offset, 0) * BLOCK_KEYS
             high = tl.minimum(oldest + (end - offset) * BLOCK_KEYS, context)
-            for first in range(low, high, BLOCK_KEYS):
+            for first in tl.range(low, high, BLOCK_KEYS, disable_licm=True):
                 index = first + tl.arange(0, BLOCK_KEYS)
-                keys, values = _load_block(
+                keys, values = load_block(
                     cache=cache,
                     kv_block_stride=kv_block_stride,
                     token_stride=token_stride,
@@ -231,18 +205,20 @@ def _attend(
                     exists=index < context,
                     KV_BLOCK_SIZE=KV_BLOCK_SIZE,
                     SIZE=SIZE,
-                    BLOCK_SIZE=BLOCK_SIZE,
+                    CHANNELS=CHANNELS,
                 )
                 seen = index[None, :] < context
                 if WINDOW:
                     seen = seen & (index[None, :] > horizon)
-                top, total, mixed = _accumulate(
-                    top, total, mixed, q, keys, values, seen, scale, SOFTCAP, WIDEN, HAS_FP8
+                top, total, mixed = accumulate(
+                    top, total, mixed, q, keys, values, seen, scale, SOFTCAP, SM
                 )
 
-            for first in tl.range(0, tl.where(has_end, count, 0), BLOCK_NEW, num_stages=1):
+            for first in tl.range(
+                0, tl.where(has_end, count, 0), BLOCK_NEW, num_stages=1, disable_licm=True
+            ):
                 new = first + tl.arange(0, BLOCK_NEW)
-                keys, values = _load_block(
+                keys, values = load_block(
                     cache=cache,
                     kv_block_stride=kv_block_stride,
                     token_stride=token_stride,
@@ -251,30 +227,29 @@ def _attend(
                     exists=new < count,
                     KV_BLOCK_SIZE=KV_BLOCK_SIZE,
                     SIZE=SIZE,
-                    BLOCK_SIZE=BLOCK_SIZE,
+                    CHANNELS=CHANNELS,
                 )
                 flags = tree_mask + root * TREE_LEN + (row[:, None] * TREE_LEN + new[None, :])
                 is_visible = tl.load(flags, real[:, None] & (new < TREE_LEN)[None, :], 0) != 0
                 if WINDOW:
                     is_visible &= tl.load(positions + root + new, new < count, 0)[None, :] > horizon
-                top, total, mixed = _accumulate(
-                    top, total, mixed, q, keys, values, is_visible, scale, SOFTCAP, WIDEN, HAS_FP8
+                top, total, mixed = accumulate(
+                    top, total, mixed, q, keys, values, is_visible, scale, SOFTCAP, SM
                 )
 
             total = tl.maximum(total, 1e-30)
             factor = 1 / total
             if value_scales is not None:
                 factor *= tl.load(value_scales + kv_head * value_scales_stride)
-            result = (mixed * factor[:, None]).to(out.dtype.element_ty)
             if has_start & has_end:
                 heads = tl.num_programs(1) * GROUP
-                place = ((row * heads + head) * SIZE)[:, None] + channel
-                tl.store(out + root * heads * SIZE + place, result, inside)
+                results = out + root * heads * SIZE + (row * heads + head) * SIZE
+                store_heads(results, real, mixed, factor, SIZE, CHANNELS)
             else:  # A stretch has at most two parts: one that it continues, and one that it opens.
                 part = 2 * program + has_start.to(tl.int32)
                 slot = (part * tl.num_programs(1) + kv_head) * (TREE_LEN * GROUP) + line
                 tl.store(totals + slot, top + tl.log2(total), real)
-                tl.store(partials + (slot[:, None] * SIZE + channel), result, inside)
+                store_heads(partials + slot * SIZE, real, mixed, factor, SIZE, CHANNELS)
             if has_start & (tile == 0) & (kv_head == 0):
                 tl.store(spans + 2 * request, program)
                 tl.store(
@@ -330,33 +305,6 @@ def _merge(
     tl.store(out + place + channel, mixed / tl.maximum(total, 1e-30), real & (channel < SIZE))
 
 
-class Tiling(NamedTuple):
-    rows: int  # Of a tree, times the query heads that share a key. Each tile reads the cache once.
-    keys: int
-    warps: int
-    num_stages: int
-    programs_per_multiprocessor: int = 1
-    least_blocks: int = 2  # A shorter stretch would cost more to merge than it saves.
-    merge_parts: int = 8
-    merge_rows: int = 8
-
-
-def choose_tiling(lines: int, key_bytes: int, architecture: int) -> Tiling:
-    if architecture == 0:  # The interpreter pays for each operation, whatever its size.
-        return Tiling(rows=128, keys=64, warps=8, num_stages=1, merge_parts=2, merge_rows=128)
-    if key_bytes > 512:
-        return Tiling(rows=16, keys=16, warps=4, num_stages=2)
-    if key_bytes > 256:
-        return Tiling(rows=64, keys=32, warps=8, num_stages=2)
-    keys = 64 if architecture == 90 else 32  # Elsewhere, 64 would spill registers.
-    if lines <= 64:
-        num_stages = 3 if architecture == 90 else 4
-        return Tiling(
-            rows=64, keys=keys, warps=4, num_stages=num_stages, programs_per_multiprocessor=2
-        )
-    return Tiling(rows=128, keys=keys, warps=8, num_stages=5)
-
-
 def launch(
     out: torch.Tensor,
     query: torch.Tensor,
@@ -368,16 +316,17 @@ def launch(
     scales: Scales | None,
     window: int,
     softcap: float,
-    max_query_len: int,
+    max_rows: int,
+    tiling: Tiling | None = None,
     **others: Any,
 ) -> None:
     _, heads, size = query.shape
     _, kv_heads, kv_block_size, _ = cache.shape
     requests, tree_len, group = len(seq_lens), tree_mask.shape[1], heads // kv_heads
-    lines = min(max_query_len, tree_len) * group
+    lines = max_rows * group
     block_size = max(16, triton.next_power_of_2(size))
     limits = device.limits(out.device)
-    tiling = choose_tiling(lines, block_size * out.itemsize, limits.architecture)
+    tiling = tiling or list_tilings(lines, size * out.itemsize, limits)[0]
     tiles = triton.cdiv(lines, tiling.rows)
     resident = limits.multiprocessors * tiling.programs_per_multiprocessor
     programs = max(resident // (tiles * kv_heads), 2)
@@ -385,7 +334,7 @@ def launch(
     partials = out.new_empty((2 * programs, kv_heads, tree_len * group, size))
     totals = out.new_empty(partials.shape[:3], dtype=torch.float32)
     spans = seq_lens.new_empty((requests, 2))  # Each one's first program, and how many it has.
-    sizes = {"GROUP": group, "SIZE": size, "TREE_LEN": tree_len, "BLOCK_SIZE": block_size}
+    sizes = {"GROUP": group, "SIZE": size, "TREE_LEN": tree_len}
     query, cache = fp8.as_bytes(query), fp8.as_bytes(cache)
     _attend[tiles, kv_heads, programs](
         out=out,
@@ -407,16 +356,17 @@ def launch(
         requests=requests,
         **fp8.scale_arguments(scales),
         **sizes,
-        HAS_FP8=limits.architecture >= fp8.FIRST_ARCHITECTURE,
+        SM=limits.architecture,
         KV_BLOCK_SIZE=kv_block_size,
         WINDOW=window,
         SOFTCAP=softcap,
         WIDEN=triton.knobs.runtime.interpret and out.dtype == torch.bfloat16,  # It has no such dot.
         LEAST_BLOCKS=tiling.least_blocks,
-        BLOCK_REQUESTS=256 if requests <= 256 else max(1024, triton.next_power_of_2(requests)),
+        BLOCK_REQUESTS=_BLOCK_REQUESTS,
         BLOCK_ROWS=tiling.rows,
         BLOCK_KEYS=tiling.keys,
         BLOCK_NEW=min(32, tiling.keys),
+        CHANNELS=min(block_size, tiling.channels),
         num_warps=tiling.warps,
         num_stages=tiling.num_stages,
     )
@@ -430,6 +380,8 @@ def launch(
         **sizes,
         BLOCK_PARTS=tiling.merge_parts,
         BLOCK_ROWS=tiling.merge_rows,
+        BLOCK_SIZE=block_size,
+        maxnreg=128,  # Left to itself, the compiler may spill so that more programs fit.
     )
 
 

@@ -192,6 +192,7 @@ def launch(calibration: CalibrationState, cond_probs: torch.Tensor, **others: An
         BLOCK_STEPS=block_steps,
         BLOCK_COLUMNS=block_columns,
         BLOCK_COUNT=block_count,
+        maxnreg=128,  # Left to itself, the compiler may spill so that more programs fit.
     )
 
 

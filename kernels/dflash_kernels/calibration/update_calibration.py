@@ -105,6 +105,7 @@ def _halve(hit_counts, CLASSES: tl.constexpr, MAX_COUNT: tl.constexpr, BLOCK: tl
     exists = tl.arange(0, BLOCK) < CLASSES
     counts = hit_counts + 2 * tl.arange(0, BLOCK)
     hits, expected = tl.load(counts, exists, 0), tl.load(counts + 1, exists, 0)
+    tl.debug_barrier()  # Several warps may hold each count.
     tl.store(counts, hits >> 1, expected > MAX_COUNT)
     tl.store(counts + 1, expected >> 1, expected > MAX_COUNT)
 

@@ -169,6 +169,7 @@ def _kernel(
         state += surprise[:, None] * key[None, :]
         if fills & (depth + 1 == to_fill):
             tl.store(states + filled * state_stride, state, in_state)
+    tl.debug_barrier()  # The load and the store may give a number to different threads.
     tl.store(states + home * state_stride, state, in_state)
 
 

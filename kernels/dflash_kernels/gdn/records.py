@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 NORM_EPS = 1e-6
+MIN_TILE = 16
 # The alignment of these varies from step to step, and must not make a serving engine compile.
 PER_STEP = ("start_loc", "batch_rows", "state_indices", "state_indices_stride")
 
@@ -28,7 +29,11 @@ class TreeRows(NamedTuple):
 
     @property
     def tile(self) -> int:
-        return max(triton.next_power_of_2(self.max_rows), 16)
+        return max(triton.next_power_of_2(self.max_rows), MIN_TILE)
+
+    def with_tile_for(self, rows: int) -> "TreeRows":
+        """A larger tile gives the same results."""
+        return self._replace(max_rows=max(rows, self.max_rows))
 
     def arguments(self) -> dict[str, torch.Tensor | int]:
         """For a Triton kernel that verifies."""

@@ -97,6 +97,7 @@ def _kernel(
     values *= tl.where(values > 0, 1.0 / factor, factor)
     values -= for_each * count
     values -= tl.where(count > 0, for_any, 0.0)
+    tl.debug_barrier()  # The load and the store may give a logit to different threads.
     tl.store(places, values, was_seen)
 
 

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from dflash_kernels.limits import MIN_TREE_ROWS
 from dflash_kernels.op import HostOp
 
 _BLOCK_ROWS = 16
@@ -16,6 +17,7 @@ def reference(
     tree_mask: np.ndarray,  # out [tokens, rows of a tree]: itself and its ancestors
     positions: np.ndarray,  # out [tokens]
     backend_seq_lens: np.ndarray,  # out [padded requests]: `seq_lens`, less each tree's context
+    split_seq_lens: np.ndarray,  # out [padded requests]: with no tree's nodes, for `merge_tree`
     query_start_loc: np.ndarray,  # [padded requests + 1]: padding has no rows
     seq_lens: np.ndarray,  # [padded requests]
     idx_mapping: np.ndarray,  # [requests]
@@ -27,7 +29,10 @@ def reference(
     for request, seq_len in enumerate(seq_lens):
         start = query_start_loc[request]
         query_len = query_start_loc[request + 1] - start
-        backend_seq_lens[request] = query_len if 1 < query_len <= tree_len else seq_len
+        is_tree = MIN_TREE_ROWS <= query_len <= tree_len
+        backend_seq_lens[request] = query_len if is_tree else seq_len
+        # A backend is never given fewer keys than rows.
+        split_seq_lens[request] = max(seq_len - query_len + 1, query_len) if is_tree else seq_len
         if not 0 < query_len <= tree_len:
             continue
         req_idx, root = idx_mapping[request], seq_len - query_len
@@ -48,11 +53,13 @@ def _kernel(
     tree_mask,
     positions,
     backend_seq_lens,
+    split_seq_lens,
     query_start_loc,
     seq_lens,
     idx_mapping,
     prefill_len,
     parents,
+    MIN_ROWS: tl.constexpr,
     TREE_LEN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -61,7 +68,10 @@ def _kernel(
     start = tl.load(query_start_loc + request)
     count = tl.load(query_start_loc + request + 1) - start
     length = tl.load(seq_lens + request)
-    tl.store(backend_seq_lens + request, tl.where((count > 1) & (count <= TREE_LEN), count, length))
+    is_tree = (count >= MIN_ROWS) & (count <= TREE_LEN)
+    tl.store(backend_seq_lens + request, tl.where(is_tree, count, length))
+    with_root = tl.maximum(length - count + 1, count)
+    tl.store(split_seq_lens + request, tl.where(is_tree, with_root, length))
     if (count > TREE_LEN) | (first >= count):
         return
     req_idx = tl.load(idx_mapping + request)
@@ -86,6 +96,7 @@ def launch(tree_mask: torch.Tensor, seq_lens: torch.Tensor, **others: Any) -> No
         tree_mask=tree_mask,
         **others,
         seq_lens=seq_lens,
+        MIN_ROWS=MIN_TREE_ROWS,
         TREE_LEN=tree_len,
         BLOCK_ROWS=_BLOCK_ROWS,
         BLOCK=triton.next_power_of_2(tree_len),

@@ -22,10 +22,11 @@ def our_subclasses():
     import dflash_plugin.cpu.worker  # Its stand-ins for streams must come first.
     from dflash_plugin.cpu.layers.attention import PagedBackend
     from dflash_plugin.cpu.layers.mla import CpuMLABackend
-    from dflash_plugin.engine.verify.layers import attention, mla, mla_padding
+    from dflash_plugin.engine.verify.layers import mla, mla_padding
+    from dflash_plugin.engine.verify.layers.attention.forward import tree_backend
 
     backends = [
-        attention._tree_backend(PagedBackend),
+        tree_backend(PagedBackend),
         mla._tree_backend(CpuMLABackend),
         mla_padding._padded_backend(CpuMLABackend),
     ]

@@ -67,7 +67,7 @@ def test_plain_dflash_makes_few_launches_outside_its_graphs(case, monkeypatch):
 
 def test_a_prompt_costs_no_tree_launch_and_a_tree_beside_it_is_attended_once(monkeypatch):
     from dflash_plugin.cpu.layers import attention
-    from dflash_plugin.engine.verify.layers import attention as adapter
+    from dflash_plugin.engine.verify.layers.attention import forward as adapter
 
     calls = []
 

@@ -176,8 +176,7 @@ def assert_budgeted_on_graphs(steps):
         assert all(set(rank["waits"]) <= HOST_TENSORS for rank in step)
 
 
-@pytest.mark.slow
-def test_the_gpus_budget_on_two_tensor_ranks_with_skewed_timings(tmp_path):
+def test_the_gpus_budget_and_routes_on_two_tensor_ranks_with_skewed_timings(tmp_path):
     pair, options = tiny_pair("dense"), TREES | {"budget": "auto"}
     flags, environment = ("-tp", "2", "--max-num-seqs", "4"), graph_environment(tmp_path)
     with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
@@ -189,6 +188,8 @@ def test_the_gpus_budget_on_two_tensor_ranks_with_skewed_timings(tmp_path):
     first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "0-1")
     assert [step["rows"] for step in first] == [step["rows"] for step in second]
     assert_budgeted_on_graphs(list(zip(first, second, strict=True)))
+    assert first[-1]["routes"] == second[-1]["routes"]
+    assert [is_split for is_split, _ in first[-1]["routes"]] == [False, False, True, True]
 
 
 def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):

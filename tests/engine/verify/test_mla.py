@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dflash_kernels.attention.merge_mla import merge_mla
+from dflash_kernels.attention.merge_tree import merge_tree
 from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.tree.lay_out_tree import lay_out_tree
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
@@ -72,7 +72,7 @@ def test_cut_trees_beside_chunks_and_preemption(has_one_width, serve, monkeypatc
 def test_triton_mla_and_the_merge_on_the_interpreter_under_graphs(serve, monkeypatch):
     use_mla_of_one_width(monkeypatch, interprets=True)
     use_graph_stand_in(monkeypatch)
-    for op in (lay_out_tree, merge_mla, move_path):
+    for op in (lay_out_tree, merge_tree, move_path):
         monkeypatch.setattr(op, "implementation", op.triton)
     served = serve(TREES | {"tree_nodes": 5}, tokens=12)
     assert served.branches and served.replays and not served.reasons
@@ -102,7 +102,7 @@ def test_a_log_sum_exp_in_base_two(serve, monkeypatch):
     assert serve(TREES).branches >= 5
 
 
-@pytest.mark.parametrize("op", [move_path, merge_mla], ids=["unmoved latent", "no merge"])
+@pytest.mark.parametrize("op", [move_path, merge_tree], ids=["unmoved latent", "no merge"])
 def test_a_planted_fault_fails_the_check(op, serve, monkeypatch):
     monkeypatch.setattr(op, "implementation", lambda **_: None)
     (reason,) = serve(TREES, tokens=12).reasons

@@ -3,7 +3,7 @@
 from dflash_kernels import checks
 from dflash_kernels.op import HostOp, Implementation, Op
 from dflash_plugin.cpu.native import attention, truncation
-from dflash_plugin.cpu.native.ops import dflash2, gdn, kv_cache, mla
+from dflash_plugin.cpu.native.ops import dflash2, gdn, kv_cache, merge_tree
 from dflash_plugin.cpu.native.ops.loops import CompiledLoops
 
 COMPILED_LOOPS: dict[Op, CompiledLoops] = {
@@ -12,7 +12,7 @@ COMPILED_LOOPS: dict[Op, CompiledLoops] = {
 # The others read bfloat16 or fp8, or need SIMD. `PackedShortlist` replaces `shortlist_logits`.
 NATIVE_OPS: dict[Op, Implementation] = {
     checks.tree_attention: attention.tree_attention,
-    checks.merge_mla: mla.merge_mla,
+    checks.merge_tree: merge_tree.merge_tree,
     checks.move_path: kv_cache.move_path,
     checks.store_context: kv_cache.store_context,
     checks.rank_logits: truncation.rank_logits,

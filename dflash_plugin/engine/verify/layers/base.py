@@ -47,6 +47,9 @@ class TreeLayers(Protocol):
     def bind(self, runner: GPUModelRunner) -> None:
         """Caches have been allocated. After profiling, that happens again."""
 
+    def warm_up(self, runner: GPUModelRunner) -> None:
+        """Before trees are checked: choose among its kernels, and compile all that may run."""
+
     def commit(
         self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
     ) -> None:
@@ -111,6 +114,10 @@ class TargetLayers:
     def bind(self, runner: GPUModelRunner) -> None:
         for adapter in self._adapters:
             adapter.bind(runner)
+
+    def warm_up(self, runner: GPUModelRunner) -> None:
+        for adapter in self._adapters:
+            adapter.warm_up(runner)
 
     def commit(
         self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor

@@ -1,6 +1,7 @@
 """Trees and chains on Gated DeltaNet layers, with one recurrent state for each request.
 
-vLLM's metadata says which requests are verified. The others are prompts, which keep its own code.
+vLLM's metadata says which requests are verified. Prompts keep its own code, and on a GPU so does a
+step with no proposal.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,17 +21,19 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_kernels.gdn.commit_states import Accepted, commit_states
-from dflash_kernels.gdn.records import GDNCaches, Records, TreeRows
+from dflash_kernels.gdn.records import MIN_TILE, GDNCaches, Records, TreeRows
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import Gating, tree_delta
+from dflash_kernels.limits import MAX_GDN_ROWS
 from dflash_plugin.engine.compat.gdn import (
+    decode_plainly_without_drafts,
     gather_one_state,
     keep_one_state,
     replace_gdn_core,
     run_gdn_core,
 )
 from dflash_plugin.engine.compat.kv_cache import groups_of
-from dflash_plugin.engine.config.resolved import options_of
+from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
 from dflash_plugin.engine.config.token_limits import count_recorded_rows
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.verify.layer_probe import LayerProbe
@@ -52,7 +55,9 @@ class _TreeCore:
         tree: TreeBatch,
         records: Records,
         queries: torch.Tensor,
+        rows_to_compile: list[int],
     ) -> None:
+        self._rows_to_compile = rows_to_compile  # All the layers share the list.
         self._layer = layer
         self._tree = tree
         self._records = records
@@ -77,6 +82,20 @@ class _TreeCore:
                 batch.uniform_spec_sequence_length or self._tree.tree_len, self._tree.tree_len
             ),
         )
+        while self._rows_to_compile:  # Verifying writes no state, so it may be repeated.
+            larger = trees.with_tile_for(self._rows_to_compile.pop())
+            self._verify(larger, mixed_qkv, b, a, core_attn_out)
+        self._verify(trees, mixed_qkv, b, a, core_attn_out)
+
+    def _verify(
+        self,
+        trees: TreeRows,
+        mixed_qkv: torch.Tensor,
+        b: torch.Tensor,
+        a: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        layer = self._layer
         tree_conv(
             queries=self._queries,
             records=self._records,
@@ -86,7 +105,7 @@ class _TreeCore:
             trees=trees,
         )
         tree_delta(
-            out=core_attn_out,
+            out=out,
             records=self._records,
             queries=self._queries,
             gating=Gating(a, b, layer.A_log, layer.dt_bias, layer.beta_scale),
@@ -126,6 +145,7 @@ class GDNLayers:
         self._layers = layers
         self._tree = tree
         self._cores: list[Callable[..., None]] = []  # What each layer runs now.
+        self._rows_to_compile: list[int] = []
 
     @staticmethod
     def serves(layer: AttentionLayerBase) -> bool:
@@ -157,7 +177,13 @@ class GDNLayers:
 
     def attach(self) -> None:
         self._cores = [
-            _TreeCore(layer, self._tree, self._records.of_layer(index), self._queries)
+            _TreeCore(
+                layer,
+                self._tree,
+                self._records.of_layer(index),
+                self._queries,
+                self._rows_to_compile,
+            )
             for index, layer in enumerate(self._layers)
         ]
         for layer, core in zip(self._layers, self._cores, strict=True):
@@ -197,6 +223,13 @@ class GDNLayers:
         )
         for group in (each for index in set(groups) for each in runner.attn_groups[index]):
             gather_one_state(group.get_metadata_builder(0))
+            if is_gpu_path():  # On the CPU, ours are the faster kernels for one row too.
+                decode_plainly_without_drafts(group.get_metadata_builder(0))
+
+    def warm_up(self, runner: GPUModelRunner) -> None:
+        """The check of trees then runs each larger tile too, on a real step's tensors."""
+        tree_len = self._tree.tree_len
+        self._rows_to_compile += {min(rows, tree_len) for rows in (2 * MIN_TILE, MAX_GDN_ROWS)}
 
     def commit(
         self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor

@@ -46,7 +46,7 @@ class PagedLayers:
     def commit(
         self, batch: InputBatch, slot_mapping: torch.Tensor, num_sampled: torch.Tensor
     ) -> None:
-        if batch.num_draft_tokens:
+        if batch.num_draft_tokens and self._tree.may_branch:
             move_path(
                 caches=self._caches,
                 slot_mapping=slot_mapping,

@@ -1,7 +1,7 @@
 """Trees on MLA: the backend's own kernel reads the context, and ours the tree.
 
 All heads share one wide key, so a tree's rows make this attention compute-bound, where a tuned
-kernel is hard to match. `merge_mla` has the method.
+kernel is hard to match. `merge_tree` has the method.
 """
 
 import math
@@ -27,7 +27,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from dflash_kernels.attention.merge_mla import merge_mla, shorten_lengths
+from dflash_kernels.attention.merge_tree import merge_tree
+from dflash_kernels.fp8 import Scales
 from dflash_plugin.engine.compat.kv_cache import has_fp8_cache
 from dflash_plugin.engine.compat.layers import (
     make_flashinfer_return_lse,
@@ -54,7 +55,8 @@ class _MergedDecode:
         self, query: Query, cache: torch.Tensor, metadata: MLACommonMetadata, layer: MLAAttention
     ) -> Decoded:
         batch: CommonAttentionMetadata = metadata.true_batch
-        if batch.max_query_len == 1 or not self.tree.may_have_trees:
+        trees = self.tree.trees_in(batch)
+        if not trees.may_branch:
             return self.original(query, cache, metadata, layer)
 
         impl = layer.impl
@@ -63,20 +65,24 @@ class _MergedDecode:
         set_fields(impl, need_to_return_lse_for_decode=False)
         if not isinstance(query, tuple):
             query = (query[..., : layer.kv_lora_rank], query[..., layer.kv_lora_rank :])
-        merge_mla(
+        scales = scales_of(layer) if has_fp8_cache(layer) else None
+        merge_tree(
             out=out,
             lse=lse,
-            query_latent=query[0],
+            query=query[0],
             query_rotary=query[1],
-            cache=cache,
+            cache=cache[:, None],
+            value_offset=0,  # A latent is its own value.
             block_table=batch.block_table_tensor,
             query_start_loc=batch.query_start_loc,
             seq_lens=batch.seq_lens[: metadata.num_decodes],
             tree_mask=self.tree.tree_mask,
-            scales=scales_of(layer) if has_fp8_cache(layer) else None,
+            sinks=None,
+            scales=scales and Scales(scales.query, scales.key, value=scales.key),
             scale=impl.scale,
+            softcap=0.0,
             lse_base=math.e if impl.lse_base_on_e else 2.0,
-            max_query_len=batch.max_query_len,
+            max_rows=trees.max_rows,
         )
         return out, None
 
@@ -96,8 +102,6 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
         ) -> None:
             super().__init__(kv_cache_spec, layer_names, vllm_config, device, **options)
             self._layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
-            size = vllm_config.scheduler_config.max_num_seqs
-            self._lengths = torch.zeros(size, dtype=torch.int32, device=device)  # Graphs read it.
 
         @override
         def build(
@@ -110,8 +114,7 @@ def _tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             decode = unwrap(self._layer.impl.forward_mqa)
             if not isinstance(decode, _MergedDecode):
                 return super().build(common_prefix_len, batch, fast_build)
-            lengths = self._lengths[: batch.num_reqs]
-            shorten_lengths(lengths, batch.seq_lens, decode.tree.backend_seq_lens[: batch.num_reqs])
+            lengths = decode.tree.lengths_for_backend(batch.seq_lens, is_split=True)
             metadata = super().build(common_prefix_len, batch.replace(seq_lens=lengths), fast_build)
             add_fields(metadata, true_batch=batch)
             return metadata
@@ -152,6 +155,9 @@ class MLALayers(PagedLayers):
                 make_flashinfer_return_lse(layer)
                 mla_padding.pad_rows(layer)
             self._decodes[layer] = _MergedDecode(layer, self._tree)
+
+    def warm_up(self, runner: GPUModelRunner) -> None:
+        """There is one route, and the check of trees compiles its one kernel."""
 
     def attach(self) -> None:
         for layer, decode in self._decodes.items():
