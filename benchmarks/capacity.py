@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.shapes import DEPLOYMENTS, Deployment
+from dflash_plugin.cli.gpu_check.deployments import DEPLOYMENTS, Deployment
 from harness.engine import Engine, dflash, engine
 
 MEMORY, TOKENS = 20 << 30, 4096

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.engine import BASELINE
+from dflash_plugin.cli.gpu_check.parts import BASELINE
 from harness.engine import TINY, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, logprobs_of
 from harness.pairs import tiny_pair
@@ -54,8 +54,8 @@ def measure(family: str, system: str, overrides: Result) -> Result:
         result: Result = {
             "error": mean(error for output in outputs for error in errors_of(pair.target, output)),
             "is_greedy": all(is_greedy(output) for output in outputs[::2]),
-            "warnings": e.said("failed its check") + e.said("failed their check"),
-            "trees": "".join(e.said("has checked trees") + e.said("verifies chains, not trees")),
+            "warnings": e.said("failed its check") + e.said("verifies chains, not trees"),
+            "trees": "".join(e.said("has checked trees")),
         }
         if speculative:
             result["tokens_per_step"] = e.tokens_per_step(outputs)

@@ -3,11 +3,11 @@
 import argparse
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from dflash_plugin.checkpoint.errors import DraftError
-from dflash_plugin.cli import bench, check, convert, demo, distill, doctor
+from dflash_plugin.cli import bench, check, convert, demo, distill, doctor, gpu_check
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.distill.errors import DistillError, SettingsError
 from dflash_plugin.outputs.errors import OutputError
@@ -28,15 +28,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--version", action="version", version=f"%(prog)s {metadata.version('dflash-plugin')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, doctor, convert, bench, check, distill):
-        name = module.__name__.rpartition(".")[2]
+    for module in (demo, doctor, convert, bench, check, gpu_check, distill):
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
+    return run_command(lambda: arguments.run(arguments))
+
+
+def run_command(run: Callable[[], int]) -> int:
+    """Its exit status. A failure that the user can mend is printed with no traceback."""
     _stop_as_after_ctrl_c()
     try:
-        return arguments.run(arguments)
+        return run()
     except (UsageError, SettingsError) as error:
         print(f"dflash-plugin: {error}", file=sys.stderr)
         return 2

@@ -1,12 +1,10 @@
 """A `vllm serve` on loopback that never outlives its caller."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
 import shlex
-import signal
 import socket
 import subprocess
 import sys
@@ -21,15 +19,15 @@ from typing import TYPE_CHECKING, Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.processes import kill_session, start_session
 
 if TYPE_CHECKING:
     import openai  # It takes a second, which every command would wait for.
 
-_PR_SET_PDEATHSIG = 1
 _ENVIRONMENT = dict(os.environ)  # Before an import of vLLM adds to it.
 
 
-def _without_our_drafting() -> dict[str, str]:
+def without_our_drafting() -> dict[str, str]:
     groups = [g for g in metadata.entry_points().groups if g.startswith("vllm.")]
     names = [name for group in groups for name in metadata.entry_points(group=group).names]
     allowed = _ENVIRONMENT["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in _ENVIRONMENT else names
@@ -54,7 +52,7 @@ class Server:
         self._arguments = ["serve", model, *arguments, "--host", "127.0.0.1", "--port", str(port)]
         if speculative:
             self._arguments += ["--speculative-config", json.dumps(speculative)]
-        self._variables = {**(_without_our_drafting() if builtin else {}), **(environment or {})}
+        self._variables = {**(without_our_drafting() if builtin else {}), **(environment or {})}
         self._expects_plugin = bool(
             speculative and speculative["method"] == "dflash" and not builtin
         )
@@ -88,16 +86,12 @@ class Server:
         return self
 
     def _start_process(self) -> subprocess.Popen[bytes]:
-        prctl = ctypes.CDLL(None).prctl
         inherited = {k: v for k, v in _ENVIRONMENT.items() if k != "VLLM_API_KEY"}
-        return subprocess.Popen(
+        return start_session(
             [sys.executable, "-m", "vllm.entrypoints.cli.main", *self._arguments],
-            env={"VLLM_NO_USAGE_STATS": "1", **inherited, **self._variables},
-            stdin=subprocess.DEVNULL,
+            environment={"VLLM_NO_USAGE_STATS": "1", **inherited, **self._variables},
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If we are killed.
         )
 
     def _answers(self) -> bool:
@@ -131,9 +125,7 @@ class Server:
         except subprocess.TimeoutExpired:
             pass
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+            kill_session(self.process)
             self._log.close()
             self._openai.close()
 

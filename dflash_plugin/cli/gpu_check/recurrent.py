@@ -1,4 +1,4 @@
-"""Our recurrent layer beside vLLM's, on one chain: `python -m benchmarks.recurrent`.
+"""Our recurrent layer beside vLLM's, on one chain.
 
 Ours is the convolution, the delta rule and a layer's share of the commit. vLLM's is its two Triton
 kernels, or its fused CUDA kernel at the widths that it takes; that one also does the gated norm.
@@ -11,15 +11,16 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.timing import HAS_GPU, replayed
 from dflash_kernels.checks import example
 from dflash_kernels.examples import Shape
 from dflash_kernels.gdn.commit_states import commit_states
 from dflash_kernels.gdn.tree_conv import tree_conv
 from dflash_kernels.gdn.tree_delta import tree_delta
-from harness.kernel_shapes import QWEN3_6_35B
+from dflash_kernels.shapes import TARGETS
+from dflash_kernels.timing import replayed
 
 REQUESTS, ROWS = (1, 8, 32), (8, 16, 32)
+_GPU = torch.device("cuda")
 
 
 def time_ours(shape: Shape) -> float:
@@ -36,7 +37,7 @@ def time_ours(shape: Shape) -> float:
             tree_delta.triton(**delta | own | {"states": caches.states[layer]})
         commit_states.triton(**commit)
 
-    return replayed(step, per_graph=1) / shape.layers
+    return replayed(step, _GPU) / shape.layers
 
 
 def vllm_layer(shape: Shape, is_fused: bool) -> Callable[[], None]:
@@ -101,17 +102,17 @@ def time_vllm(shape: Shape) -> float:
     is_fused = shape.nodes < gdn.MAX_FUSED_GDN_MTP_TOKENS and gdn.supports_fused_mtp_decode()
     count = max(shape.layers // shape.requests, 2)  # A large batch fills L2 by itself.
     turns = itertools.cycle([vllm_layer(shape, is_fused) for _ in range(count)])
-    return replayed(lambda: next(turns)(), per_graph=count)
+    return replayed(lambda: next(turns)(), _GPU, per_graph=count)
 
 
 def main() -> None:
-    if not HAS_GPU:
-        raise SystemExit("This benchmark needs a GPU, and torch finds none.")
+    layer = TARGETS["qwen3.6-35b-a3b"].recurrent
+    assert layer is not None
     print("Microseconds for one layer of Qwen3.6-35B-A3B, with six rows accepted.\n")
     print("| Requests | Rows | Ours | vLLM's | Speed-up |")
     print("|--:|--:|--:|--:|--:|")
     for requests, rows in itertools.product(REQUESTS, ROWS):
-        shape = replace(QWEN3_6_35B, requests=requests, nodes=rows - 1)
+        shape = replace(layer, requests=requests, nodes=rows - 1)
         ours, original = time_ours(shape), time_vllm(shape)
         print(
             f"| {requests} | {rows} | {ours:.1f} | {original:.1f} | {original / ours:.2f}x |",
