@@ -60,12 +60,16 @@ class _Tuner:
         self._tree_len = forwards[0].tree.tree_len
         self._trials = Trials(runner, forwards)
         self._forced = options_of(runner.speculative_config).tree_attention
+        # Ranks on unlike cards must still compare the same tilings.
+        by_rank = gather_from_ranks(device.limits(runner.device))
+        self._limits = min(by_rank, key=lambda each: (each.shared_memory, each.architecture))
         self.num_timed = 0
 
     def choose_routes(self, deadline: float) -> Routes:
         most = min(self._runner.max_model_len, self._trials.cache_tokens) - 1
         if self._tree_len > min(most, self._runner.max_num_tokens):
-            return Routes.untimed(self._tree_len, is_split=False)
+            is_split = self._forced == SPLIT and not self._layer.sliding_window
+            return Routes.untimed(self._tree_len, is_split)  # The engine is too small for a trial.
         powers = (1 << power for power in range(2, (self._tree_len - 1).bit_length()))
         candidates = {rows: self._check_candidates(rows) for rows in (*powers, self._tree_len)}
         if self._forced == SPLIT or self._layer.sliding_window:
@@ -84,10 +88,8 @@ class _Tuner:
     def _check_candidates(self, rows: int) -> Candidates:
         """This also compiles them, so that no step has to."""
         layer = self._layer
-        lines, key_bytes = rows * layer.num_heads // layer.num_kv_heads, layer.head_size
-        tilings = list_tilings(
-            lines, key_bytes * layer.dtype.itemsize, device.limits(self._runner.device)
-        )
+        lines = rows * layer.num_heads // layer.num_kv_heads
+        tilings = list_tilings(lines, layer.head_size * layer.dtype.itemsize, self._limits)
         if self._forced == SPLIT or layer.sliding_window:
             tilings = tilings[:1]
         tilings = [x for x in tilings if not self._find_fault(Choice(False, x), rows)]
