@@ -149,11 +149,12 @@ def find_races(tensors=(), honours_barriers=True):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(InterpretedFunction, "run", watched_run))
         stack.enter_context(mock.patch.object(device, "limits", lambda _: _GPU))
+        # Not the builder's hook, since vLLM's CPU worker turns this function into a no-op.
+        stack.enter_context(mock.patch("triton.language.debug_barrier", watched_barrier))
         hooks = {
             "create_masked_load": watched_load,
             "create_masked_store": watched_store,
             "create_atomic_rmw": watched_atomic,
-            "create_barrier": watched_barrier,
         }
         stack.enter_context(mock.patch.multiple(builder, **hooks))
         yield races
