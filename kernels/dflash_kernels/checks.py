@@ -31,15 +31,22 @@ from dflash_kernels.logits.examples import PathExamples
 from dflash_kernels.logits.forbid_words import forbid_words
 from dflash_kernels.logits.penalise_paths import penalise_paths
 from dflash_kernels.logits.trace_paths import trace_paths
+from dflash_kernels.noise.choose_token import choose_token
+from dflash_kernels.noise.examples import NoiseExamples
+from dflash_kernels.noise.share_noise import share_noise
+from dflash_kernels.noise.update_noise_scale import update_noise_scale
 from dflash_kernels.op import Implementation, Op
 from dflash_kernels.paged import PagedCaches
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lay_out_tree import lay_out_tree
 from dflash_kernels.tree.lookup import lookup
+from dflash_kernels.tree.move_rows import move_rows
 from dflash_kernels.tree.walk_tree import walk_tree
 
 DFLASH_OPS = (context_inputs, store_context, block_inputs, rank_logits, count_first_token_hits)
 DFLASH2_OPS = (block_conv, lattice, walk_lattice)
+NOISE_OPS = (update_noise_scale, share_noise)
+WRAPPED_OPS = (move_rows, rank_logits, choose_token, count_first_token_hits)
 TREE_OPS = (
     shortlist_logits,
     lookup,
@@ -51,7 +58,8 @@ TREE_OPS = (
 ATTENTION_OPS = (lay_out_tree, tree_attention, merge_tree, move_path)
 GDN_OPS = (tree_conv, tree_delta, commit_states)
 PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
-ALL_OPS = (walk_tree, *DFLASH_OPS, *DFLASH2_OPS, *TREE_OPS, *ATTENTION_OPS, *GDN_OPS, *PATH_OPS)
+_SOURCE_OPS = dict.fromkeys(DFLASH_OPS + DFLASH2_OPS + WRAPPED_OPS)
+ALL_OPS = (walk_tree, *_SOURCE_OPS, *NOISE_OPS, *TREE_OPS, *ATTENTION_OPS, *GDN_OPS, *PATH_OPS)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:
@@ -60,6 +68,8 @@ def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Argu
         examples = GDNExamples
     elif op in PATH_OPS:
         examples = PathExamples
+    elif op in (*NOISE_OPS, choose_token):
+        examples = NoiseExamples
     return getattr(examples(shape, seed, device), op.name)()
 
 

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from dflash_kernels.calibration.state import (
+    CHAIN,
+    INDEPENDENT,
+    LATTICE,
     MAX_COUNT,
     MAX_NGRAM_BRANCHES,
     NEVER,
@@ -194,6 +197,17 @@ class Examples:
             **self._blocks(num_sampled),
         )
 
+    def move_rows(self) -> Arguments:
+        num_sampled, paths = self._accepted()
+        width = self._vary(self.shape.hidden // 2, 1, 2, 1100)
+        return dict(
+            words=self._below(1 << 30, self.tokens, width).int(),
+            query_start_loc=self.query_start_loc,
+            idx_mapping=self.idx_mapping,
+            num_sampled=num_sampled,
+            paths=paths,
+        )
+
     def block_inputs(self) -> Arguments:
         s = self.shape
         size = (s.requests + self._vary(0, 2), s.depth + 1)
@@ -317,6 +331,7 @@ class Examples:
             n_min=self._vary(0, 0, 3),
             is_ngram=self._below(2, self.max_num_reqs, s.nodes).bool(),
             ids_are_ngrams=self._vary(False, False, True),
+            is_chain=self._vary(False, True),
         )
 
     def _all_token_ids(self) -> Arguments:
@@ -332,10 +347,10 @@ class Examples:
         return self._ints([self._vary(4, 4, 5, NEVER) for _ in range(self.max_num_reqs)])
 
     def _calibration(self) -> CalibrationState:
-        s, is_lattice = self.shape, self._vary(False, True)
+        s, form = self.shape, self._vary(INDEPENDENT, LATTICE, CHAIN)
         sizes = (self.max_num_reqs, s.nodes, s.depth, s.candidates)
         with torch.device(self.device):
-            calibration = CalibrationState.allocate(*sizes, is_lattice)
+            calibration = CalibrationState.allocate(*sizes, form)
         counts = calibration.hit_counts
         counts += self._below(MAX_COUNT + MAX_COUNT // 8, *counts.shape)
         calibration.req_hit_counts.add_(self._below(9 * UNIT, self.max_num_reqs, 2))
@@ -357,12 +372,12 @@ class Examples:
         s, calibration = self.shape, self._calibration()
         depth = self._vary(s.depth, s.depth, s.depth, 0)
         ids = self._candidates(depth)
-        columns = s.candidates if calibration.is_lattice and depth else 1
+        columns = s.candidates if calibration.form == LATTICE and depth else 1
         cond_probs = self._floats(s.requests, depth, columns, s.candidates)
         cond_probs = (2 * cond_probs).softmax(-1)
         cond_probs[:, -1:, :, -1] *= self._vary(1.0, torch.nan)
         ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
-        ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, -1]
+        ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, self._vary(-1, 0)]
         return dict(
             calibrated_probs=torch.zeros_like(cond_probs),
             ngram_probs=self._floats(s.requests, s.nodes),

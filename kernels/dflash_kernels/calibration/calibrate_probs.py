@@ -8,13 +8,21 @@ import triton
 import triton.language as tl
 
 from dflash_kernels.calibration import state
-from dflash_kernels.calibration.state import CalibrationState, hit_ratio, load_ratio, predict
+from dflash_kernels.calibration.state import (
+    CalibrationState,
+    count_followed,
+    hit_ratio,
+    load_followed,
+    load_ratio,
+    predict,
+)
 from dflash_kernels.op import HostOp
 
 _UNIT, _PRIOR = tl.constexpr(state.UNIT), tl.constexpr(state.PRIOR)
 _CLASSES, _NGRAM_CLASSES = tl.constexpr(state.CLASSES), tl.constexpr(state.NGRAM_CLASSES)
 _DRAFT_BINS, _ALONE = tl.constexpr(state.DRAFT_BINS), tl.constexpr(state.ALONE)
 _CEILING, _BRANCHES = tl.constexpr(state.CEILING), tl.constexpr(state.MAX_NGRAM_BRANCHES)
+_DRAFT_DEPTHS, _CHAIN = tl.constexpr(state.DRAFT_DEPTHS), tl.constexpr(state.CHAIN)
 _PROBS_PER_PROGRAM = 2048
 
 
@@ -57,20 +65,24 @@ def reference(
         for step, column, candidate in np.ndindex(cond_probs.shape[1:]):
             prior = _clip(cond_probs[request, step, column, candidate])
             kind = state.NGRAM_CLASSES + int(np.sqrt(prior) * np.float32(state.DRAFT_BINS - 0.01))
-            kind += offset + (state.DRAFT_BINS if step and not calibration.is_lattice else 0)
+            kind += offset + min(step, state.DRAFT_DEPTHS - 1) * state.DRAFT_BINS
             prob = min(prior * hit_ratio(calibration, kind) * req_scale, state.CEILING)
             calibrated_probs[request, step, column, candidate] = prob
-            if step < calibration.learnt and column == 0:
+            if column == 0:
                 index = calibration.first_drafted + step * calibration.candidates + candidate
                 predict(calibration, req_idx, index, ids[request, step, candidate], kind, prior)
 
+        num_supported = ids.shape[1]
+        if calibration.form == state.CHAIN:  # It has no say after lookup has left it.
+            followed = count_followed(ids[request, :, 0], ngram_token_ids[request])
+            num_supported = min(followed + 1, num_supported)
         priors = calibration.ngram_priors * np.float32(match_lens[request] > 0)
         for step, token in enumerate(ngram_token_ids[request]):
             kind = calibration.match_classes[match_lens[request] + step]
             alone = kind + state.ALONE
             prob = predict(calibration, req_idx, step, token, alone + offset, priors[alone])
             calibration.ngram_only_probs[req_idx, step] = prob
-            if step < ids.shape[1]:
+            if step < num_supported:
                 support = _support(token, ids[request, step], cond_probs[request, step])
                 kind += (support > calibration.support_floors).sum()
                 index = calibration.nodes + step
@@ -109,9 +121,10 @@ def _kernel(
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
     SHARED: tl.constexpr,
-    LEARNT: tl.constexpr,
+    DRAFT_DEPTH: tl.constexpr,
     SIZE: tl.constexpr,
-    IS_LATTICE: tl.constexpr,
+    FORM: tl.constexpr,
+    BLOCK_SHARED: tl.constexpr,
     BLOCK_STEPS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_COUNT: tl.constexpr,
@@ -142,7 +155,7 @@ def _kernel(
     column = tl.arange(0, BLOCK_COLUMNS)[None, :, None]
     choice = tl.arange(0, BLOCK_COUNT)[None, None, :]
     drafted = predictions + NODES + SHARED + depth * COUNT + choice + 0 * column
-    is_prediction = (depth < LEARNT) & (column == 0) & (choice < COUNT)
+    is_prediction = (depth < DRAFT_DEPTH) & (column == 0) & (choice < COUNT)
     if DEPTH == 0:
         _predict(predictions + NODES + step, 0, 0, tl.zeros_like(priors), step < SHARED, SIZE)
         _predict(drafted, 0, 0, tl.zeros(drafted.shape, tl.float32), is_prediction, SIZE)
@@ -160,14 +173,17 @@ def _kernel(
         for floor in tl.static_range(_ALONE - 1):
             classes += (support > tl.load(support_floors + floor)).to(tl.int64)
         is_shared = step < SHARED
+        if FORM == _CHAIN:
+            chain, found = ids + request * DEPTH * COUNT, ngram_token_ids + request * NODES
+            is_shared &= step <= load_followed(chain, COUNT, found, SHARED, BLOCK_SHARED)
         priors = tl.load(ngram_priors + classes, is_shared & (match > 0), 0.0)
-        _predict(predictions + NODES + step, ngram_ids, classes + offset, priors, is_shared, SIZE)
-        supported = priors * load_ratio(hit_counts, classes + offset, is_shared, _PRIOR)
+        classes, shared_ids = tl.where(is_shared, classes + offset, 0), ngram_ids * is_shared
+        _predict(predictions + NODES + step, shared_ids, classes, priors, step < SHARED, SIZE)
+        supported = priors * load_ratio(hit_counts, classes, is_shared, _PRIOR)
         probs = tl.where(is_shared, tl.minimum(supported, _CEILING), probs)
 
         bins = (tl.sqrt_rn(weights) * (_DRAFT_BINS - 0.01)).to(tl.int64) + _NGRAM_CLASSES + offset
-        if not IS_LATTICE:
-            bins += tl.where(depth > 0, _DRAFT_BINS, 0)
+        bins += tl.minimum(depth, _DRAFT_DEPTHS - 1) * _DRAFT_BINS
         _predict(drafted, tokens, bins, weights, is_prediction, SIZE)
         own = req_hit_counts + 2 * req_idx
         req_scale = tl.minimum((tl.load(own) + _PRIOR) / (tl.load(own + 1) + _PRIOR), 1.0)
@@ -178,7 +194,7 @@ def _kernel(
 
 def launch(calibration: CalibrationState, cond_probs: torch.Tensor, **others: Any) -> None:
     requests, depth, columns, _ = cond_probs.shape
-    steps = max(calibration.nodes, calibration.learnt, depth)
+    steps = max(calibration.nodes, calibration.draft_depth)
     block_columns = triton.next_power_of_2(columns)
     block_count = triton.next_power_of_2(calibration.candidates)
     block_steps = max(_PROBS_PER_PROGRAM // (block_columns * block_count), 1)
@@ -189,6 +205,7 @@ def launch(calibration: CalibrationState, cond_probs: torch.Tensor, **others: An
         cond_probs=cond_probs,
         DEPTH=depth,
         COLUMNS=columns,
+        BLOCK_SHARED=triton.next_power_of_2(calibration.shared),
         BLOCK_STEPS=block_steps,
         BLOCK_COLUMNS=block_columns,
         BLOCK_COUNT=block_count,

@@ -28,10 +28,16 @@ _SUPPORTS = (0.0, 0.01, 0.08, 0.3, 0.75)
 ALONE = len(_SUPPORTS)  # The draft has no say.
 NGRAM_CLASSES = (len(_MATCH_FLOORS) + 1) * (ALONE + 1)
 DRAFT_BINS = 12
+DRAFT_DEPTHS = 8  # Each has bins of its own. Deeper candidates share the last one's.
 MAX_NGRAM_BRANCHES = 4  # The continuations that lookup offers when it proposes alone.
 BRANCH_PRIOR = 0.125
-FIRST_BRANCH_CLASS = NGRAM_CLASSES + 2 * DRAFT_BINS  # The draft's first depth has bins of its own.
+FIRST_BRANCH_CLASS = NGRAM_CLASSES + DRAFT_DEPTHS * DRAFT_BINS
 CLASSES = FIRST_BRANCH_CLASS + (MAX_NGRAM_BRANCHES - 1) * 3 * 2  # And all again when sampling.
+
+# The forms of a draft's candidates: which tokens of the depth before they may follow.
+INDEPENDENT = 0  # Any, with the same probabilities.
+LATTICE = 1  # Any, with probabilities for each.
+CHAIN = 2  # Only the first candidate. The others are leaves.
 
 
 def branch_class(branch: int, match: int, is_tied: bool) -> int:
@@ -51,15 +57,15 @@ class CalibrationState(NamedTuple):
     """A request's predictions lie in four runs.
 
     They are lookup's `nodes` tokens; the first `shared` of those again, in classes by the draft's
-    support; the draft's candidates at its first `learnt` depths; and the first token of each of
-    lookup's further branches.
+    support; the draft's candidates at each depth, after the first of the depth before; and the
+    first token of each of lookup's further branches.
     """
 
     nodes: int
     candidates: int
-    is_lattice: bool
+    form: int
     shared: int
-    learnt: int
+    draft_depth: int
     first_drafted: int
     first_branch: int
     prediction_steps: Array  # [predictions]: how many tokens ahead each one lies
@@ -74,12 +80,11 @@ class CalibrationState(NamedTuple):
 
     @classmethod
     def allocate(
-        cls, max_num_reqs: int, nodes: int, depth: int, candidates: int, is_lattice: bool
+        cls, max_num_reqs: int, nodes: int, depth: int, candidates: int, form: int
     ) -> "CalibrationState":
         """On the default device."""
         shared = min(nodes, depth)
-        learnt = 1 if is_lattice else depth  # Deeper, it would depend on the candidate before.
-        drafted = torch.arange(learnt).repeat_interleave(candidates)
+        drafted = torch.arange(depth).repeat_interleave(candidates)
         branches = torch.zeros(MAX_NGRAM_BRANCHES - 1, dtype=torch.int64)
         steps = torch.cat([torch.arange(nodes), torch.arange(shared), drafted, branches])
         match_lens = torch.arange(MAX_MATCH + nodes)
@@ -87,9 +92,9 @@ class CalibrationState(NamedTuple):
         return cls(
             nodes=nodes,
             candidates=candidates,
-            is_lattice=is_lattice,
+            form=form,
             shared=shared,
-            learnt=learnt,
+            draft_depth=depth,
             first_drafted=nodes + shared,
             first_branch=len(steps) - len(branches),
             prediction_steps=steps,
@@ -137,6 +142,23 @@ def predict(
     prediction = calibration.predictions[req_idx, :, index]
     prediction[0], prediction[1], prediction[2] = token, kind, int(prior * UNIT)
     return min(float(prior * hit_ratio(calibration, kind)), CEILING)
+
+
+def count_followed(tokens: np.ndarray, others: np.ndarray) -> int:
+    """The length of their common prefix."""
+    count = 0
+    while count < min(len(tokens), len(others)) and tokens[count] == others[count]:
+        count += 1
+    return count
+
+
+@triton.jit
+def load_followed(tokens, stride, others, length, BLOCK: tl.constexpr):
+    """As `count_followed`, of the first `length` of each."""
+    index = tl.arange(0, BLOCK)
+    exists = index < length
+    agrees = tl.load(tokens + index * stride, exists, 0) == tl.load(others + index, exists, 0)
+    return tl.min(tl.where(agrees & exists, BLOCK, index), 0)
 
 
 @triton.jit

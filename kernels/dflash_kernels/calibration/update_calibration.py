@@ -6,12 +6,15 @@ import triton
 import triton.language as tl
 
 from dflash_kernels.calibration.state import (
+    INDEPENDENT,
     MAX_COUNT,
     PRIOR,
     REQ_DECAY,
     UNIT,
     CalibrationState,
+    count_followed,
     hit_ratio,
+    load_followed,
     load_ratio,
 )
 from dflash_kernels.op import HostOp
@@ -28,11 +31,13 @@ def reference(
     for req_idx in draft_idx_mapping[draft_idx_mapping >= 0]:
         tokens, classes, priors = calibration.predictions[req_idx]
         text = all_token_ids[req_idx, calibration.predicted_at[req_idx] : total_len[req_idx]]
-        followed = 0  # Lookup's tokens count only as far as the text follows them.
-        while followed < min(calibration.nodes, len(text)) and tokens[followed] == text[followed]:
-            followed += 1
+        # A prediction counts only if the text has the tokens that it was to follow.
+        by_lookup, by_draft = count_followed(tokens[: calibration.nodes], text), len(text)
+        if calibration.form != INDEPENDENT:
+            drafted = tokens[calibration.first_drafted : calibration.first_branch]
+            by_draft = count_followed(drafted[:: calibration.candidates], text)
         for index, step in enumerate(calibration.prediction_steps):
-            is_reached = index >= calibration.first_drafted or step <= followed
+            is_reached = step <= (by_lookup if index < calibration.first_drafted else by_draft)
             if priors[index] and step < len(text) and is_reached:
                 is_hit = tokens[index] == text[step]
                 calibration.hit_counts[classes[index], 0] += UNIT if is_hit else 0
@@ -69,7 +74,10 @@ def _count_hits(
     FIRST_DRAFTED: tl.constexpr,
     SIZE: tl.constexpr,
     UNIT: tl.constexpr,
-    BLOCK_NODES: tl.constexpr,
+    DRAFT_DEPTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    IS_INDEPENDENT: tl.constexpr,
+    BLOCK_STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     req_idx = tl.load(draft_idx_mapping + tl.program_id(0))
@@ -80,17 +88,16 @@ def _count_hits(
     known = tl.minimum(tl.load(total_len + req_idx), max_length) - start
     text = all_token_ids + req_idx * max_length + start
 
-    node = tl.arange(0, BLOCK_NODES)
-    is_known = (node < NODES) & (node < known)
-    agrees = is_known & (
-        tl.load(predictions + node, is_known, 0) == tl.load(text + node, is_known, 0)
-    )
-    followed = tl.min(tl.where(agrees, BLOCK_NODES, node), 0)
+    by_lookup = load_followed(predictions, 1, text, tl.minimum(known, NODES), BLOCK_STEPS)
+    by_draft = known
+    if not IS_INDEPENDENT:
+        depth = tl.minimum(known, DRAFT_DEPTH)
+        by_draft = load_followed(predictions + FIRST_DRAFTED, COUNT, text, depth, BLOCK_STEPS)
     for first in range(0, SIZE, BLOCK):
         prediction = first + tl.arange(0, BLOCK)
         step = tl.load(prediction_steps + prediction, prediction < SIZE, 0)
         fixed_prior = tl.load(predictions + 2 * SIZE + prediction, prediction < SIZE, 0)
-        is_reached = (prediction >= FIRST_DRAFTED) | (step <= followed)
+        is_reached = step <= tl.where(prediction < FIRST_DRAFTED, by_lookup, by_draft)
         is_decided = (fixed_prior > 0) & (step < known) & is_reached
         is_hit = tl.load(predictions + prediction, is_decided, 0) == tl.load(
             text + step, is_decided, 0
@@ -150,7 +157,8 @@ def launch(calibration: CalibrationState, **tensors: torch.Tensor) -> None:
     _count_hits[grid](
         **calibration.arguments_for(_count_hits),
         **shared,
-        BLOCK_NODES=triton.next_power_of_2(calibration.nodes),
+        IS_INDEPENDENT=calibration.form == INDEPENDENT,
+        BLOCK_STEPS=triton.next_power_of_2(max(calibration.nodes, calibration.draft_depth)),
         BLOCK=_BLOCK,
     )
     classes = len(calibration.hit_counts)

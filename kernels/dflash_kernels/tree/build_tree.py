@@ -40,6 +40,7 @@ def reference(
     p_min: float,  # No node is less probable than this, given its parent.
     n_min: int,  # A tree that is not this deep is dropped.
     ids_are_ngrams: bool,  # The candidates are lookup's too.
+    is_chain: bool,  # Candidates follow only the first one of the depth before.
 ) -> None:
     nodes, count = tokens.shape[1], ids.shape[2]
     tokens[:] = -1
@@ -55,7 +56,8 @@ def reference(
         for row in range(nodes):
             depth, weights = depths[row], children[row]
             ngram_column = count
-            for candidate in range(count if depth < ids.shape[1] else 0):
+            is_leaf = depth >= ids.shape[1] or (is_chain and column > 0)
+            for candidate in range(0 if is_leaf else count):
                 weights[candidate] = cond_probs[request, depth, column % count, candidate]
                 if on_ngram and ids[request, depth, candidate] == ngram_token_ids[request, depth]:
                     ngram_column = min(ngram_column, candidate)
@@ -63,7 +65,10 @@ def reference(
                 _add_ngram(weights, ngram_column, ngram_probs[request, depth])
                 ngram_columns[row] = ngram_column
             for candidate, weight in enumerate(weights):
-                weights[candidate] = prob * weight if weight >= np.float32(p_min) else 0
+                # A leaf would end a request's only path.
+                goes_on = not is_chain or candidate == 0 or candidate == ngram_columns[row]
+                is_open = weight >= np.float32(p_min) and (goes_on or branching[req_idx])
+                weights[candidate] = prob * weight if is_open else 0
             best[row] = weights.max()
 
             parent = int(best.argmax()) if branching[req_idx] else row
@@ -99,10 +104,11 @@ def _best_child(
     BLOCK: tl.constexpr,
 ):
     """A node's best child outside `taken`. A place is depth << 8 | column << 1 | on_ngram."""
-    ids, cond_probs, depth_stride, column_stride, ngram_token_ids, ngram_probs, p_min = given
-    depth, lane = place >> 8, tl.arange(0, BLOCK)
-    drafted = (lane < COUNT) & (depth < DEPTH)
-    row = cond_probs + depth * depth_stride + (place >> 1 & 127) % COUNT * column_stride
+    ids, cond_probs, strides, lasts, ngram_token_ids, ngram_probs, p_min = given
+    last_parent, last_child = lasts  # Among the candidates.
+    depth, before, lane = place >> 8, place >> 1 & 127, tl.arange(0, BLOCK)
+    drafted = (lane < COUNT) & (depth < DEPTH) & (before <= last_parent)
+    row = cond_probs + depth * strides[0] + before % COUNT * strides[1]
     weights = tl.load(row + lane, drafted, 0.0)
     share = tl.load(ngram_probs + depth, (place % 2 == 1) & (depth < NODES), 0.0)
     own = tl.full([], -1, tl.int32)
@@ -113,6 +119,7 @@ def _best_child(
         others = tl.minimum(tl.div_rn(weights, tl.zeros_like(weights) + rest), 1.0) * (1 - share)
         weights = tl.where(lane == own, share, others)
     is_open = (weights >= p_min) & (taken >> lane.to(tl.int64) & 1 == 0)
+    is_open &= (lane <= last_child) | (lane == own)
     best, column = tl.max(tl.where(is_open, prob * weights, 0.0), 0, return_indices=True)
     return best, ((depth + 1) << 8 | column << 1 | (column == own).to(tl.int32)).to(tl.int32)
 
@@ -135,6 +142,7 @@ def _kernel(
     p_min,
     n_min,
     IDS_ARE_NGRAMS: tl.constexpr,
+    IS_CHAIN: tl.constexpr,
     DEPTH: tl.constexpr,
     COUNT: tl.constexpr,
     NODES: tl.constexpr,
@@ -152,8 +160,10 @@ def _kernel(
     cond_probs += request * request_stride
     ngram_token_ids += request * NODES
     ngram_probs += request * NODES
-    given = (ids, cond_probs, depth_stride, column_stride, ngram_token_ids, ngram_probs, p_min)
     branches = tl.load(branching + req_idx) != 0
+    lasts = (0, tl.where(branches, COUNT, 0)) if IS_CHAIN else (COUNT, COUNT)
+    strides = (depth_stride, column_stride)
+    given = (ids, cond_probs, strides, lasts, ngram_token_ids, ngram_probs, p_min)
 
     # Each row offers its best child not yet taken.
     row_probs, places = tl.where(rows == 0, 1.0, 0.0), tl.where(rows == 0, 1, 0)
@@ -198,6 +208,7 @@ def launch(
     cond_probs: torch.Tensor,
     p_min: float,
     ids_are_ngrams: bool,
+    is_chain: bool,
     **others: Any,
 ) -> None:
     (requests, nodes), (_, depth, count) = tokens.shape, ids.shape
@@ -211,6 +222,7 @@ def launch(
         column_stride=cond_probs.stride(2),
         p_min=float(p_min),
         IDS_ARE_NGRAMS=ids_are_ngrams,
+        IS_CHAIN=is_chain,
         DEPTH=depth,
         COUNT=count,
         NODES=nodes,

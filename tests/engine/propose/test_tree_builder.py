@@ -9,12 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
-from dflash_kernels.calibration.state import MAX_NGRAM_BRANCHES, CalibrationState
+from dflash_kernels.calibration.state import (
+    CHAIN,
+    INDEPENDENT,
+    LATTICE,
+    MAX_NGRAM_BRANCHES,
+    CalibrationState,
+)
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import MAX_MATCH, lookup
+from dflash_plugin.engine.propose.candidates import Candidates
+from dflash_plugin.engine.propose.request_tokens import RequestTokens
 from dflash_plugin.engine.propose.shortlist import Shortlist
-from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
+from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,6 +55,7 @@ def build(
         p_min=p_min,
         n_min=n_min,
         ids_are_ngrams=False,
+        is_chain=False,
     )
     paths = [()]
     for token, parent in zip(tokens[0].tolist(), parents[0].tolist(), strict=True):
@@ -140,11 +149,15 @@ def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_t
 def test_lookup_alone_branches_where_the_text_has_several_continuations():
     text = [7, 1, 2, 30, 31, 8, 1, 2, 40, 41, 9, 1, 2, 40, 42, 2, 50, 5, 1, 2]
     req_tokens = RequestTokens(
-        torch.tensor([text]).int(), torch.tensor([len(text)]).int(), torch.zeros(1), 1000
+        torch.tensor([text]).int(),
+        torch.tensor([len(text)]).int(),
+        torch.zeros(1),
+        torch.zeros(1).long(),
+        1000,
     )
     trees = Trees(1, 15, torch.device(DEVICE))
     trees.branching.fill_(True)
-    builder = TreeBuilder(trees, req_tokens, Options(lookup=True, depth=15), 1, is_lattice=True)
+    builder = TreeBuilder(trees, req_tokens, Options(lookup=True, depth=15), 1, INDEPENDENT)
     paths = [()]
     tokens = builder.look_up(torch.tensor([0]))[0].tolist()
     for token, parent in zip(tokens, trees.parents[0].tolist(), strict=True):
@@ -160,9 +173,10 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
         torch.zeros(8, 600, dtype=torch.int32),
         torch.ones(8, dtype=torch.int32),
         torch.zeros(8),
+        torch.zeros(8).long(),
         1000,
     )
-    calibration, everyone = CalibrationState.allocate(8, 1, 1, 1, False), torch.arange(8)
+    calibration, everyone = CalibrationState.allocate(8, 1, 1, 1, INDEPENDENT), torch.arange(8)
     cond_probs, probs = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
     predicted_ids = torch.ones(8, 1, 1, dtype=torch.int64)
     for step in range(1, 500):
@@ -204,3 +218,24 @@ def test_the_shortlist_admits_any_token_of_its_shard():
     torch.testing.assert_close(
         shortlist.logits(hidden), hidden @ head[shortlist.vocab_idx].T, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("form", [CHAIN, LATTICE])
+def test_calibration_learns_each_depths_rate_given_the_tokens_before(form):
+    """The draft claims 0.6 throughout. After a miss, its later tokens say nothing."""
+    torch.manual_seed(0)
+    rates, everyone = torch.tensor([0.5, 0.9, 0.2]), torch.arange(32)
+    req_tokens = RequestTokens(
+        torch.zeros(32, 400).int(), torch.ones(32).int(), torch.zeros(32), everyone, 1000
+    )
+    trees = Trees(32, 3, torch.device("cpu"))
+    builder = TreeBuilder(trees, req_tokens, Options(tree_nodes=3, depth=3), 1, form)
+    drafted = Candidates(torch.ones(32, 3, 1).long(), torch.full((32, 3, 1, 1), 0.6))
+    with pytest.MonkeyPatch.context() as patch:
+        for op in (update_calibration, calibrate_probs, build_tree):
+            patch.setattr(op, "implementation", op.reference)
+        for start in range(1, 180, 3):
+            builder.build(torch.empty(32, 3).long(), everyone, drafted)
+            req_tokens.all_token_ids[:, start : start + 3] = (torch.rand(32, 3) < rates).cumprod(1)
+            req_tokens.total_len.add_(3)
+    assert trees.probs.mean(0).tolist() == pytest.approx(rates.cumprod(0).tolist(), rel=0.15)
