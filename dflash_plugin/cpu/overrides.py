@@ -23,6 +23,7 @@ from dflash_plugin.cpu.native.stand_ins import (
     mamba_states,
     phrases,
     request_options,
+    sampled_drafts,
     sampling,
 )
 from dflash_plugin.cpu.native.stand_ins.binding import InPlaceOfKernel, in_place_of_launcher
@@ -30,6 +31,7 @@ from dflash_plugin.engine.compat.patch import Patch
 from dflash_plugin.engine.propose.dflash.top_k import DraftHead
 
 _RUNNER, _STATES = "vllm.v1.worker.gpu.", "vllm.v1.worker.mamba_utils."
+_DRAFTS = _RUNNER + "spec_decode."
 _THINKING = _RUNNER + "sample.thinking_budget."
 _TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton"
 KERNELS = {
@@ -45,11 +47,12 @@ KERNELS = {
     _RUNNER + "spec_decode.rejection_sampler._gather_draft_sampled_kernel": batch.gather_drafts,
     _RUNNER + "sample.gumbel._temperature_kernel": sampling.divide_by_temperature,
     _RUNNER + "sample.min_p._min_p_kernel": truncation.min_p,
-    _RUNNER
-    + "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
-    _RUNNER + "spec_decode.dflash2.speculator._selector_walk_kernel": baselines.dflash2_walk,
-    _RUNNER + "spec_decode.ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
-    _RUNNER + "spec_decode.ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
+    _DRAFTS + "dflash.speculator._prepare_dflash_inputs_kernel": baselines.dflash_inputs,
+    _DRAFTS + "dflash2.speculator._selector_walk_kernel": baselines.dflash2_walk,
+    _DRAFTS
+    + "standalone_ar.speculator._prepare_prefill_inputs_kernel": baselines.draft_model_inputs,
+    _DRAFTS + "ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
+    _DRAFTS + "ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
     _RUNNER + "sample.logprob._topk_log_softmax_kernel": request_options.log_probs,
     _RUNNER + "sample.logprob._ranks_kernel": request_options.ranks,
     _RUNNER
@@ -98,17 +101,14 @@ class Launcher(NamedTuple):
 
 LAUNCHERS = {
     _RUNNER + "sample.gumbel.gumbel_sample": Launcher(
-        sampling.gumbel_sample,
-        rare="logits_cache logits_cache_col logits_cache_source logits_cache_row_mapping bias "
-        "use_fp64",
+        sampled_drafts.gumbel_sample,
+        rare="logits_cache_source logits_cache_row_mapping bias use_fp64",
     ),
     _RUNNER + "sample.greedy_argmax.greedy_argmax": Launcher(sampling.greedy_argmax),
     _RUNNER + "spec_decode.rejection_sampler_utils.rejection_sample": Launcher(
-        sampling.rejection_sample,
-        ignored="draft_temperature",  # It applies only to draft logits.
-        rare="draft_logits_cache synthetic_conditional_rates use_fp64 use_block_verification "
-        "contexts watermarking watermarking_skip_mask watermark_key fly_window_size "
-        "fly_entropy_threshold fly_entropy_top_k",
+        sampled_drafts.rejection_sample,
+        rare="synthetic_conditional_rates use_fp64 contexts watermarking watermarking_skip_mask "
+        "watermark_key fly_window_size fly_entropy_threshold fly_entropy_top_k",
     ),
     _TOP_K_TOP_P: Launcher(truncation.top_k_top_p, ignored="has_topp_only_rows", rare="mask_value"),
 }

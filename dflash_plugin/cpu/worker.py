@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 import torch
+from vllm.config import ModelConfig
 from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -32,6 +33,11 @@ from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 _USUAL_CACHE_BYTES = 2 << 30
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
 _FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
+_REPLAYED_METHODS = ("dflash", "draft_model")  # vLLM's own drafts have graphs on a GPU.
+
+
+def _is_dense(config: ModelConfig) -> bool:
+    return not (config.is_moe or config.use_mla or is_recurrent(config))
 
 
 def _patience_of_draft(num_reqs: int) -> int:
@@ -88,17 +94,18 @@ class CpuWorker(CPUWorker):
 
     def _replay_steps(self) -> None:
         runner, config = self.model_runner, self.model_config
-        is_ours = isinstance(runner, TreeRunner)
-        if not (self._has_experts or config.use_mla or is_recurrent(config) or self.lora_config):
+        if _is_dense(config) and not (self._has_experts or self.lora_config):
             self._replay_target()
-        if is_ours:
-            if isinstance(source := runner.speculator.source, DFlashSource):
-                replayed = Replayed(source.forward, int, self._on_record, _patience_of_draft)
-                source.forward = replayed  # type: ignore[method-assign]
-        elif self.speculative_config and self.speculative_config.method == "dflash":
-            draft = runner.get_draft_model()  # vLLM's own has a graph on a GPU, so it gets a tape.
-            if draft is not None:
-                replay_model(draft, runner.decode_query_len, self._on_record)
+        spec, draft = self.speculative_config, runner.get_draft_model()
+        if isinstance(source := getattr(runner.speculator, "source", None), DFlashSource):
+            replayed = Replayed(source.forward, int, self._on_record, _patience_of_draft)
+            source.forward = replayed  # type: ignore[method-assign]
+        elif (
+            draft is not None
+            and spec.method in _REPLAYED_METHODS
+            and _is_dense(spec.draft_model_config)
+        ):
+            replay_model(draft, runner.decode_query_len + 1, self._on_record)
 
     def _replay_target(self) -> None:
         runner, lone_rows = self.model_runner, self.model_runner.decode_query_len

@@ -1,5 +1,8 @@
 """Native layers, sampling and calibration, against PyTorch and against vLLM's Triton kernels."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
-from dflash_kernels.calibration.state import CalibrationState
+from dflash_kernels.calibration.state import CHAIN, INDEPENDENT, LATTICE, CalibrationState
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_plugin.cpu.native import fixed_point, layers, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.matmul import PackedLinear
 from dflash_plugin.cpu.native.ops.registry import NATIVE_OPS
-from dflash_plugin.cpu.native.stand_ins import sampling
+from dflash_plugin.cpu.native.stand_ins import sampled_drafts, sampling
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -157,11 +160,30 @@ def test_sampling_and_rejection_equal_the_triton_kernels(vocabulary):
         3,
     )
     original = vllms("vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils.rejection_sample")
-    results = (sampling.rejection_sample(logits, *rest), original(logits, None, *rest))
-    ours, theirs = (
-        [row[:n].tolist() for row, n in zip(*result, strict=True)] for result in results
+    cache = SimpleNamespace(
+        values=logits.view(6, 4, -1)[:, :3] + torch.randn(6, 3, vocabulary), row_mapping=None
     )
-    assert ours == theirs and len(set(map(len, ours))) > 1
+    for kept, as_block in itertools.product((None, cache), (False, True)):
+        results = [
+            sample(logits, kept, *rest, use_block_verification=as_block)
+            for sample in (sampled_drafts.rejection_sample, original)
+        ]
+        ours, theirs = (
+            [row[:n].tolist() for row, n in zip(*result, strict=True)] for result in results
+        )
+        assert ours == theirs and len(set(map(len, ours))) > 1
+
+    arguments = (logits[:6], torch.tensor([3, -1, 0, 5, 1, 2]), temperatures, seeds, positions[:6])
+    caches = torch.zeros(2, 6, 3, vocabulary)
+    ours, theirs = (
+        sample(*arguments, True, True, kept, torch.tensor(2))
+        for sample, kept in zip(
+            (sampled_drafts.gumbel_sample, vllms("vllm.v1.worker.gpu.sample.gumbel.gumbel_sample")),
+            caches,
+            strict=True,
+        )
+    )
+    assert torch.equal(ours, theirs) and torch.equal(*caches) and caches.any()
 
 
 @settings(max_examples=30)
@@ -185,19 +207,22 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "depth", "is_lattice"), [(9, 3, False), (2, 4, False), (5, 3, True)]
+    ("nodes", "depth", "form"),
+    [(9, 3, INDEPENDENT), (2, 4, INDEPENDENT), (5, 3, LATTICE), (4, 3, CHAIN)],
 )
-def test_compiled_calibration_equals_tritons_over_many_steps(nodes, depth, is_lattice):
+def test_compiled_calibration_equals_tritons_over_many_steps(nodes, depth, form):
     torch.manual_seed(0)
     text, total_len = torch.randint(3, (5, 300)).int(), torch.ones(5, dtype=torch.int32)
-    states = [CalibrationState.allocate(5, nodes, depth, 2, is_lattice) for _ in range(2)]
+    states = [CalibrationState.allocate(5, nodes, depth, 2, form) for _ in range(2)]
     versions = (lambda op: op.triton, NATIVE_OPS.get)
     for step in range(60):
         idx_mapping = torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1)
         drafted = depth * (step % 5 > 0)
         given = dict(
             ids=torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous(),
-            cond_probs=torch.randn(4, drafted, 1 + is_lattice, 3).softmax(3)[..., :2].contiguous(),
+            cond_probs=torch.randn(4, drafted, 1 + (form == LATTICE), 3)
+            .softmax(3)[..., :2]
+            .contiguous(),
             ngram_token_ids=torch.randint(3, (4, nodes)),
             match_lens=torch.randint(33, (4,)) * (step % 7 > 0),
             temperatures=torch.tensor([0, 0, 1, 0, 0.5]),

@@ -1,4 +1,4 @@
-"""Kernels of vLLM's own DFlash and `ngram`, which would be unfair baselines on the interpreter."""
+"""Kernels of vLLM's own speculators, which would be unfair baselines on the interpreter."""
 
 from dflash_plugin.cpu.native.lang import Floats, Ints, helper
 from dflash_plugin.cpu.native.launch import Kernel
@@ -103,6 +103,43 @@ def dflash2_walk(
                 chosen = i if offered[i] > offered[chosen] else chosen
             if is_real:
                 tokens[row] = candidate[row * top_k + chosen]
+
+
+@Kernel
+def draft_model_inputs(
+    programs_0: int,
+    target_input_ids: Ints,
+    target_positions: Ints,
+    last_sampled: Ints,
+    idx_mapping: Ints,
+    out_input_ids: Ints,
+    out_positions: Ints,
+    last_token_indices: Ints,
+    out_query_start_loc: Ints,
+    out_seq_lens: Ints,
+    query_start_loc: Ints,
+    seq_lens: Ints,
+    num_rejected: Ints,
+    max_num_reqs: int,
+    max_model_len: int,
+) -> None:
+    """Each request's rows, and one more: the newest token follows the accepted ones."""
+    for request in range(max_num_reqs + 1):
+        real = min(request, programs_0)
+        out_query_start_loc[request] = query_start_loc[real] + real
+    for request in range(programs_0, max_num_reqs):
+        out_seq_lens[request] = last_token_indices[request] = 0
+    for request in range(programs_0):
+        start, end = query_start_loc[request], query_start_loc[request + 1]
+        kept_end = end - num_rejected[request]
+        for row in range(start, end + 1):
+            out_input_ids[row + request] = target_input_ids[row] if row < kept_end else 0
+            out_positions[row + request] = min(
+                target_positions[start] + row - start, max_model_len - 1
+            )
+        out_input_ids[kept_end + request] = last_sampled[idx_mapping[request]]
+        last_token_indices[request] = kept_end + request
+        out_seq_lens[request] = min(seq_lens[request] + 1, max_model_len)
 
 
 @helper

@@ -81,13 +81,15 @@ def in_place_of_launcher(
 ) -> Callable[..., Any]:
     """`native` serves a call unless that sets one of `rare`, or an argument that we do not know."""
     parameters = inspect.signature(original).parameters
-    served = set(inspect.signature(native).parameters)
-    missing = served - parameters.keys()
+    served = inspect.signature(native).parameters
+    missing = {
+        name for name, each in served.items() if each.default is each.empty
+    } - parameters.keys()
     unset = {
         name: None if parameter.default is parameter.empty else parameter.default
         for name, parameter in parameters.items()
     }
-    handled = served.union(ignored)
+    handled = {*served, *ignored}
 
     def is_set(name: str, value: Any) -> bool:
         default = unset.get(name)

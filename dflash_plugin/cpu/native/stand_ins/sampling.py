@@ -179,18 +179,15 @@ def _verify_chains(
                 break
 
 
-def rejection_sample(
+def verify_chains(
     target_logits: torch.Tensor,
     draft_sampled: torch.Tensor,
     cu_num_logits: torch.Tensor,
     pos: torch.Tensor,
     idx_mapping: torch.Tensor,
-    expanded_idx_mapping: torch.Tensor,
-    expanded_local_pos: torch.Tensor,
     temperature: torch.Tensor,
     seed: torch.Tensor,
     num_speculative_steps: int,
-    skip_masked_vocab_blocks: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM's rule for drafts that were not sampled."""
     sampled = torch.zeros(len(idx_mapping), num_speculative_steps + 1, dtype=torch.int64)
