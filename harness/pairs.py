@@ -2,13 +2,14 @@
 
 import hashlib
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
 from dflash_plugin.cli.prompts import read_prompts
-from harness import checkpoints, tiny_models
+from harness import checkpoints, tiny_drafts, tiny_models
 from harness.caches import CACHE
 
 _HERE = Path(__file__).parent
@@ -21,6 +22,7 @@ def _digest(paths):
 
 _TARGETS = CACHE / "models" / _digest([_HERE / "tiny_models.py"])
 _DRAFTS = _TARGETS / _digest([*_TRAINER, Path(__file__), _HERE / "checkpoints.py"])
+_OTHER_DRAFTS = _DRAFTS / _digest([_HERE / "tiny_drafts.py"])
 _WRAPPERS = {
     "kimi": ("mla", tiny_models.wrap_as_kimi),
     "vision": ("hybrid", tiny_models.wrap_with_vision),
@@ -43,16 +45,16 @@ def real_prompts(count):
     return [messages for path in sets for messages in read_prompts(path)[:count]]
 
 
-def _built(name, build):
-    cache = _DRAFTS if "draft" in name else _TARGETS
-    folder, partial = cache / name, cache / f"{name}.partial"
+def _built(name, build, cache=None):
+    cache = cache or (_DRAFTS if "draft" in name else _TARGETS)
+    folder, unfinished = cache / name, cache / f"{name}.partial"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f"{name}.lock"):
         if not folder.exists():
             for left in cache.glob(f"{name}.partial*"):
                 shutil.rmtree(left)
-            build(partial)
-            partial.rename(folder)
+            build(unfinished)
+            unfinished.rename(folder)
     return folder
 
 
@@ -111,3 +113,37 @@ def for_builtin(draft):
         checkpoints.save(folder, config | {"architectures": [architecture]}, tensors)
 
     return _built(f"{draft.name}-built-in", build)
+
+
+class Wrapped(NamedTuple):
+    """A target, and a config for one of vLLM's own speculators."""
+
+    target: Path
+    config: dict
+    text_model: Path
+
+    def with_key(self, options, **more):
+        return self.config | {"speculator_options": options} | more
+
+
+def wrapped_pair(method, family, depth=3, mtp_modules=1):
+    target = tiny_target(family)
+    config = {"method": method, "num_speculative_tokens": depth}
+    if method == "mtp":
+        build = partial(tiny_drafts.add_mtp, target, modules=mtp_modules)
+        return Wrapped(_built(f"{family}-mtp-{mtp_modules}", build, _OTHER_DRAFTS), config, target)
+
+    def build_dspark(folder):
+        def train(backbone):
+            tiny_models.train_draft(target, backbone, {"target_layer_ids": [0, 2]}, steps=30)
+
+        tiny_drafts.as_dspark(_built(f"{family}-backbone-draft", train), folder)
+
+    builders = {
+        "eagle": partial(tiny_drafts.train_eagle, target),
+        "eagle3": partial(tiny_drafts.train_eagle3, target),
+        "draft_model": partial(tiny_drafts.train_draft_model, target),
+        "dspark": build_dspark,
+    }
+    draft = _built(f"{family}-{method}", builders[method], _OTHER_DRAFTS)
+    return Wrapped(target, config | {"model": str(draft)}, target)

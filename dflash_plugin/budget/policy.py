@@ -128,8 +128,17 @@ class FixedBudget:
 class Budget(FixedBudget):
     """Chooses the draft lengths and draft passes that give the most tokens per second."""
 
-    def __init__(self, max_num_reqs: int, nodes: int, has_draft: bool, has_lookup: bool) -> None:
+    def __init__(
+        self,
+        max_num_reqs: int,
+        nodes: int,
+        has_draft: bool,
+        has_lookup: bool,
+        skips_requests: bool = True,
+    ) -> None:
+        """`skips_requests` says whether a draft pass can leave some requests out."""
         super().__init__(max_num_reqs, nodes, has_draft, has_lookup)
+        self._skips_requests = skips_requests
         self._cost_model = CostModel()
         self._draft_cost_model = CostModel()  # In the units of `_cost_model`.
         self._explorers: dict[int, Explorer] = defaultdict(Explorer)
@@ -227,7 +236,7 @@ class Budget(FixedBudget):
         retry_cost = self._draft_cost(batch.contexts) / without.costs[best_without]
         skip_policy.update(max(time_saved / cost - 1, -1), len(contexts), retry_cost)
 
-        if requests > 1:
+        if requests > 1 and self._skips_requests:
             added = self._mix(batch.req_idx, is_drafted, proposals) - looked_up
             gains = replace(batch, limits=choices.draft_lens(best)).within_limits(added).sum(1)
             costs = self._own_draft_costs(contexts) * rates[best]

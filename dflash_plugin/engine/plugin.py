@@ -1,9 +1,12 @@
-"""Puts our draft model in place of vLLM's, and keeps vLLM's under another name."""
+"""Attaches the plugin. Our DFlash model takes the place of vLLM's, which gets another name."""
+
+from collections.abc import Callable
 
 from vllm import ModelRegistry
 from vllm.config import SpeculativeConfig
 
 from dflash_plugin.engine.compat.config import (
+    patch_config_class,
     patch_draft_configuration,
     patch_engine_configuration,
     patch_missing_draft,
@@ -23,6 +26,7 @@ BUILTIN = {
 def register_with_vllm() -> None:
     patch_draft_configuration(configure_draft)
     patch_missing_draft(config_without_draft)
+    patch_config_class(config_with_options)
     patch_engine_configuration()
     patch_grammar_masks(grammar.has_branches, grammar.mask_nodes)
     for architecture, location in BUILTIN.items():  # Last, as this cannot be taken back.
@@ -33,6 +37,17 @@ def register_with_vllm() -> None:
         ModelRegistry.register_model(
             architecture, "dflash_plugin.engine.propose.dflash.model:DFlashDraft"
         )
+
+
+def config_with_options(
+    spec: SpeculativeConfig, find_class: Callable[[SpeculativeConfig], type]
+) -> type:
+    from dflash_plugin.engine.config.wrapped import wrap_config_class
+
+    found = find_class(spec)
+    if "speculator_options" in found.supported_options:  # type: ignore[attr-defined]
+        return found
+    return wrap_config_class(spec, find_class)
 
 
 def config_without_draft(spec: SpeculativeConfig) -> type:

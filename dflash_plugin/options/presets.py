@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflash_plugin.options.schema import FULL, PLAIN, Options
 from dflash_plugin.options.support import Deployment
@@ -89,14 +89,45 @@ def count_wanted_spec_tokens(options: Options, deployment: Deployment) -> int:
     return options.tree_nodes or options.depth
 
 
-def needs_vllm_sampler(draft_sample_method: str, rejection_sample_method: str) -> bool:
-    """Ours takes greedy proposals, and accepts by the target's own samples."""
-    return draft_sample_method != "greedy" or rejection_sample_method != "standard"
+class SampleMethods(NamedTuple):
+    draft: str = "greedy"
+    rejection: str = "standard"
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "SampleMethods":
+        """From the keys of `--speculative-config`."""
+        return cls(*(settings.get(f"{x}_sample_method", y) for x, y in cls()._asdict().items()))
+
+    @property
+    def is_lossless(self) -> bool:
+        return self.rejection in ("standard", "block")
+
+    def need_vllm_sampler(self, options: Options) -> bool:
+        """Ours accepts by the target's own samples. Shared noise takes a sampled draft's place."""
+        return self != SampleMethods() and not (options.shared_noise and self.is_lossless)
+
+
+def fit_to_sample_methods(
+    options: Options,
+    given: Mapping[str, Any] | None,
+    methods: SampleMethods,
+    deployment: Deployment,
+) -> Options:
+    """`given` is None where the config has no `speculator_options`, and so keeps its methods."""
+    if methods == SampleMethods():
+        return options
+    is_wanted = given is not None and given.get("shared_noise", True) and deployment.has_our_worker
+    return (
+        replace(options, shared_noise=True)
+        if is_wanted and methods.is_lossless
+        else options.plain()
+    )
 
 
 def reason_for_builtin(settings: Mapping[str, Any]) -> str | None:
     """Of the keys that are set in `--speculative-config`, one that we cannot honour."""
-    budget = (settings.get("speculator_options") or {}).get("budget")
+    given = settings.get("speculator_options") or {}
+    budget = given.get("budget") or (FULL if given.get("preset") == "full" else PLAIN).budget
     if settings.get("prefill_context_kv_only"):
         return "prefill_context_kv_only is on"
     if settings.get("enable_adaptive_verification") and budget != "auto":

@@ -29,7 +29,7 @@ _Route = Annotated[
 
 @dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
 class Options:
-    """The defaults are plain DFlash."""
+    """The defaults give the draft's own chain."""
 
     block_layout: _Layout = "auto"
     tree_nodes: _Nodes = 0
@@ -43,6 +43,7 @@ class Options:
     ] = "full"
     one_state: Annotated[bool, Field(description="true or false")] = False
     tree_attention: _Route = "auto"
+    shared_noise: Annotated[bool, Field(description="true or false")] = False
     # Not for users: keeps their `num_speculative_tokens` once that has become the node count.
     depth: Annotated[int, Field(ge=0, description="a whole number")] = 0
 
@@ -53,10 +54,10 @@ class Options:
     @property
     def builds_trees(self) -> bool:
         """Whether proposals need probabilities. A chain is a tree with one child to a node."""
-        return bool(self.tree_nodes or self.lookup or self.cuts_proposals)
+        return bool(self.tree_nodes or self.lookup or self.cuts_proposals or self.shared_noise)
 
     def plain(self) -> "Options":
-        """With plain DFlash's proposals."""
+        """With the draft's own chain as the proposal."""
         return Options(
             block_layout=self.block_layout,
             draft_window=self.draft_window,
@@ -67,7 +68,14 @@ class Options:
 
 
 PLAIN = Options()
-FULL = Options(tree_nodes=31, lookup=True, budget="auto", draft_head="shortlist", one_state=True)
+FULL = Options(
+    tree_nodes=31,
+    lookup=True,
+    budget="auto",
+    draft_head="shortlist",
+    one_state=True,
+    shared_noise=True,
+)
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))

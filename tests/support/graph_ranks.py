@@ -50,7 +50,8 @@ def describe_routes(runner):
     """With each tiling."""
     from dflash_plugin.engine.verify.layers.attention.routes import Size
 
-    forwards = (getattr(layer, "impl", layer).forward for layer in runner.target_layers().values())
+    impls = (getattr(layer, "impl", layer) for layer in runner.target_layers().values())
+    forwards = (getattr(impl, "forward", None) for impl in impls)
     routes = next((each.routes for each in forwards if hasattr(each, "routes")), None)
     return routes and [routes.choose(Size(rows, n)) for rows in (4, 8) for n in (1, 4)]
 

@@ -9,9 +9,11 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from dflash_kernels.calibration.state import LATTICE
 from dflash_kernels.gdn.records import Records
 from dflash_plugin.checkpoint import memory
-from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
+from dflash_plugin.engine.propose.request_tokens import RequestTokens
+from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.options.schema import Options
 from tests.support.gpu_emulation import PeakMemory
 from tests.support.real_sizes import MODELS
@@ -147,8 +149,8 @@ def count_reservations(config, options):
     with PeakMemory() as trees, meta:
         kept = Trees(requests, nodes, meta)
         if options.builds_trees:
-            texts = RequestTokens(None, torch.empty(requests), None, 0)
-            kept = TreeBuilder(kept, texts, options, top_k=16, is_lattice=True)
+            texts = RequestTokens(None, *[torch.empty(requests)] * 3, 0)
+            kept = TreeBuilder(kept, texts, options, top_k=16, form=LATTICE)
     sizes["trees"] = trees.bytes + config.scheduler_config.max_num_batched_tokens * (1 + nodes)
     if options.one_state:
         ranks, parallel = config.parallel_config.tensor_parallel_size, config.parallel_config

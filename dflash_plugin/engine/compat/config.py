@@ -16,14 +16,18 @@ _SEES_THE_ENGINE = "SpeculatorConfig has a hook that sees the whole VllmConfig"
 _TAKES_A_NAME = "a registered method can take a built-in one's name for some of its configs"
 
 
+def is_ours(config: VllmConfig) -> bool:
+    """Remove this when the patches that ask have gone."""
+    speculator_config = getattr(config.speculative_config, "speculator_config", None)
+    return hasattr(speculator_config, "reserve_spec_tokens")
+
+
 def our_options(config: VllmConfig) -> dict[str, Any]:
     """Empty for an engine that we do not serve, which a patch must leave as it is.
 
     Remove this when the patches that ask have gone.
     """
-    spec = config.speculative_config
-    is_ours = hasattr(getattr(spec, "speculator_config", None), "reserve_spec_tokens")
-    return spec.speculator_options if is_ours else {}
+    return config.speculative_config.speculator_options if is_ours(config) else {}
 
 
 def changed_settings(spec: SpeculativeConfig) -> dict[str, Any]:
@@ -77,6 +81,20 @@ def patch_missing_draft(choose: Callable[[SpeculativeConfig], type]) -> None:
         return choose(spec) if is_missing else original(cls, spec)
 
 
+def patch_config_class(
+    choose: Callable[[SpeculativeConfig, Callable[[SpeculativeConfig], type]], type],
+) -> None:
+    @Patch(
+        "vllm.config.speculative.get_speculator_config_class",
+        cause="vLLM's own methods refuse speculator_options, and name their own speculators",
+        until=_TAKES_A_NAME,
+    ).wrap
+    def get_class(original: Callable, spec_config: SpeculativeConfig) -> type:
+        if spec_config.speculator_options is None or spec_config.custom_method:
+            return original(spec_config)
+        return choose(spec_config, original)
+
+
 def patch_engine_configuration() -> None:
     @Patch(
         "vllm.config.VllmConfig.try_verify_and_update_config",
@@ -85,7 +103,7 @@ def patch_engine_configuration() -> None:
         until=_SEES_THE_ENGINE,
     ).wrap
     def verify(original: Callable, config: VllmConfig) -> None:
-        if our_options(config):
+        if is_ours(config):
             config.speculative_config.speculator_config.reserve_spec_tokens(config)
         original(config)
 
@@ -111,4 +129,6 @@ def patch_engine_configuration() -> None:
         query_lens = original(config, decode_query_len)
         if not our_options(config):
             return query_lens
-        return config.speculative_config.speculator_config.add_graph_query_lens(config, query_lens)
+        return config.speculative_config.speculator_config.add_graph_query_lens(
+            config, query_lens, decode_query_len
+        )

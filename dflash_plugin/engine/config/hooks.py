@@ -22,6 +22,7 @@ from dflash_plugin.engine.config.resolved import (
     is_gpu_path,
     is_recurrent,
     options_of,
+    uses_monokernel,
 )
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.scheduler import hybrid_cache, turns
@@ -53,6 +54,12 @@ class SpecConfigHooks:
         """Raises `num_speculative_tokens` to the number of nodes, now that the limits are known."""
         spec = self.spec_config
         options = options_of(spec)
+        if spec.model and config.watermark_config is not None:
+            options = options.plain()  # vLLM's sampler verifies.
+        if options.shared_noise:  # The noise's own scale is learnt.
+            _drop_temperature_scale(spec)
+        if uses_monokernel(config):
+            options = _fit_to_monokernel(options)
         if options.one_state and (reason := reason_for_vllm_layers(config)):
             logger.info_once(f"dflash-plugin turns one_state off, because {reason}.")
             options = replace(options, one_state=False)
@@ -92,15 +99,20 @@ class SpecConfigHooks:
             set_fields(compilation, max_decode_cudagraph_capture_requests=max_num_reqs)
 
     def add_graph_query_lens(
-        self, config: VllmConfig, query_lens: dict[int, int]
+        self, config: VllmConfig, query_lens: dict[int, int], longest: int
     ) -> dict[int, int]:
-        """Both map the rows of each request in a graph to the most requests that it has."""
+        """Both map the rows of each request in a graph to the most requests that it has.
+
+        A draft model's graphs have a row more than the target's, and so has their `longest`.
+        """
         options, nodes = options_of(self.spec_config), self.spec_config.num_speculative_tokens
         if not (is_gpu_path() and options.cuts_proposals):
             return query_lens
         max_num_reqs = config.scheduler_config.max_num_seqs
         max_reqs = {
-            draft_len + 1: min(cudagraph_sizes.max_num_reqs_for(draft_len), max_num_reqs)
+            draft_len + longest - nodes: min(
+                cudagraph_sizes.max_num_reqs_for(draft_len), max_num_reqs
+            )
             for draft_len in cudagraph_sizes.draft_lens_of(options, nodes)
         }
         if options.budget == "auto":
@@ -115,9 +127,8 @@ def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool
     if not is_resolved(spec.speculator_options or {}):  # `reserve_spec_tokens` may raise it.
         set_fields(spec, num_speculative_tokens=min(nodes, options.depth))
     set_fields(spec, speculator_options=asdict(options))
-    if getattr(spec, "draft_temperature_scale", None) == 0:
-        # It only asks for greedy drafts, and would hide a request's temperature from calibration.
-        set_fields(spec, draft_temperature_scale=None)
+    if spec.draft_sample_method == "greedy":
+        _drop_temperature_scale(spec)
     if deployment.pp_size > 1 and options.lookup:
         logger.info_once(
             "dflash-plugin verifies chains on a fixed budget, because pipeline parallelism is on."
@@ -129,6 +140,22 @@ def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool
         batch_schedule.schedule_auto_budget(spec, nodes, on_gpu=is_gpu_path())
     elif is_gpu_path() and sets_schedule:
         batch_schedule.schedule_fixed_budget(spec, nodes, options.depth)
+
+
+def _drop_temperature_scale(spec: SpeculativeConfig) -> None:
+    """It would hide a request's own temperature from calibration."""
+    if getattr(spec, "draft_temperature_scale", None) is not None:
+        set_fields(spec, draft_temperature_scale=None)
+
+
+def _fit_to_monokernel(options: Options) -> Options:
+    fitted = replace(options, tree_nodes=0, one_state=False, budget="fixed", p_min=0.0, n_min=0)
+    if fitted != options:
+        logger.info_once(
+            "dflash-plugin verifies chains on a fixed budget, because --monokernel's kernels take "
+            "only one number of rows."
+        )
+    return fitted
 
 
 def _choose_state_scheme(config: VllmConfig, options: Options) -> None:

@@ -2,7 +2,7 @@
 
 import os
 
-from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from dflash_plugin.checkpoint.geometry import read_geometry
@@ -10,6 +10,7 @@ from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec
 from dflash_plugin.engine.compat.versions import describe_untested_vllm
+from dflash_plugin.options.presets import SampleMethods
 from dflash_plugin.options.schema import Options
 from dflash_plugin.options.support import Deployment
 
@@ -23,6 +24,12 @@ def is_gpu_path() -> bool:
 
 def is_recurrent(target: ModelConfig) -> bool:
     return bool(target.is_hybrid or target.is_attention_free or target.has_inner_state)
+
+
+def uses_monokernel(config: VllmConfig) -> bool:
+    """Whether kernels of the model's own run its decode steps. vLLM has two names for that."""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    return config.kernel_config.monokernel or extra.get("decode_backend") == "latency_specialized"
 
 
 def can_use_our_worker(parallel: ParallelConfig) -> bool:
@@ -65,6 +72,10 @@ def draft_of(spec: SpeculativeConfig) -> DraftSpec:
 
 def options_of(spec: SpeculativeConfig) -> Options:
     return Options(**spec.speculator_options)
+
+
+def sample_methods_of(spec: SpeculativeConfig) -> SampleMethods:
+    return SampleMethods(spec.draft_sample_method, spec.rejection_sample_method)
 
 
 def tree_check_mode() -> str:

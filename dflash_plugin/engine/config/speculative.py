@@ -1,6 +1,7 @@
 """Checks the pair and resolves the options, for a config with a DFlash draft."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from typing_extensions import override
@@ -8,7 +9,7 @@ from vllm.config import SpeculativeConfig
 from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
 
 from dflash_kernels.tree.build_tree import MAX_CANDIDATES
-from dflash_plugin.checkpoint.errors import BuiltinOnly, DraftError
+from dflash_plugin.checkpoint.errors import BuiltinOnly
 from dflash_plugin.checkpoint.inspection import Inspection
 from dflash_plugin.checkpoint.pair import Serving, check_pair
 from dflash_plugin.checkpoint.spec import DraftSpec
@@ -20,16 +21,18 @@ from dflash_plugin.engine.config.fallback import (
     reason_in_settings,
     restate_for_builtin,
 )
+from dflash_plugin.engine.config.findings import raise_or_warn
 from dflash_plugin.engine.config.hooks import SpecConfigHooks, adopt_options
 from dflash_plugin.engine.config.resolved import (
     deployment_of,
     draft_of,
     options_of,
+    sample_methods_of,
     target_of,
     tree_check_mode,
 )
 from dflash_plugin.engine.log import logger
-from dflash_plugin.options.presets import needs_vllm_sampler, resolve_with_draft
+from dflash_plugin.options.presets import fit_to_sample_methods, resolve_with_draft
 from dflash_plugin.options.schema import MAX_NODES, Options, check_options
 
 
@@ -43,17 +46,21 @@ class PluginConfig(SpecConfigHooks, DFlashSpeculatorConfig):
     def apply_options(cls, spec: SpeculativeConfig) -> None:
         given = check_options(spec.speculator_options)
         tree_check_mode()  # A bad value should not wait for the weights.
+        if reason := reason_in_settings(spec):
+            return _fall_back(spec, reason)
         try:
-            if reason := reason_in_settings(spec):
-                raise BuiltinOnly(reason)
             draft = draft_of(spec)
             if draft.dflash2 and draft.dflash2.selector_top_k > MAX_CANDIDATES:
                 raise BuiltinOnly(f"selector_top_k is above {MAX_CANDIDATES}")
         except BuiltinOnly as why:
-            return _fall_back(spec, str(why))
+            if spec.speculator_options is None:
+                return _fall_back(spec, str(why))
+            logger.info("dflash-plugin wraps vLLM's own DFlash, because %s.", why)
+            _name_builtin(spec, str(why))
+            return spec.speculator_config.apply_options(spec)
         options = resolve_with_draft(given, spec.num_speculative_tokens, deployment_of(spec))
         _check_and_fit(spec, draft, options.depth)
-        options = _choose_layout(spec, draft, _restrict(spec, options))
+        options = _choose_layout(spec, draft, _restrict(spec, options, given))
         adopt_options(spec, options, sets_schedule="tree_nodes" not in given)
 
     @property
@@ -64,18 +71,22 @@ class PluginConfig(SpecConfigHooks, DFlashSpeculatorConfig):
 
 
 def _fall_back(spec: SpeculativeConfig, reason: str) -> None:
+    _name_builtin(spec, reason)
+    ignored = " speculator_options is ignored." if spec.speculator_options else ""
+    logger.warning("dflash-plugin falls back to vLLM's own DFlash, because %s.%s", reason, ignored)
+    set_fields(spec, speculator_options=None)
+
+
+def _name_builtin(spec: SpeculativeConfig, reason: str) -> None:
     inspection = inspection_of(spec)
     if inspection and inspection.spec:
         _check_pair(spec, inspection.spec, spec.num_speculative_tokens, inspection, reason)
         draft = fit_to_target(inspection.spec, target_of(spec))
         request_aux_layers(spec, draft)
         restate_for_builtin(spec, draft)
-    ignored = " speculator_options is ignored." if spec.speculator_options else ""
-    logger.warning("dflash-plugin falls back to vLLM's own DFlash, because %s.%s", reason, ignored)
     config = spec.draft_model_config.hf_config
     config.update({"architectures": [builtin_name(config.architectures[0])]})
     spec.update_arch_()
-    set_fields(spec, speculator_options=None)
 
 
 def _check_pair(
@@ -92,12 +103,7 @@ def _check_pair(
         tables=inspection.tables,
         fallback_reason=fallback_reason,
     )
-    findings = check_pair(draft, target_of(spec), serving)
-    if errors := [finding for finding in findings if finding.level == "error"]:
-        faults = " ".join([*(e.message for e in errors), *dict.fromkeys(e.fix for e in errors)])
-        raise DraftError(f"{spec.model} does not fit {spec.target_model_config.model}. {faults}")
-    for finding in findings:
-        logger.warning("dflash-plugin: %s", finding)
+    raise_or_warn(spec, check_pair(draft, target_of(spec), serving))
 
 
 def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> None:
@@ -115,16 +121,18 @@ def _check_and_fit(spec: SpeculativeConfig, draft: DraftSpec, depth: int) -> Non
         set_fields(config, dtype=torch.bfloat16)
 
 
-def _restrict(spec: SpeculativeConfig, options: Options) -> Options:
+def _restrict(spec: SpeculativeConfig, options: Options, given: dict[str, Any]) -> Options:
     """Turn off what would be wrong, or cannot work, with the other settings."""
-    if needs_vllm_sampler(spec.draft_sample_method, spec.rejection_sample_method):
-        if options != options.plain():
-            logger.info(
-                "dflash-plugin drafts plain chains: vLLM's sampler verifies them, as the sample "
-                "methods ask, and a cut or a looked-up token would bias it."
-            )
-        return options.plain()
-    return options
+    methods, has_key = sample_methods_of(spec), spec.speculator_options is not None
+    fitted = fit_to_sample_methods(
+        options, given if has_key else None, methods, deployment_of(spec)
+    )
+    if methods.need_vllm_sampler(fitted) and fitted != options:
+        logger.info(
+            "dflash-plugin drafts plain chains: vLLM's sampler verifies them, as the sample "
+            "methods ask, and a cut or a looked-up token would bias it."
+        )
+    return fitted
 
 
 def _choose_layout(spec: SpeculativeConfig, draft: DraftSpec, options: Options) -> Options:

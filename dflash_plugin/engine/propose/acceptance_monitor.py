@@ -4,7 +4,7 @@ import torch
 
 from dflash_kernels.calibration.count_first_token_hits import count_first_token_hits
 from dflash_kernels.calibration.state import NEVER
-from dflash_plugin.engine.propose.tree_builder import RequestTokens
+from dflash_plugin.engine.propose.request_tokens import RequestTokens
 
 _WINDOW = 128  # The fewest first tokens in one check.
 _LOWEST_RATE = 0.08

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from dflash_plugin.engine.propose.tree_builder import Candidates
+from dflash_plugin.engine.propose.candidates import Candidates
 
 
 class VerifiedStep(NamedTuple):
@@ -19,12 +19,17 @@ class VerifiedStep(NamedTuple):
 
     batch: InputBatch
     attn_metadata: dict[str, AttentionMetadata]
+    slot_mappings: dict[str, torch.Tensor]
+    last_hidden_states: torch.Tensor
     aux_hidden_states: list[torch.Tensor]
     num_sampled: torch.Tensor
     num_rejected: torch.Tensor
     last_sampled: torch.Tensor  # [max_num_reqs]
+    next_prefill_tokens: torch.Tensor
+    mm_inputs: tuple[list[torch.Tensor], torch.Tensor] | None
     dp_sync_state: DPSyncState | None
     is_profile: bool
+    ranks_draft: bool  # Whether the step has a draft pass. Ranks that share experts agree on it.
 
 
 class DraftBatch(NamedTuple):
@@ -35,6 +40,7 @@ class DraftBatch(NamedTuple):
     num_sampled: torch.Tensor
     num_rejected: torch.Tensor
     seq_lens_cpu_upper_bound: torch.Tensor
+    batch_idx: torch.Tensor | None = None  # None for the batch's first requests, in order.
 
     @classmethod
     def first(cls, count: int, step: VerifiedStep, is_idle: bool = False) -> "DraftBatch":
@@ -45,8 +51,8 @@ class DraftBatch(NamedTuple):
 
     def select(self, batch_idx: list[int], index: torch.Tensor) -> "DraftBatch":
         """`index` holds `batch_idx` on the device."""
-        *on_device, on_host = self
-        fields = [*(each[index] for each in on_device), on_host[batch_idx]]
+        *on_device, on_host = self[:-1]
+        fields = [*(each[index] for each in on_device), on_host[batch_idx], index]
         return DraftBatch(*fields)
 
 
@@ -61,7 +67,8 @@ class DraftOutputs(NamedTuple):
 
 class DraftSource(Protocol):
     top_k: int  # Candidates at each depth.
-    is_lattice: bool  # Whether their probabilities depend on the candidate before.
+    form: int  # Of the candidates: INDEPENDENT, LATTICE or CHAIN.
+    skips_requests: bool  # Whether a pass costs less for each request that it leaves out.
     outputs: DraftOutputs  # The speculator sets this.
 
     def update(self, step: VerifiedStep, will_draft: bool) -> None:
@@ -73,7 +80,7 @@ class DraftSource(Protocol):
         """The proposals of `reqs`. `timer` goes round the work that skipping the draft saves."""
 
     def dummy_draft(self, step: VerifiedStep, has_cache: bool) -> None:
-        """The same work and collectives with no writes, for an idle rank or the memory profile."""
+        """A step's work and collectives with no writes, for an idle rank or the memory profile."""
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> CudaGraphManager | None:
         """The speculator keeps it as `draft_graphs`, and nothing else may."""

@@ -15,15 +15,17 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
+from dflash_kernels.calibration.state import INDEPENDENT
 from dflash_kernels.op import Op
 from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.acceptance_monitor import AcceptanceMonitor
 from dflash_plugin.engine.propose.kernel_check import check_kernels
-from dflash_plugin.engine.propose.lookup_graphs import LookupGraphs
+from dflash_plugin.engine.propose.request_tokens import RequestTokens
 from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, DraftSource, VerifiedStep
-from dflash_plugin.engine.propose.tree_builder import RequestTokens, TreeBuilder, Trees
+from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
+from dflash_plugin.engine.propose.tree_graphs import TreeGraphs
 from dflash_plugin.engine.ranks import log_once_per_engine
 
 
@@ -45,7 +47,7 @@ class TreeSpeculator(BaseSpeculator):
     builder: TreeBuilder | None = None  # None for a plain chain from the draft.
     # vLLM looks for these among a speculator's attributes, to free what it captured for profiling.
     draft_graphs: CudaGraphManager | None = None
-    lookup_graphs: LookupGraphs | None = None
+    lookup_graphs: TreeGraphs | None = None
     plan = StepPlan()
     _has_new_requests = True
     _is_serving = False  # Until the first real request, all text is synthetic.
@@ -72,18 +74,26 @@ class TreeSpeculator(BaseSpeculator):
         is_profile: bool = False,
         num_speculative_tokens: int | None = None,
     ) -> torch.Tensor:
+        is_skipped = num_speculative_tokens == 0 or (dp_sync_state and dp_sync_state.skip_drafts)
         step = VerifiedStep(
             batch=input_batch,
             attn_metadata=attn_metadata,
+            slot_mappings=slot_mappings,
+            last_hidden_states=last_hidden_states,
             aux_hidden_states=aux_hidden_states or [],
             num_sampled=num_sampled,
             num_rejected=num_rejected,
             last_sampled=last_sampled.flatten(),
+            next_prefill_tokens=next_prefill_tokens,
+            mm_inputs=mm_inputs,
             dp_sync_state=dp_sync_state,
             is_profile=is_profile,
+            ranks_draft=self.plan.runs_draft and not is_skipped,
         )
         if dummy_run:
-            return self._propose_nothing(step, has_cache=not skip_attn_for_dummy_run)
+            if self.source:
+                self.source.dummy_draft(step, has_cache=not skip_attn_for_dummy_run)
+            return self._look_up(input_batch, [])
         drafted, looked_up = self._split([] if num_speculative_tokens == 0 else input_batch.req_ids)
         with self.plan.timer:
             self._copy_sampling_params(temperature, seeds)
@@ -125,20 +135,14 @@ class TreeSpeculator(BaseSpeculator):
 
     def _look_up(self, batch: InputBatch, batch_idx: list[int]) -> torch.Tensor:
         """The batch's proposals: lookup's for `batch_idx`, and none for the others."""
-        finder = self.lookup_graphs or self.builder
-        if finder and len(batch_idx) == batch.num_reqs:
-            return finder.look_up(batch.idx_mapping)
+        graphs = self.lookup_graphs
+        if graphs and len(batch_idx) == batch.num_reqs:
+            return graphs.build(batch.idx_mapping)
         tokens = batch.idx_mapping.new_full((batch.num_reqs, self.trees.nodes), -1)
-        if finder and batch_idx:
+        if graphs and batch_idx:
             index = async_tensor_h2d(batch_idx, tokens.device, torch.int64)
-            tokens.index_copy_(0, index, finder.look_up(batch.idx_mapping[index]))
+            tokens.index_copy_(0, index, graphs.build(batch.idx_mapping[index]))
         return tokens
-
-    def _propose_nothing(self, step: VerifiedStep, has_cache: bool) -> torch.Tensor:
-        is_skipped = step.dp_sync_state is not None and step.dp_sync_state.skip_drafts
-        if self.source and (not has_cache or (self.plan.runs_draft and not is_skipped)):
-            self.source.dummy_draft(step, has_cache)
-        return self._look_up(step.batch, [])
 
     def follow(self, plan: StepPlan) -> None:
         """vLLM calls `propose`, so the plan cannot be one of its arguments."""
@@ -172,9 +176,6 @@ class TreeSpeculator(BaseSpeculator):
         """`draft_ops` are the kernels of a subclass's source."""
         self._config = vllm_config
         self.options = options_of(vllm_config.speculative_config)
-        has_draft = isinstance(self, DraftModelSpeculator)
-        if has_draft and vllm_config.watermark_config is not None:
-            self.options = self.options.plain()
         if is_gpu_path():
             check_kernels(vllm_config, draft_ops, self.options, device)
         max_num_reqs = vllm_config.scheduler_config.max_num_seqs
@@ -185,13 +186,12 @@ class TreeSpeculator(BaseSpeculator):
             all_token_ids=req_states.all_token_ids.gpu,
             total_len=req_states.total_len.gpu,
             temperatures=self.temperature,
+            seeds=self.seeds,
             vocab_size=req_states.vocab_size,
         )
         self.trees = Trees(max_num_reqs, vllm_config.num_speculative_tokens, device)
-        if not has_draft:
-            self.builder = TreeBuilder(
-                self.trees, self.req_tokens, self.options, 1, is_lattice=True
-            )
+        if not isinstance(self, DraftModelSpeculator):
+            self.builder = TreeBuilder(self.trees, self.req_tokens, self.options, 1, INDEPENDENT)
             self.announce("no draft")
 
     def use_source(self, source: DraftSource) -> None:
@@ -199,7 +199,12 @@ class TreeSpeculator(BaseSpeculator):
         self.monitor = AcceptanceMonitor(self.req_tokens)
         if self.options.builds_trees:
             self.builder = TreeBuilder(
-                self.trees, self.req_tokens, self.options, source.top_k, source.is_lattice
+                self.trees,
+                self.req_tokens,
+                self.options,
+                source.top_k,
+                source.form,
+                self._config.model_config.use_fp64_gumbel,
             )
         source.outputs = DraftOutputs(
             self.builder.build if self.builder else None, self.monitor.record
@@ -211,7 +216,8 @@ class TreeSpeculator(BaseSpeculator):
             logger.info_once,
             f"dflash-plugin active: {draft}, up to {self.trees.nodes} verified, "
             f"tree_nodes={options.tree_nodes}, lookup={str(options.lookup).lower()}, "
-            f"budget={options.budget}, p_min={options.p_min}, n_min={options.n_min}{details}",
+            f"budget={options.budget}, p_min={options.p_min}, n_min={options.n_min}, "
+            f"shared_noise={str(options.shared_noise).lower()}{details}",
         )
 
     @override
@@ -219,8 +225,8 @@ class TreeSpeculator(BaseSpeculator):
         if self.source:
             self.draft_graphs = self.source.init_cudagraph_manager(cudagraph_mode)
         if self.builder and self.options.lookup:
-            self.lookup_graphs = LookupGraphs(
-                self._config, cudagraph_mode, self.builder, self.trees
+            self.lookup_graphs = TreeGraphs(
+                self._config, cudagraph_mode, self.trees, self.builder.look_up
             )
 
     @torch.inference_mode()
@@ -241,7 +247,7 @@ class TreeSpeculator(BaseSpeculator):
     @override
     def reset_state(self) -> None:
         if self.builder:
-            self.builder.calibration.reset()
+            self.builder.reset()
         if self.source and self.monitor:
             self.source.reset_state()
             self.monitor.reset()

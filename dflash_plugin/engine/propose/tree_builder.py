@@ -6,20 +6,14 @@ import torch
 
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
 from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
-from dflash_kernels.calibration.state import MAX_NGRAM_BRANCHES, CalibrationState
+from dflash_kernels.calibration.state import CHAIN, MAX_NGRAM_BRANCHES, CalibrationState
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lookup import lookup
+from dflash_plugin.engine.propose.candidates import Candidates
+from dflash_plugin.engine.propose.noise import SharedNoise
+from dflash_plugin.engine.propose.request_tokens import RequestTokens
 from dflash_plugin.options.schema import Options
-
-
-class RequestTokens(NamedTuple):
-    """What proposals may read of the requests, by req_idx."""
-
-    all_token_ids: torch.Tensor  # [max_num_reqs, max length]: the prompt and the output so far
-    total_len: torch.Tensor  # [max_num_reqs]
-    temperatures: torch.Tensor  # [max_num_reqs]
-    vocab_size: int  # A prompt may hold other ids, such as an image's, which cannot be embedded.
 
 
 class Trees:
@@ -37,11 +31,6 @@ class Trees:
             self.branching = torch.zeros(max_num_reqs, dtype=torch.bool)
 
 
-class Candidates(NamedTuple):
-    token_ids: torch.Tensor  # [num_reqs, depth, top_k]
-    probs: torch.Tensor  # [num_reqs, depth, 1 or top_k, top_k]: given the candidate before
-
-
 class _Ngrams(NamedTuple):
     token_ids: torch.Tensor  # [branches, num_reqs, nodes]
     match_lens: torch.Tensor  # [branches, num_reqs]
@@ -56,22 +45,31 @@ class TreeBuilder:
         req_tokens: RequestTokens,
         options: Options,
         top_k: int,
-        is_lattice: bool,
+        form: int,
+        uses_fp64_noise: bool = False,
     ) -> None:
         self._trees = trees
         self._req_tokens = req_tokens
         self._options = options
+        self.noise = SharedNoise(req_tokens, top_k, uses_fp64_noise)
+        if not options.shared_noise or top_k == 1:
+            self.noise.turn_off()
         max_num_reqs, nodes = trees.parents.shape
         with trees.parents.device:
             self.calibration = CalibrationState.allocate(
-                max_num_reqs, nodes, options.depth, top_k, is_lattice
+                max_num_reqs, nodes, options.depth, top_k, form
             )
             self._no_token_ids = torch.full((1, max_num_reqs, nodes), -1)
             self._no_match_lens = torch.zeros(1, max_num_reqs, dtype=torch.int64)
 
     def forget_request(self, req_idx: int) -> None:
         self.calibration.forget_request(req_idx)
+        self.noise.state.forget_request(req_idx)
         self._trees.probs[req_idx].zero_()
+
+    def reset(self) -> None:
+        self.calibration.reset()
+        self.noise.state.reset()
 
     def build(self, tokens: torch.Tensor, idx_mapping: torch.Tensor, drafted: Candidates) -> None:
         """Writes `tokens` [num_reqs, nodes]. Beside a draft, lookup adds only its best match."""
@@ -80,6 +78,7 @@ class TreeBuilder:
         else:
             count = len(idx_mapping)
             ngrams = _Ngrams(self._no_token_ids[:, :count], self._no_match_lens[:, :count])
+        self.noise.share(idx_mapping, drafted)
         drafted, ngram_probs = self._calibrate(idx_mapping, drafted, ngrams)
         self._build_tree(tokens, idx_mapping, drafted, ngrams, ngram_probs, ids_are_ngrams=False)
 
@@ -171,4 +170,5 @@ class TreeBuilder:
             p_min=self._options.p_min,
             n_min=self._options.n_min,
             ids_are_ngrams=ids_are_ngrams,
+            is_chain=self.calibration.form == CHAIN and not ids_are_ngrams,
         )

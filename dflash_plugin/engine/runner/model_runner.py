@@ -151,6 +151,8 @@ class TreeRunner(RunnerHooks, PPRunner):
             may_branch = speculator.options.tree_nodes > 0
             sampler = TreeSampler(self.sampler, spec, speculator.trees, may_branch)
             REJECTION_SAMPLER.replace(sampler, on=self)
+        elif speculator.builder:
+            speculator.builder.noise.turn_off()
         # An earlier pipeline rank does not know which sampler verifies.
         can_pad = isinstance(self.rejection_sampler, TreeSampler) and not self.use_pp
         return Planner(self.vllm_config, speculator, self.req_states, can_pad)

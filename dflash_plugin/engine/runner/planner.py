@@ -48,8 +48,11 @@ def _make_rank_sync(config: VllmConfig, speculator: TreeSpeculator | None) -> Ra
     timer: StepTimer = (
         DeviceTimer(*buffers) if is_gpu_path() else HostTimer(*buffers, speculator.req_tokens)
     )
-    kind = Budget if options.budget == "auto" else FixedBudget
-    budget = kind(len(trees.probs), trees.nodes, speculator.source is not None, options.lookup)
+    source = speculator.source
+    sizes = (len(trees.probs), trees.nodes, source is not None, options.lookup)
+    if options.budget == "fixed":
+        return RankSync(config, FixedBudget(*sizes), timer)
+    budget = Budget(*sizes, skips_requests=source is not None and source.skips_requests)
     return RankSync(config, budget, timer)
 
 
@@ -72,7 +75,7 @@ class Planner:
         self._rank_sync = _make_rank_sync(config, speculator)
         spec = config.speculative_config
         options = speculator.options if speculator else options_of(spec)
-        self._has_draft = bool(speculator.source) if speculator else spec.uses_aux_hidden_states
+        self._has_draft = bool(speculator.source) if speculator else bool(spec.model)
         self._has_lookup = options.lookup
         self._is_auto = options.budget == "auto"
         self._max_nodes = spec.num_speculative_tokens

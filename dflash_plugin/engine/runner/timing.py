@@ -13,7 +13,7 @@ import torch
 
 from dflash_plugin.budget.acceptance import Proposals
 from dflash_plugin.budget.policy import BudgetPlan, Timing
-from dflash_plugin.engine.propose.tree_builder import RequestTokens
+from dflash_plugin.engine.propose.request_tokens import RequestTokens
 
 
 class Event(Protocol):

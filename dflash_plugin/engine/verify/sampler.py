@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import DraftTokensHandler
 
 from dflash_kernels.tree.walk_tree import walk_tree
 from dflash_plugin.engine.compat.runner import SamplerHooks
+from dflash_plugin.engine.config.resolved import options_of, sample_methods_of
 from dflash_plugin.engine.propose.tree_builder import Trees
 from dflash_plugin.engine.scheduler.grammar import pack_nodes
 from dflash_plugin.engine.verify.logits_processors import on_paths
@@ -29,8 +30,7 @@ def needs_vllm_sampler(original: RejectionSampler, spec: SpeculativeConfig) -> b
         type(original) is not RejectionSampler
         or original.watermark_key is not None
         or original.sampler.trace_replay_state is not None
-        or spec.rejection_sample_method != "standard"
-        or spec.draft_sample_method != "greedy"
+        or sample_methods_of(spec).need_vllm_sampler(options_of(spec))
     )
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from harness import checkpoints
 from harness.checkpoints import random_tensors
-from harness.engine import PLAIN, TINY, configure, dflash, engine, greedy, vllm_log
+from harness.engine import PLAIN, TINY, TREES, configure, dflash, engine, greedy, vllm_log
 from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from harness.pairs import tiny_pair
 from harness.tiny_models import DEPTH, DRAFT, prompts, train_draft
@@ -201,7 +201,11 @@ def test_a_checkpoint_that_only_the_builtin_serves(pair):
         {"target_layer_ids": [0, 2]},
         rope_parameters={"rope_type": "dynamic", "factor": 1.0, "rope_theta": 1e4},
     )
-    with engine(pair.target, dflash(pair.draft)) as e:
+    with engine(pair.target, dflash(pair.draft, TREES)) as e:
+        assert e.said("wraps vLLM's own DFlash, because the draft's rope_type is 'dynamic'")
+        assert_greedy(pair.target, output := e.generate(prompts(9))[0])
+        assert max(e.widths(output)) == 11
+    with engine(pair.target, dflash(pair.draft, None)) as e:
         assert (
             len(
                 e.said(

@@ -2,8 +2,9 @@
 
 import torch
 
+from dflash_kernels.calibration.state import INDEPENDENT
+from dflash_plugin.engine.propose.candidates import Candidates
 from dflash_plugin.engine.propose.speculator import TreeSpeculator
-from dflash_plugin.engine.propose.tree_builder import Candidates
 from harness.engine import engine, greedy, no_draft
 from harness.oracles import assert_greedy
 from harness.pairs import tiny_pair
@@ -13,7 +14,7 @@ from harness.tiny_models import DEPTH, prompts
 class KnownTextSource:
     """Its second candidate is right at every depth, and its first never."""
 
-    top_k, is_lattice = 2, False
+    top_k, form, skips_requests = 2, INDEPENDENT, True
     text = ()
 
     def __init__(self, req_tokens, nodes):

@@ -13,7 +13,7 @@ from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.server import StepCounter
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, TorchOracle, assert_greedy
-from harness.pairs import mla_draft, tiny_pair
+from harness.pairs import mla_draft, tiny_pair, wrapped_pair
 from harness.tiny_models import VOCAB, prompts
 from tests.support.answers import count_branches
 from tests.support.gpu_emulation import HOST_TENSORS
@@ -176,10 +176,18 @@ def assert_budgeted_on_graphs(steps):
         assert all(set(rank["waits"]) <= HOST_TENSORS for rank in step)
 
 
-def test_the_gpus_budget_and_routes_on_two_tensor_ranks_with_skewed_timings(tmp_path):
-    pair, options = tiny_pair("dense"), TREES | {"budget": "auto"}
+def with_the_budget(method, family):
+    options = TREES | {"budget": "auto"}
+    if method == "dflash":
+        return tiny_pair(family), dflash(tiny_pair(family).draft, options)
+    return (pair := wrapped_pair(method, family)), pair.with_key(options)
+
+
+@pytest.mark.parametrize("method", ["dflash", "eagle3", slow("dspark"), slow("draft_model")])
+def test_the_gpus_budget_and_routes_on_two_tensor_ranks_with_skewed_timings(method, tmp_path):
+    pair, speculative = with_the_budget(method, "dense")
     flags, environment = ("-tp", "2", "--max-num-seqs", "4"), graph_environment(tmp_path)
-    with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
+    with serve(pair.target, speculative, *flags, **environment) as server:
         counter = StepCounter(server)
         outputs = together(*(partial(complete, server, prompt, 100) for prompt in PROMPTS))
         for output in (*outputs, complete(server, PROMPTS[0], 100)):
@@ -192,15 +200,17 @@ def test_the_gpus_budget_and_routes_on_two_tensor_ranks_with_skewed_timings(tmp_
     assert [is_split for is_split, _ in first[-1]["routes"]] == [False, False, True, True]
 
 
-def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(tmp_path):
-    pair, options = tiny_pair("moe"), TREES | {"budget": "auto"}
+@pytest.mark.parametrize("method", ["dflash", "mtp"])
+def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(method, tmp_path):
+    """The MTP layer has experts, so an idle rank must draft exactly when a busy one does."""
+    pair, speculative = with_the_budget(method, "moe" if method == "dflash" else "mla")
     flags = (*DP, "--enable-expert-parallel", "--max-num-seqs", "4")
     environment = graph_environment(tmp_path)
-    with serve(pair.target, dflash(pair.draft, options), *flags, **environment) as server:
+    with serve(pair.target, speculative, *flags, **environment) as server:
         # One request at a time, so that the steps do not depend on when each arrives.
         for prompt in PROMPTS * 2:  # The draft always runs until the monitor has rated it.
-            assert_greedy(pair.target, on_rank(server, 1, prompt, 200))
-        assert_greedy(pair.target, on_rank(server, 0, PROMPTS[2], 60))
+            assert_greedy(pair.text_model, on_rank(server, 1, prompt, 200))
+        assert_greedy(pair.text_model, on_rank(server, 0, PROMPTS[2], 60))
         assert server.metrics("dflash:rested_steps_total")[0] > 10
         run_uneven_loads(server, pair)
     steps = list(zip(steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0"), strict=False))

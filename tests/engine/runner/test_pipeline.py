@@ -10,7 +10,7 @@ from dflash_plugin.cli.server import StepCounter
 from harness.checkpoints import random_tensors
 from harness.engine import PLAIN, configure, dflash, engine, greedy, no_draft
 from harness.oracles import AuthorsOracle, assert_greedy
-from harness.pairs import tiny_pair
+from harness.pairs import tiny_pair, wrapped_pair
 from harness.tiny_models import DEPTH, DRAFT, prompts
 from tests.support.marks import slow
 from tests.support.probes import PROBE, assert_oracles_proposals, steps_of
@@ -101,3 +101,13 @@ def test_what_a_pipeline_cannot_do_is_turned_off():
     resolved = {"tree_nodes": 0, "budget": "fixed", "p_min": 0, "one_state": False, "lookup": True}
     assert resolved.items() <= spec.speculator_options.items()
     assert spec.num_speculative_tokens == DEPTH
+
+
+@pytest.mark.slow
+def test_mtp_gains_lookup_in_a_pipeline():
+    pair = wrapped_pair("mtp", "hybrid")
+    with serve(pair.target, pair.with_key({"preset": "full"}), *FLAGS) as server:
+        counter = StepCounter(server)
+        assert ask_in_every_way(server) == plain_answers(pair.target)
+        assert "active: MTP" in server.log and counter.tokens_per_step() > 1.5
+        assert server.metrics("dflash:accepted_lookup_tokens_total")[0]

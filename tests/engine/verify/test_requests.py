@@ -133,7 +133,7 @@ def test_a_custom_processor_gets_chains_only_where_it_applies():
 
 SAMPLERS = {
     "tree": (TREES, {}, 1500),
-    "probabilistic": ({}, {"draft_sample_method": "probabilistic"}, 150),
+    "probabilistic": (None, {"draft_sample_method": "probabilistic"}, 150),
 }
 
 
@@ -163,7 +163,7 @@ def test_probabilistic_dflash2_keeps_greedy_text_and_samples_the_lattice(tmp_pat
         pair.target, tmp_path / "draft", {"selector_top_k": 4}, 80, kind="dflash2"
     )
     with engine(
-        pair.target, dflash(tmp_path / "draft", {}, draft_sample_method="probabilistic")
+        pair.target, dflash(tmp_path / "draft", None, draft_sample_method="probabilistic")
     ) as e:
         outputs = e.generate(
             PROMPTS[:1] * 3, [greedy(10), *(greedy(10, temperature=2.0, seed=i) for i in (1, 2))]

@@ -4,23 +4,11 @@ import torch
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from dflash_kernels.dflash.walk_lattice import walk_lattice
-from dflash_plugin.checkpoint.spec import DraftSpec
+from dflash_plugin.engine.propose.candidates import Candidates, count_candidates
 from dflash_plugin.engine.propose.dflash.inputs import BlockBuffers
 from dflash_plugin.engine.propose.dflash.top_k import DraftHead
 from dflash_plugin.engine.propose.source import DraftOutputs
-from dflash_plugin.engine.propose.tree_builder import Candidates
 from dflash_plugin.options.schema import Options
-
-
-def _count_candidates(spec: DraftSpec, options: Options, head_vocab_size: int) -> int:
-    """The tokens that are kept at each depth."""
-    if spec.dflash2:
-        return spec.dflash2.selector_top_k
-    if options.tree_nodes:
-        count = min(options.tree_nodes, 16 if options.tree_nodes < 64 else 32)
-    else:
-        count = 8 if options.lookup else 1
-    return min(count, head_vocab_size)
 
 
 class CandidateSelector:
@@ -34,7 +22,9 @@ class CandidateSelector:
         self._block = block
         draft = speculator.model
         self._selector = draft.model.candidate_selector
-        self.top_k = _count_candidates(draft.spec, options, draft.head_vocab_size())
+        self.top_k = min(count_candidates(options), draft.head_vocab_size())
+        if draft.spec.dflash2:
+            self.top_k = draft.spec.dflash2.selector_top_k
         self.head = DraftHead(draft, options.draft_head, self.top_k)
         self._written_ids = None
         if speculator.draft_logits is not None and self._selector is not None:

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.dp_utils import dispatch_cg_and_sync_dp
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from dflash_kernels.calibration.state import INDEPENDENT, LATTICE
 from dflash_plugin.engine.compat.runner import share_dp_agreement
 from dflash_plugin.engine.propose.dflash.candidates import CandidateSelector
 from dflash_plugin.engine.propose.dflash.context_kv import ContextWriter, order_aux_hidden_states
@@ -26,6 +27,7 @@ from dflash_plugin.options.schema import Options
 
 class DFlashSource:
     outputs: DraftOutputs
+    skips_requests = True
 
     def __init__(self, speculator: DraftModelSpeculator, options: Options) -> None:
         self._speculator = speculator
@@ -36,7 +38,7 @@ class DFlashSource:
         self.block = BlockBuffers(speculator.max_num_reqs, self._query_len, speculator.device)
         self.selector = CandidateSelector(speculator, options, self.block)
         self.top_k = self.selector.top_k
-        self.is_lattice = self.model.spec.dflash2 is not None
+        self.form = LATTICE if self.model.spec.dflash2 else INDEPENDENT
 
     def update(self, step: VerifiedStep, will_draft: bool) -> None:
         batch = step.batch
@@ -59,6 +61,8 @@ class DFlashSource:
         return self._speculator.draft_tokens[:num_reqs]
 
     def dummy_draft(self, step: VerifiedStep, has_cache: bool) -> None:
+        if has_cache and not step.ranks_draft:
+            return
         # A dummy batch may have more requests than the scheduler would ever give the draft.
         num_reqs = min(step.batch.num_reqs, self._speculator.max_num_tokens // self._query_len)
         if step.dp_sync_state is not None:

@@ -37,6 +37,7 @@ class DFlashTreeSpeculator(TreeSpeculator, SpeculatorHooks, DraftModelSpeculator
         TreeSpeculator.__init__(self, vllm_config, device, req_states, ops)
         self.num_query_per_req = self.speculative_config.speculator_config.num_query_tokens
         self.draft_tokens.fill_(-1)
+        self.use_draft_logits &= not self.options.shared_noise
 
     @override
     def load_draft_model(

@@ -1,7 +1,5 @@
 """The draft's best tokens. Each rank ranks its own shard, so logits are never gathered."""
 
-from typing import NamedTuple
-
 import torch
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
@@ -9,17 +7,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from dflash_kernels.dflash.rank_logits import rank_logits
 from dflash_kernels.dflash.shortlist_logits import FEW_ROWS
 from dflash_plugin.engine.log import logger
+from dflash_plugin.engine.propose.candidates import Ranking
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.shortlist import Shortlist
 
 # The logits that exist at a time. vLLM keeps the peak of its largest batch out of the KV cache.
 _CHUNK_BYTES = 256 << 20
-
-
-class Ranking(NamedTuple):
-    values: torch.Tensor  # [rows, count], float32, best first
-    ids: torch.Tensor  # [rows, count]
-    totals: torch.Tensor | None  # [rows, 1]: the log-sum-exp of the whole row
 
 
 class DraftHead:
