@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# DeepSeek-V3 with lookup, as no draft is published. With one of your own, set DRAFT to its folder.
+# DeepSeek-V3 with lookup, as no DFlash draft is published. With one of your own, set DRAFT to its folder.
 # Hardware: 8 x 141 GB.
 # Thinking: the model has no thinking mode.
 # Flags: vLLM's recipe for this model; the tools' are ours. If the model's chat template leaves out
 #   tools, add --chat-template with vLLM's examples/tool_chat_template_deepseekv3.jinja.
 # Full: recipes/deepseek-v3.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/deepseek-v3.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 1, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu deepseek-ai/DeepSeek-V3 '' 7 8 \

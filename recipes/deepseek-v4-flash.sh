@@ -5,6 +5,7 @@
 # Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: vLLM's recipe for this model.
 # Full: recipes/deepseek-v4-flash.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/deepseek-v4-flash.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 2, "speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no sparse attention. The tests start it
 #   with a tiny DeepSeek-V3.
 source "$(dirname "$0")/common.sh"

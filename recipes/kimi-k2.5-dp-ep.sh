@@ -4,6 +4,7 @@
 # Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: as kimi-k2.5-tp.sh; the parallel layout is ours, and the length, to fit the GPUs.
 # Full: recipes/kimi-k2.5-dp-ep.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/kimi-k2.5-dp-ep.sh --speculative-config '{"method": "eagle3", "model": "lightseekorg/kimi-k2.5-eagle3-mla", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu moonshotai/Kimi-K2.5 z-lab/Kimi-K2.5-DFlash 7 1 \

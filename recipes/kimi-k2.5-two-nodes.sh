@@ -6,6 +6,7 @@
 # Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: as kimi-k2.5-tp.sh; the parallel layout is ours, on vLLM's own executor.
 # Full: recipes/kimi-k2.5-two-nodes.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: none here, as vLLM runs EAGLE-3 on this model only without a pipeline.
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 node=(--nnodes 2 --node-rank "${NODE_RANK:-0}")

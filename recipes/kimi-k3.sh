@@ -6,6 +6,7 @@
 #   there because each draft token holds a recurrent state. With --use-replayssm a request holds
 #   one, and the limit can be raised; we have not run that.
 # Full: recipes/kimi-k3.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/kimi-k3.sh --speculative-config '{"method": "dspark", "model": "RedHatAI/Kimi-K3-speculator.dspark", "num_speculative_tokens": 8, "draft_sample_method": "probabilistic", "rejection_sample_method": "block", "speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no Kimi Delta Attention. The tests start it
 #   with a tiny DeepSeek-V3 and an MLA draft.
 source "$(dirname "$0")/common.sh"

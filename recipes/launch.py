@@ -1,6 +1,7 @@
 """Runs `dflash-plugin doctor` and then `vllm serve` for a recipe. `--dry-run` prints the two.
 
 vLLM keeps only the last `--speculative-config`, so the user's is merged into the recipe's here.
+One that names another method takes its place.
 """
 
 import json
@@ -72,15 +73,18 @@ def read_flags(words: Iterator[str]) -> tuple[dict[str, Any], dict[str, str], li
 def main(device: str, target: str, draft: str, tokens: str, *words: str) -> None:
     settings, shared, others = read_flags(word for word in words if word != "--dry-run")
     own = {"method": "dflash", "model": draft, "num_speculative_tokens": int(tokens)}
-    speculative = merge(own, settings)
-    if not speculative["model"]:
+    is_dflash = settings.get("method", "dflash") == "dflash"
+    speculative = merge(own if is_dflash else {}, settings)
+    if is_dflash and not speculative["model"]:
         del speculative["model"]
         speculative = merge({"speculator_options": {"lookup": True}}, speculative)
     shared_words = [word for pair in shared.items() for word in pair]
 
     check = ["dflash-plugin", "doctor", *shared_words]
-    check += ["--num-speculative-tokens", str(speculative["num_speculative_tokens"])]
-    if further := {key: x for key, x in speculative.items() if key not in _NAMING_KEYS}:
+    if depth := speculative.get("num_speculative_tokens"):
+        check += ["--num-speculative-tokens", str(depth)]
+    named = _NAMING_KEYS if is_dflash else _NAMING_KEYS[1:]
+    if further := {key: x for key, x in speculative.items() if key not in named}:
         check += ["--speculative-config", json.dumps(further)]
     if device == "gpu" and not os.environ.get("DFLASH_RECIPE_TEST"):
         check.append("--require-gpu")

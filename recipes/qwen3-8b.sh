@@ -5,6 +5,7 @@
 # Thinking: off, as the draft was trained; the flag below makes that the default.
 # Flags: z-lab's README; the parsers are Qwen's.
 # Full: recipes/qwen3-8b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: none, as vLLM's recipes name no draft for this model.
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu Qwen/Qwen3-8B z-lab/Qwen3-8B-DFlash-b16 15 1 \

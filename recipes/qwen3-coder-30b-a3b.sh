@@ -4,6 +4,7 @@
 # Thinking: the model has no thinking mode.
 # Flags: z-lab's README; the parser is Qwen's; the length is ours, to fit the GPU.
 # Full: recipes/qwen3-coder-30b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: none, as vLLM's recipes name no draft for this model.
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu Qwen/Qwen3-Coder-30B-A3B-Instruct z-lab/Qwen3-Coder-30B-A3B-DFlash 15 1 \

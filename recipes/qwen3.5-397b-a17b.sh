@@ -4,6 +4,7 @@
 # Thinking: not stated in any source that we could read; if the log says that acceptance is near zero, try the other mode.
 # Flags: vLLM's recipe for this model.
 # Full: recipes/qwen3.5-397b-a17b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/qwen3.5-397b-a17b.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 export VLLM_USE_DEEP_GEMM=0 VLLM_DEEP_GEMM_WARMUP=skip

@@ -5,6 +5,7 @@
 # Flags: z-lab's README; the parsers are Qwen's.
 #   The batch limit is ours: without one_state, each draft token holds a recurrent state.
 # Full: recipes/qwen3.6-35b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/qwen3.6-35b-a3b.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu Qwen/Qwen3.6-35B-A3B z-lab/Qwen3.6-35B-A3B-DFlash 15 2 \

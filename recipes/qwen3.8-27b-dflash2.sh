@@ -5,6 +5,7 @@
 # Flags: vLLM's recipe for this model; the tools' parser is Qwen's.
 #   The batch limit is ours: without one_state, each draft token holds a recurrent state.
 # Full: recipes/qwen3.8-27b-dflash2.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
+# Recommended draft: recipes/qwen3.8-27b-dflash2.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
 source "$(dirname "$0")/common.sh"
 serve gpu Qwen/Qwen3.8-27B incoai/Qwen3.8-27B-DFlash2 7 2 \

@@ -1,6 +1,7 @@
-"""The DFlash drafts that vLLM's recipes and the drafts' makers list. We have run none of them."""
+"""The drafts that vLLM's recipes and the drafts' makers list. We have run none of them."""
 
 from pathlib import Path
+from typing import Any
 
 _Z_LAB_QWENS = (
     "Qwen3-Coder-Next",
@@ -39,6 +40,42 @@ _PAIRS = (
     ("Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
     ("Muse-Glimmer-30B", "meta-models/Muse-Glimmer-30B-assistant"),
 )
+# Each with its method, and the num_speculative_tokens of its recipe.
+_OTHER_PAIRS = (
+    *(
+        (name, f"RedHatAI/{name}-speculator.eagle3", "eagle3", 3)
+        for name in (
+            "Qwen3-32B",
+            "Qwen3-235B-A22B-Instruct-2507",
+            "Llama-3.1-8B-Instruct",
+            "Llama-3.3-70B-Instruct",
+            "gemma-4-26B-A4B-it",
+            "gemma-4-31B-it",
+            "gpt-oss-20b",
+        )
+    ),
+    *(
+        (name, f"RedHatAI/{name}-speculator.dspark", "dspark", depth)
+        for name, depth in (
+            ("Qwen3.6-35B-A3B", 7),
+            ("Qwen3.8-27B", 8),
+            ("Kimi-K3", 8),
+            ("GLM-5.2", 7),
+            ("GLM-5.3", 8),
+            ("gemma-4-31B-it", 7),
+        )
+    ),
+    *(
+        (f"gemma-4-{size}-it", f"google/gemma-4-{size}-it-assistant", "mtp", 4)
+        for size in ("E4B", "12B", "26B-A4B", "31B")
+    ),
+    ("Kimi-K2.5", "lightseekorg/kimi-k2.5-eagle3-mla", "eagle3", 3),
+    ("Kimi-K2.6", "lightseekorg/kimi-k2.6-eagle3-mla", "eagle3", 3),
+    ("Kimi-K2.7-Code", "lightseekorg/kimi-k2.7-coder-eagle3.1-mla", "eagle3", 3),
+    ("Kimi-K3.1-Pro", "Inferact/Kimi-K3.1-Pro-DSpark", "dspark", 5),
+    ("MiniMax-M3", "Inferact/MiniMax-M3-EAGLE3", "eagle3", 3),
+    ("gpt-oss-120b", "nvidia/gpt-oss-120b-Eagle3-v3", "eagle3", 7),
+)
 # A quantized copy keeps its model's hidden states, near enough.
 _QUANTIZED = ("-fp8", "-nvfp4", "-awq", "-gptq-int4", "-gptq-int8")
 
@@ -56,7 +93,14 @@ def _name_of(target: str) -> str:
     return name
 
 
-def published_drafts(target: str) -> list[str]:
-    """By the target's name: a config does not tell a model from its fine-tunes."""
+def published_drafts(target: str) -> list[dict[str, Any]]:
+    """Each as a `--speculative-config`. A config does not tell a model from its fine-tunes."""
     wanted = _name_of(target)
-    return [draft for name, draft in _PAIRS if name.lower() == wanted]
+    found: list[dict[str, Any]] = [
+        {"method": "dflash", "model": draft} for name, draft in _PAIRS if name.lower() == wanted
+    ]
+    return found + [
+        {"method": method, "model": draft, "num_speculative_tokens": depth}
+        for name, draft, method, depth in _OTHER_PAIRS
+        if name.lower() == wanted
+    ]

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from dflash_plugin.checkpoint import source
+from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.replay import OUTPUT_LEN
 from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.cli.speculative import speculative_settings
+from dflash_plugin.cli.wrapped_findings import with_method, wrapped_findings
 from dflash_plugin.options.schema import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
+from dflash_plugin.options.wrapped import METHOD_NAMES, usual_name
 
 
 def number(
@@ -53,7 +56,7 @@ def add_deployment(parser: argparse.ArgumentParser) -> None:
         type=speculative_settings,
         default={},
         metavar="JSON",
-        help="more keys for the plugin's, such as speculator_options",
+        help="more keys, such as speculator_options; or a whole config for MTP, EAGLE and so on",
     )
     parser.add_argument(
         "--serve-args",
@@ -87,13 +90,18 @@ def add_prompt_files(parser: argparse.ArgumentParser, default: str) -> None:
 
 def check_will_serve(target: str, draft: str, depth: int | None, revision: str | None) -> None:
     serve_args = ServeArgs(target, {"num_speculative_tokens": depth, "revision": revision})
-    findings = pair_findings(serve_args, draft)
+    _raise_errors(pair_findings(serve_args, draft))
+
+
+def _raise_errors(findings: list[Finding]) -> None:
     if errors := [finding for finding in findings if finding.level == "error"]:
         raise CommandError(" ".join(map(str, errors)))
 
 
 def check_system(target: str, speculative: dict[str, Any]) -> None:
     """Its keys may name another draft than the command's."""
+    if is_wrapped(speculative):
+        return _raise_errors(wrapped_findings(ServeArgs(target, speculative)))
     if speculative["method"] != "dflash":
         return
     depth = int(speculative["num_speculative_tokens"])
@@ -107,9 +115,17 @@ def check_system(target: str, speculative: dict[str, Any]) -> None:
         source.find_config(target)
 
 
-def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The `--speculative-config` that vLLM's own DFlash also takes, once the pair has passed."""
+def is_wrapped(speculative: dict[str, Any]) -> bool:
+    method = usual_name(speculative.get("method") or "dflash")
+    return method != "dflash" and method in METHOD_NAMES
+
+
+def builtin_config(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The `--speculative-config` for vLLM's own speculator. A DFlash pair is checked on the way."""
     depth = arguments.num_speculative_tokens
+    if is_wrapped(given := with_method(arguments.speculative_config)):
+        settings = {"model": arguments.draft, "num_speculative_tokens": depth} | given
+        return {k: v for k, v in settings.items() if k != "speculator_options" and v is not None}
     if arguments.draft is None:
         return {"method": "dflash", "num_speculative_tokens": depth or LOOKUP_DEPTH}
     check_will_serve(arguments.target, arguments.draft, depth, revision=None)
@@ -117,8 +133,14 @@ def dflash_config(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"method": "dflash", "model": arguments.draft, "num_speculative_tokens": depth}
 
 
+def plugin_config(arguments: argparse.Namespace, builtin: dict[str, Any]) -> dict[str, Any]:
+    return builtin | with_method(arguments.speculative_config)
+
+
 def for_plugin(speculative: dict[str, Any]) -> dict[str, Any]:
-    """With no draft, the plugin serves only if it is asked for lookup."""
+    """The plugin serves another method only with its key, and no draft only with lookup."""
+    if is_wrapped(speculative) and speculative.get("speculator_options") is None:
+        return speculative | {"speculator_options": {"preset": "full"}}
     if speculative["method"] != "dflash" or speculative.get("model"):
         return speculative
     options = {"lookup": True} | (speculative.get("speculator_options") or {})

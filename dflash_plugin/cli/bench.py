@@ -1,4 +1,4 @@
-"""Time plain decoding, ngram, vLLM's own DFlash and the plugin, through real servers."""
+"""Time plain decoding, ngram, vLLM's own speculator and the plugin, through real servers."""
 
 import argparse
 import itertools
@@ -11,10 +11,12 @@ from typing import Any
 
 from dflash_plugin.cli.arguments import (
     add_deployment,
+    builtin_config,
     check_system,
-    dflash_config,
     for_plugin,
+    is_wrapped,
     not_negative,
+    plugin_config,
     positive,
     share,
 )
@@ -80,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=JSON",
         help="one more system, with these keys changed: ngram's if NAME starts with 'ngram', "
-        "vLLM's own DFlash's if with 'built-in', else the plugin's",
+        "vLLM's own speculator's if with 'built-in', else the plugin's",
     )
     parser.add_argument(
         "--skip", nargs="+", default=[], metavar="NAME", help="systems to leave out"
@@ -104,18 +106,18 @@ def _check_names(arguments: argparse.Namespace) -> None:
 
 
 def _check_system(target: str, name: str, speculative: dict[str, Any]) -> None:
-    depth = int(speculative["num_speculative_tokens"])
-    if _is_plugin(name) and speculative["method"] == "dflash" and depth > MAX_NODES:
+    depth = int(speculative.get("num_speculative_tokens", 0))
+    if speculative["method"] != "ngram" and _is_plugin(name) and depth > MAX_NODES:
         raise UsageError(f"{name}: num_speculative_tokens is {depth}; the most is {MAX_NODES}.")
     check_system(target, speculative)
 
 
 def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     """Each is checked here, so that none fails after others were timed."""
-    dflash = dflash_config(arguments)
-    plugin = dflash | arguments.speculative_config
-    systems = dict(zip(_STANDARD, (None, _NGRAM, dflash, for_plugin(plugin)), strict=True))
-    if arguments.draft is None:
+    builtin = builtin_config(arguments)
+    plugin = plugin_config(arguments, builtin)
+    systems = dict(zip(_STANDARD, (None, _NGRAM, builtin, for_plugin(plugin)), strict=True))
+    if arguments.draft is None and not is_wrapped(builtin):
         del systems["built-in"]
     for name, changes in arguments.add:
         if _is_plugin(name):
@@ -123,7 +125,7 @@ def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
         elif name.startswith("ngram"):
             systems[name] = _NGRAM | changes
         else:
-            systems[name] = dflash | changes
+            systems[name] = builtin | changes
     chosen = {name: config for name, config in systems.items() if name not in arguments.skip}
     if not chosen:
         raise UsageError("--skip leaves nothing to run.")

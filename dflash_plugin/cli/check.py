@@ -4,19 +4,22 @@ import argparse
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dflash_plugin.checkpoint.target import read_quantization
 from dflash_plugin.cli.arguments import (
     add_deployment,
+    builtin_config,
     check_system,
-    dflash_config,
     for_plugin,
+    is_wrapped,
     not_negative,
+    plugin_config,
 )
 from dflash_plugin.cli.prompts import Request, read_sets
 from dflash_plugin.cli.replay import BenchLoad, flags_for_tools
-from dflash_plugin.cli.server import Server
+from dflash_plugin.cli.server import Server, StepCounter
 
 # Margins in log-probability that rounding can overturn: four steps of a logit between 16 and 32.
 _NEAR_TIE = {"bfloat16": 0.5, "float16": 0.0625, "float32": 0.001}
@@ -104,35 +107,60 @@ def _verdict(body: Request, departure: Departure, margin: float) -> str:
     return "near-tie" if departure.margin <= margin else "FAULT"
 
 
-def run(arguments: argparse.Namespace) -> int:
-    bodies = _bodies(arguments)
-    plugin = for_plugin(dflash_config(arguments) | arguments.speculative_config)
-    check_system(arguments.target, plugin)
-    # A margin must count a request's penalties and its grammar.
-    flags = ["--logprobs-mode", "processed_logprobs", *arguments.serve_args]
-    flags += flags_for_tools(bodies.values(), flags)
-    answers = []
-    for speculative in (None, plugin):
-        server = Server(arguments.target, speculative, flags)
-        print(f"Running {len(bodies)} prompts on: {server.command}", flush=True)
-        with server:
-            answers.append([_tokens_of(server, body) for body in bodies.values()])
-            dtype, margin = near_tie_of(server.log, read_quantization(arguments.target))
-    margin = margin if arguments.margin is None else arguments.margin
-    verdicts: Counter[str] = Counter()
-    for (name, body), plain, drafted in zip(bodies.items(), *answers, strict=True):
-        if departure := first_departure(plain, drafted):
-            verdict = _verdict(body, departure, margin)
-            verdicts[verdict] += 1
-            print(
-                f"{verdict:9}{name}, token {departure.position}: "
+def _judge(
+    bodies: dict[str, Request], plain: list[Tokens], drafted: list[Tokens], margin: float
+) -> Iterator[tuple[str, str]]:
+    """Each departure's verdict, and its description."""
+    for (name, body), expected, found in zip(bodies.items(), plain, drafted, strict=True):
+        if departure := first_departure(expected, found):
+            description = (
+                f"{name}, token {departure.position}: "
                 f"{departure.found} in place of {departure.expected}, "
                 f"which the target preferred by {departure.margin:.4f}"
             )
+            yield _verdict(body, departure, margin), description
+
+
+def _summarise(count: int, departures: list[tuple[str, str]]) -> str:
+    verdicts = Counter(verdict for verdict, _ in departures)
     sampled = f", {verdicts['sampled']} sampled otherwise" if verdicts["sampled"] else ""
+    return (
+        f"{count - verdicts.total()} identical, {verdicts['near-tie']} near-ties, "
+        f"{verdicts['FAULT']} faults{sampled}"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    bodies, builtin = _bodies(arguments), builtin_config(arguments)
+    systems = {"plain": None, "plugin": for_plugin(plugin_config(arguments, builtin))}
+    check_system(arguments.target, systems["plugin"] or {})
+    if is_wrapped(builtin):
+        systems["built-in"] = builtin
+    # A margin must count a request's penalties and its grammar.
+    flags = ["--logprobs-mode", "processed_logprobs", *arguments.serve_args]
+    flags += flags_for_tools(bodies.values(), flags)
+    answers, tokens_per_step = {}, {}
+    for name, speculative in systems.items():
+        server = Server(arguments.target, speculative, flags)
+        print(f"Running {len(bodies)} prompts on: {server.command}", flush=True)
+        with server:
+            counter = StepCounter(server) if "built-in" in systems else None
+            answers[name] = [_tokens_of(server, body) for body in bodies.values()]
+            tokens_per_step[name] = counter and counter.tokens_per_step()
+            dtype, margin = near_tie_of(server.log, read_quantization(arguments.target))
+    margin = margin if arguments.margin is None else arguments.margin
+    if "built-in" in systems:
+        own = list(_judge(bodies, answers["plain"], answers["built-in"], margin))
+        print(
+            f"vLLM's own {builtin['method']}: {_summarise(len(bodies), own)}, at "
+            f"{tokens_per_step['built-in']:.2f} tokens per step. The plugin, at "
+            f"{tokens_per_step['plugin']:.2f}:"
+        )
+    departures = list(_judge(bodies, answers["plain"], answers["plugin"], margin))
+    for verdict, description in departures:
+        print(f"{verdict:9}{description}")
     print(
-        f"{len(bodies) - verdicts.total()} identical, {verdicts['near-tie']} near-ties, "
-        f"{verdicts['FAULT']} faults{sampled}. "
+        f"{_summarise(len(bodies), departures)}. "
         f"In {dtype}, a margin up to {margin} counts as rounding."
     )
-    return 1 if verdicts["FAULT"] else 0
+    return int(any(verdict == "FAULT" for verdict, _ in departures))

@@ -12,11 +12,12 @@ from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.arguments import positive
 from dflash_plugin.cli.errors import UsageError
-from dflash_plugin.cli.forecast import forecast
+from dflash_plugin.cli.forecast import forecast, forecast_wrapped
 from dflash_plugin.cli.offers import offers_for
 from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.cli.speculative import speculative_settings
+from dflash_plugin.cli.wrapped_findings import with_method, wrapped_findings
 from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
 from dflash_plugin.engine.compat.versions import (
     ALLOW_UNTESTED,
@@ -26,6 +27,7 @@ from dflash_plugin.engine.compat.versions import (
     describe_untested_vllm,
 )
 from dflash_plugin.options.schema import asks_for_lookup
+from dflash_plugin.options.wrapped import METHOD_NAMES
 from dflash_plugin.porting.changes import find_changes
 from dflash_plugin.porting.vllm_source import SourceError, VllmSource
 
@@ -83,7 +85,7 @@ def _serve_args_of(arguments: argparse.Namespace) -> ServeArgs:
     }
     return ServeArgs(
         target=arguments.target,
-        speculative=named | arguments.speculative_config,
+        speculative=named | with_method(arguments.speculative_config),
         tp_size=arguments.tensor_parallel_size,
         dp_size=arguments.data_parallel_size,
         pp_size=arguments.pipeline_parallel_size,
@@ -93,11 +95,18 @@ def _serve_args_of(arguments: argparse.Namespace) -> ServeArgs:
 
 
 def _deployment(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
-    if (method := serve_args.speculative.get("method")) not in (None, "dflash"):
+    if (method := serve_args.method) not in METHOD_NAMES:
         message = f"The method is {method!r}, which vLLM serves without the plugin."
         return [Finding("warning", "method", message)]
+    if method != "dflash":
+        findings = wrapped_findings(serve_args)
+        return findings + (
+            forecast_wrapped(serve_args, on_gpu) if findings[-1].level == "ok" else []
+        )
     if serve_args.draft:
         findings = pair_findings(serve_args, serve_args.draft)
+        if findings[-1].check == "pair" and findings[-1].level == "warning" and serve_args.has_key:
+            return findings + forecast_wrapped(serve_args, on_gpu)  # vLLM's class loads it.
         if findings[-1].level != "ok":
             return findings
         draft = read_draft(serve_args.draft, serve_args.speculative["revision"])

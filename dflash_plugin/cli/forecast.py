@@ -10,15 +10,19 @@ from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 from dflash_plugin.cli.pair_findings import planned_target
 from dflash_plugin.cli.serve_args import ServeArgs
+from dflash_plugin.cli.wrapped_findings import read_draft_config
 from dflash_plugin.options.presets import (
     count_wanted_spec_tokens,
+    fit_to_sample_methods,
     resolve_with_draft,
     resolve_without_draft,
 )
 from dflash_plugin.options.schema import LOOKUP_DEPTH, Options, check_options
 from dflash_plugin.options.support import Deployment, reason_for_chains
+from dflash_plugin.options.wrapped import expected_offer, reason_for_vllm_alone, resolve_wrapped
 
 _FULL = """Add --speculative-config '{"speculator_options": {"preset": "full"}}' for trees."""
+_ADD_KEY = 'Add "speculator_options": {"preset": "full"} to the config.'
 _PIPELINED_FAMILIES = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v4", "kimi_k2", "kimi_linear"),
     *("qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -26,14 +30,16 @@ _PIPELINED_FAMILIES = (
 )
 
 
-def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]:
-    """Nothing, for a target whose config has other names for its sizes."""
+def _read_deployment(
+    serve_args: ServeArgs, vocab_size: int, on_gpu: bool
+) -> tuple[TargetSpec, Geometry, Deployment] | None:
+    """None for a target whose config has other names for its sizes."""
     try:
-        target = planned_target(serve_args, draft.vocab_size if draft else 1)
+        target = planned_target(serve_args, vocab_size)
     except UnstatedSizes:
-        return []
+        return None
     if (geometry := target.geometry) is None:
-        return []
+        return None
     deployment = Deployment(
         on_gpu=on_gpu,
         config=target.config,
@@ -44,6 +50,39 @@ def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> li
         dp_size=serve_args.dp_size,
         pp_size=serve_args.pp_size,
     )
+    return target, geometry, deployment
+
+
+def forecast_wrapped(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
+    if not serve_args.has_key:
+        message = "Without speculator_options, vLLM serves it with no help from the plugin."
+        return [Finding("warning", "method", message, _ADD_KEY)]
+    if (found := _read_deployment(serve_args, 1, on_gpu)) is None:
+        return []
+    target, geometry, deployment = found
+    draft = read_draft_config(serve_args.speculative) if serve_args.draft else target.config
+    settings = serve_args.speculative | {
+        "method": serve_args.method,
+        "num_speculative_tokens": serve_args.depth or draft.get("block_size") or 1,
+        "speculator_options": check_options(serve_args.speculative["speculator_options"]),
+    }
+    offer = expected_offer(settings, str(draft.get("architectures")))
+    if reason := reason_for_vllm_alone(settings, offer, deployment) or serve_args.fallback_reason:
+        message = f"vLLM will serve it with no help from the plugin, because {reason}."
+        return [Finding("warning", "method", message)]
+    try:
+        options = resolve_wrapped(settings, deployment)
+    except ValueError as error:
+        return [Finding("error", "options", str(error))]
+    states = _state_memory(serve_args, target, geometry, deployment, options)
+    return [_verification(serve_args, deployment, options), *states]
+
+
+def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]:
+    """For a draft on the plugin's own DFlash model, or for lookup alone."""
+    if (found := _read_deployment(serve_args, draft.vocab_size if draft else 1, on_gpu)) is None:
+        return []
+    target, geometry, deployment = found
     options = _resolve(serve_args, draft, deployment)
     findings = [_verification(serve_args, deployment, options)]
     if draft:
@@ -59,14 +98,15 @@ def _resolve(serve_args: ServeArgs, draft: DraftSpec | None, deployment: Deploym
     if draft is None:
         return resolve_without_draft(given, serve_args.depth or LOOKUP_DEPTH, deployment)
     options = resolve_with_draft(given, serve_args.depth or draft.trained_depth, deployment)
-    return options.plain() if serve_args.uses_vllm_sampler else options
+    key = given if serve_args.has_key else None
+    return fit_to_sample_methods(options, key, serve_args.sample_methods, deployment)
 
 
 def _verification(serve_args: ServeArgs, deployment: Deployment, options: Options) -> Finding:
     reason, fix = reason_for_chains(deployment, serve_args.cache_dtype or "auto"), ""
     if serve_args.pp_size > 1:
         reason = "pipeline parallelism is on"
-    elif serve_args.uses_vllm_sampler:
+    elif serve_args.sample_methods.need_vllm_sampler(options):
         reason = "the sample methods need vLLM's sampler"
     if reason is None and not options.tree_nodes:
         reason = "the options ask for no trees"

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dflash_plugin.options.presets import needs_vllm_sampler, reason_for_builtin
+from dflash_plugin.options.presets import SampleMethods, reason_for_builtin
+from dflash_plugin.options.wrapped import usual_name
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,18 @@ class ServeArgs:
     pp_size: int = 1
     dtype: str | None = None  # None for the target's.
     cache_dtype: str | None = None
+
+    @property
+    def method(self) -> str:
+        return usual_name(self.speculative.get("method") or "dflash")
+
+    @property
+    def has_key(self) -> bool:
+        return self.speculative.get("speculator_options") is not None
+
+    @property
+    def sample_methods(self) -> SampleMethods:
+        return SampleMethods.of(self.speculative)
 
     @property
     def draft(self) -> str | None:
@@ -29,10 +42,3 @@ class ServeArgs:
     def fallback_reason(self) -> str | None:
         """Of those that a `--speculative-config` can give."""
         return reason_for_builtin(self.speculative)
-
-    @property
-    def uses_vllm_sampler(self) -> bool:
-        return needs_vllm_sampler(
-            draft_sample_method=self.speculative.get("draft_sample_method", "greedy"),
-            rejection_sample_method=self.speculative.get("rejection_sample_method", "standard"),
-        )

@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from benchmarks import capacity, text
+from benchmarks import capacity, text, vllm_recipes
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.gpu_check.deployments import DEPLOYMENTS
 from harness.engine import greedy
@@ -98,3 +99,28 @@ def test_the_text_comparison_passes_right_engines():
 def test_the_text_comparison_fails_wrong_ones(fault):
     right = {"error": 0.01, "is_greedy": True, "warnings": []}
     assert not text.faults_of(right, right) and len(text.faults_of(right | fault, right)) == 1
+
+
+def test_vllms_recipes_are_counted_by_what_they_gain(tmp_path, capsys):
+    specs = {
+        "Qwen/Qwen3.5-9B": ["--speculative-config.method", "mtp", "--spec-tokens", 1],
+        "a/DeepSeek-V4": [
+            "--speculative-config",
+            '{"method": "dspark", "num_speculative_tokens": 5}',
+        ],
+        "a/Hy4": ["--speculative-config", '{"method": "dfly"}'],
+        "a/New": ["--spec-method", "eagle3", "--spec-tokens", "3"],
+        "a/Plain": None,
+    }
+    with tarfile.open(tmp_path / "vllm.tar.gz", "w:gz") as archive:
+        for name, flags in specs.items():
+            features = {"spec_decoding": {"args": flags}} if flags else {}
+            recipe = {"model": {"model_id": name, "architecture": "moe"}, "features": features}
+            (tmp_path / "recipe").write_text(json.dumps(recipe))
+            archive.add(tmp_path / "recipe", f"vllm/recipes/models/{name}.yaml")
+    vllm_recipes.main([str(tmp_path / "vllm.tar.gz")])
+    total, *groups = capsys.readouterr().out.strip().split("\n\n")
+    assert total.startswith("3 of 4 ")
+    outcomes = {group.split()[-1]: group for group in groups}
+    assert "get trees" in outcomes["Qwen3.5-9B"] and "has sparse" in outcomes["DeepSeek-V4"]
+    assert "cannot wrap" in outcomes["Hy4"] and "not labelled" in outcomes["New"]

@@ -1,6 +1,7 @@
 """`demo`, `bench` and `check`, through real servers."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 from dflash_plugin.cli import main
 from dflash_plugin.cli.server import Server
-from harness.pairs import tiny_pair
+from harness.pairs import tiny_pair, wrapped_pair
 from tests.support.serving import TINY_FLAGS, WarmServer
 from tests.support.warm import ENV
 
@@ -121,3 +122,25 @@ def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):
     fault = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 5}
     assert main(["check", *deployment, "--speculative-config", json.dumps(fault)]) == 1
     assert "FAULT" in (output := capsys.readouterr().out) and "In float32" in output
+
+
+def test_check_compares_a_wrapped_draft_with_vllms_own(deployment, capsys, tmp_path):
+    """vLLM tells the method from the draft, and so does the command."""
+    (target, _, *flags), config = deployment, wrapped_pair("eagle3", "dense").config
+    flags += ["--speculative-config", json.dumps(config | {"method": None})]
+    assert main(["check", target, *flags]) == 0
+    output = capsys.readouterr().out
+    own, ours = map(float, re.search(r"at (\S+) tokens per step.*at (\S+):", output).groups())
+    assert "vLLM's own eagle3: 3 identical" in output and ":\n3 identical" in output and ours > own
+
+
+@pytest.mark.slow
+def test_bench_runs_a_targets_own_mtp_with_and_without_the_key(deployment, tmp_path):
+    pair, flags = wrapped_pair("mtp", "mla"), deployment[2:]
+    flags += ["--skip", "plain", "ngram", "--result-dir", str(tmp_path), "--repeats", "1"]
+    flags += ["--speculative-config", json.dumps(pair.config)]
+    assert main(["bench", str(pair.target), *flags]) == 0
+    own, ours = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert own["speculative_config"] == pair.config
+    assert ours["speculative_config"] == pair.with_key({"preset": "full"})
+    assert ours["tokens_per_step"] > own["tokens_per_step"] > 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -15,7 +16,7 @@ import pytest
 
 from dflash_plugin.cli import main
 from harness.oracles import assert_greedy
-from harness.pairs import mla_draft, tiny_pair
+from harness.pairs import mla_draft, tiny_pair, wrapped_pair
 from harness.tiny_models import DEPTH, VOCAB, prompts
 from tests.support.marks import slow
 from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
@@ -37,6 +38,30 @@ def test_a_recipes_arguments_pass_vllms_parser(name):
         told = int(check[check.index(flag) + 1]) if flag in check else 1
         assert told == getattr(parsed, f"{kind}_parallel_size")
     assert all(header_lines(name, topic) for topic in ("Hardware", "Thinking", "Flags", "Run"))
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "cpu"])
+def test_a_recipes_recommended_draft_takes_the_place_of_its_own(name):
+    (line,) = header_lines(name, "Recommended draft")
+    if line.startswith("none"):
+        assert name in ("qwen3-8b", "qwen3-coder-30b-a3b", "kimi-k2.5-two-nodes")
+        return
+    script, *flags = shlex.split(line)
+    (check, serve), given = dry_run(name, *flags), json.loads(flags[-1])
+    assert script == f"recipes/{name}.sh" and given["speculator_options"] == {"preset": "full"}
+    assert vllms_parser().parse_args(serve[1:]).speculative_config == given
+    assert json.loads(check[check.index("--speculative-config") + 1])["method"] == given["method"]
+    assert check[check.index("--") + 2 :] == list(filter(None, [given.get("model")]))
+
+
+@pytest.mark.newer_only
+def test_a_recipe_serves_its_targets_own_mtp(tmp_path):
+    pair, log = wrapped_pair("mtp", "hybrid"), tmp_path / "log"
+    flags = shlex.split(header_lines("qwen3.8-27b-dflash2", "Recommended draft")[0])[1:]
+    env = {"TARGET": str(with_markers(pair.target, tmp_path / "target"))}
+    with client_of("qwen3.8-27b-dflash2", flags, env, log) as client:
+        assert "active: MTP" in log.read_text() and "it verifies trees" in log.read_text()
+        assert_completes_and_streams(client, pair)
 
 
 @pytest.mark.parametrize(
