@@ -87,6 +87,8 @@ def reason_for_vllm_alone(
 
 def resolve_wrapped(settings: Mapping[str, Any], deployment: Deployment) -> Options:
     given = settings["speculator_options"]
+    if settings["method"] == "dflash":  # The checkpoint chose vLLM's model, and not the user.
+        given = {key: value for key, value in given.items() if key not in DFLASH_ONLY}
     for key in DFLASH_ONLY:
         if given.get(key, default := getattr(Options(), key)) != default:
             raise ValueError(

@@ -201,7 +201,7 @@ def test_a_checkpoint_that_only_the_builtin_serves(pair):
         {"target_layer_ids": [0, 2]},
         rope_parameters={"rope_type": "dynamic", "factor": 1.0, "rope_theta": 1e4},
     )
-    with engine(pair.target, dflash(pair.draft, TREES)) as e:
+    with engine(pair.target, dflash(pair.draft, TREES | {"draft_window": 64})) as e:
         assert e.said("wraps vLLM's own DFlash, because the draft's rope_type is 'dynamic'")
         assert_greedy(pair.target, output := e.generate(prompts(9))[0])
         assert max(e.widths(output)) == 11

@@ -23,6 +23,7 @@ class WrappedSource:
         self._vllm: Any = super(TreeSpeculator, speculator)  # The methods that ours override.
         self._trees = speculator.trees
         self._depth = speculator.options.depth
+        self._reads_hidden_states = speculator.speculative_config.uses_target_hidden_states
         self.form = speculator.form
         self.top_k = speculator.candidates.token_ids.shape[2]
 
@@ -36,7 +37,7 @@ class WrappedSource:
     def _move_accepted_rows(self, step: VerifiedStep) -> None:
         """In place, as the target has no more use for them. So the draft never caches a tree."""
         batch, inputs = step.batch, [step.batch.input_ids[:, None], step.batch.positions[:, None]]
-        if self._speculator.speculative_config.uses_target_hidden_states:
+        if self._reads_hidden_states:
             inputs += step.aux_hidden_states or [step.last_hidden_states]
         for rows in {each.data_ptr(): each for each in inputs}.values():
             move_rows(
