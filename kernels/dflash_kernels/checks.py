@@ -10,7 +10,6 @@ from dflash_kernels.attention.move_path import move_path
 from dflash_kernels.attention.tree_attention import tree_attention
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
 from dflash_kernels.calibration.count_first_token_hits import count_first_token_hits
-from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
 from dflash_kernels.calibration.update_calibration import update_calibration
 from dflash_kernels.dflash.block_conv import block_conv
 from dflash_kernels.dflash.block_inputs import block_inputs
@@ -31,6 +30,12 @@ from dflash_kernels.logits.examples import PathExamples
 from dflash_kernels.logits.forbid_words import forbid_words
 from dflash_kernels.logits.penalise_paths import penalise_paths
 from dflash_kernels.logits.trace_paths import trace_paths
+from dflash_kernels.matches.examples import MatchExamples
+from dflash_kernels.matches.index_history import index_history
+from dflash_kernels.matches.lookup import lookup
+from dflash_kernels.matches.merge_matches import merge_matches
+from dflash_kernels.matches.search_history import search_history
+from dflash_kernels.matches.search_prediction import search_prediction
 from dflash_kernels.noise.choose_token import choose_token
 from dflash_kernels.noise.examples import NoiseExamples
 from dflash_kernels.noise.share_noise import share_noise
@@ -39,7 +44,6 @@ from dflash_kernels.op import Implementation, Op
 from dflash_kernels.paged import PagedCaches
 from dflash_kernels.tree.build_tree import build_tree
 from dflash_kernels.tree.lay_out_tree import lay_out_tree
-from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.move_rows import move_rows
 from dflash_kernels.tree.walk_tree import walk_tree
 
@@ -50,20 +54,23 @@ WRAPPED_OPS = (move_rows, rank_logits, choose_token, count_first_token_hits)
 TREE_OPS = (
     shortlist_logits,
     lookup,
+    search_prediction,
+    merge_matches,
     update_calibration,
     calibrate_probs,
-    score_ngram_branches,
     build_tree,
 )
+HISTORY_OPS = (index_history, search_history)
 ATTENTION_OPS = (lay_out_tree, tree_attention, merge_tree, move_path)
 GDN_OPS = (tree_conv, tree_delta, commit_states)
 PATH_OPS = (trace_paths, penalise_paths, forbid_words, end_thinking)
 _SOURCE_OPS = dict.fromkeys(DFLASH_OPS + DFLASH2_OPS + WRAPPED_OPS)
-ALL_OPS = (walk_tree, *_SOURCE_OPS, *NOISE_OPS, *TREE_OPS, *ATTENTION_OPS, *GDN_OPS, *PATH_OPS)
+_PROPOSING_OPS = (*_SOURCE_OPS, *NOISE_OPS, *TREE_OPS, *HISTORY_OPS)
+ALL_OPS = (walk_tree, *_PROPOSING_OPS, *ATTENTION_OPS, *GDN_OPS, *PATH_OPS)
 
 
 def example(op: Op, shape: Shape, seed: int, device: str | torch.device) -> Arguments:
-    examples = Examples
+    examples: type[Examples] = MatchExamples
     if op in GDN_OPS:
         examples = GDNExamples
     elif op in PATH_OPS:

@@ -7,17 +7,9 @@ from typing import Any
 
 import torch
 
-from dflash_kernels.calibration.state import (
-    CHAIN,
-    INDEPENDENT,
-    LATTICE,
-    MAX_COUNT,
-    MAX_NGRAM_BRANCHES,
-    NEVER,
-    UNIT,
-    CalibrationState,
-)
+from dflash_kernels.calibration.state import NEVER
 from dflash_kernels.fp8 import FP8, Scales
+from dflash_kernels.matches.branches import NUM_SOURCES
 from dflash_kernels.paged import PagedCaches
 from dflash_kernels.tree.lay_out_tree import lay_out_tree
 
@@ -293,47 +285,6 @@ class Examples:
             logits=logits,
         )
 
-    def lookup(self) -> Arguments:
-        s = self.shape
-        length = s.context * self._vary(1, 9)
-        all_token_ids = self._below(self._vary(500, 1, 2, 5), self.max_num_reqs, length).int()
-        total_len = [self._vary(length, 1, length // 2) for _ in range(self.max_num_reqs)]
-        num_branches = self._vary(MAX_NGRAM_BRANCHES, MAX_NGRAM_BRANCHES, 1)
-        return dict(
-            ngram_token_ids=self._below(9, num_branches, s.requests, s.nodes),
-            match_lens=self._below(9, num_branches, s.requests),
-            draft_idx_mapping=self.draft_idx_mapping,
-            all_token_ids=all_token_ids,
-            total_len=self._ints(total_len),
-            vocab_size=self._vary(500, 500, 450, 4, 1),
-        )
-
-    def build_tree(self) -> Arguments:
-        s = self.shape
-        depth, predecessors = self._vary(s.depth, s.depth, s.depth, 0), self._vary(1, s.candidates)
-        ids = self._candidates(depth)
-        logits = self._floats(s.requests, depth, predecessors, s.candidates + 1)
-        logits = self._vary(logits, logits.round())  # Rounding makes ties.
-        cond_probs = (2 * logits).softmax(-1)[..., :-1]
-        ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
-        ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, -1]
-        return dict(
-            tokens=self._below(9, s.requests, s.nodes),
-            parents=self.parents,
-            probs=self._floats(self.max_num_reqs, s.nodes),
-            draft_idx_mapping=self.draft_idx_mapping,
-            branching=self._ints([self._vary(1, 1, 0) for _ in self.parents]).bool(),
-            ids=ids,
-            cond_probs=cond_probs.expand(-1, -1, s.candidates, -1),
-            ngram_token_ids=ngram_token_ids,
-            ngram_probs=self._below(8, s.requests, s.nodes) / 8,
-            p_min=self._vary(0.0, 0.0, 0.2),
-            n_min=self._vary(0, 0, 3),
-            is_ngram=self._below(2, self.max_num_reqs, s.nodes).bool(),
-            ids_are_ngrams=self._vary(False, False, True),
-            is_chain=self._vary(False, True),
-        )
-
     def _all_token_ids(self) -> Arguments:
         """Texts of few distinct tokens, so that predictions are often right."""
         length = self.shape.nodes + self.shape.depth + 9
@@ -343,70 +294,11 @@ class Examples:
             total_len=self._ints(total_len),
         )
 
+    def _sources(self) -> torch.Tensor:
+        return self._below(NUM_SOURCES + 1, self.max_num_reqs, self.shape.nodes).to(torch.int8)
+
     def _predicted_positions(self) -> torch.Tensor:
         return self._ints([self._vary(4, 4, 5, NEVER) for _ in range(self.max_num_reqs)])
-
-    def _calibration(self) -> CalibrationState:
-        s, form = self.shape, self._vary(INDEPENDENT, LATTICE, CHAIN)
-        sizes = (self.max_num_reqs, s.nodes, s.depth, s.candidates)
-        with torch.device(self.device):
-            calibration = CalibrationState.allocate(*sizes, form)
-        counts = calibration.hit_counts
-        counts += self._below(MAX_COUNT + MAX_COUNT // 8, *counts.shape)
-        calibration.req_hit_counts.add_(self._below(9 * UNIT, self.max_num_reqs, 2))
-        size = (self.max_num_reqs, len(calibration.prediction_steps))
-        calibration.predictions[:, 0] = self._below(2, *size)
-        calibration.predictions[:, 1] = self._below(len(counts), *size)
-        calibration.predictions[:, 2] = self._below(4, *size) * (UNIT // 4)
-        calibration.predicted_at.copy_(self._predicted_positions())
-        return calibration
-
-    def update_calibration(self) -> Arguments:
-        return dict(
-            calibration=self._calibration(),
-            draft_idx_mapping=self.draft_idx_mapping,
-            **self._all_token_ids(),
-        )
-
-    def calibrate_probs(self) -> Arguments:
-        s, calibration = self.shape, self._calibration()
-        depth = self._vary(s.depth, s.depth, s.depth, 0)
-        ids = self._candidates(depth)
-        columns = s.candidates if calibration.form == LATTICE and depth else 1
-        cond_probs = self._floats(s.requests, depth, columns, s.candidates)
-        cond_probs = (2 * cond_probs).softmax(-1)
-        cond_probs[:, -1:, :, -1] *= self._vary(1.0, torch.nan)
-        ngram_token_ids = self._below(s.vocabulary, s.requests, s.nodes)
-        ngram_token_ids[:, :depth:2] = ids[:, : s.nodes : 2, self._vary(-1, 0)]
-        return dict(
-            calibrated_probs=torch.zeros_like(cond_probs),
-            ngram_probs=self._floats(s.requests, s.nodes),
-            calibration=calibration,
-            draft_idx_mapping=self.draft_idx_mapping,
-            ids=ids,
-            cond_probs=cond_probs,
-            ngram_token_ids=ngram_token_ids,
-            match_lens=self._ints([self._vary(3, 0, 1, 32) for _ in range(s.requests)]).long(),
-            total_len=self._below(99, self.max_num_reqs).int(),
-            temperatures=self._below(2, self.max_num_reqs) * 0.7,
-        )
-
-    def score_ngram_branches(self) -> Arguments:
-        s, calibration = self.shape, self._calibration()
-        calibration.ngram_only_probs.add_(self._below(8, self.max_num_reqs, s.nodes) / 8)
-        branches = MAX_NGRAM_BRANCHES
-        match_lens = [[self._vary(3, 0, 1, 2, 32) for _ in self.counts] for _ in range(branches)]
-        matches_by_rank = torch.tensor(match_lens).sort(0, descending=True).values.to(self.device)
-        ngram_token_ids = self._below(s.vocabulary, branches, s.requests, s.nodes)
-        return dict(
-            ids=self._below(9, s.requests, s.nodes, branches),
-            cond_probs=self._floats(s.requests, s.nodes, branches, branches),
-            calibration=calibration,
-            draft_idx_mapping=self.draft_idx_mapping,
-            ngram_token_ids=torch.where(matches_by_rank[:, :, None] > 0, ngram_token_ids, -1),
-            match_lens=matches_by_rank,
-            temperatures=self._below(2, self.max_num_reqs) * 0.7,
-        )
 
     def count_first_token_hits(self) -> Arguments:
         return dict(
@@ -523,8 +415,8 @@ class Examples:
             prefill_len=self.prefill_len,
             tokens=self._below(2, self.max_num_reqs, s.nodes),
             parents=self.parents,
-            is_ngram=self._below(2, self.max_num_reqs, s.nodes).bool(),
-            num_ngram_accepted=self._below(9, self.max_num_reqs).int(),
+            sources=self._sources(),
+            num_ngram_accepted=self._below(9, self.max_num_reqs, NUM_SOURCES).int(),
         )
 
     def move_path(self) -> Arguments:

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
 from dflash_kernels.calibration.state import CHAIN, INDEPENDENT, LATTICE, CalibrationState
 from dflash_kernels.calibration.update_calibration import update_calibration
+from dflash_kernels.matches.branches import Branches
+from dflash_kernels.matches.merge_matches import merge_matches
 from dflash_plugin.cpu.native import fixed_point, layers, truncation
 from dflash_plugin.cpu.native.attention import paged_attention
 from dflash_plugin.cpu.native.matmul import PackedLinear
@@ -213,18 +215,25 @@ def test_top_k_and_top_p_equal_a_sort(seed, vocabulary, spread):
 def test_compiled_calibration_equals_tritons_over_many_steps(nodes, depth, form):
     torch.manual_seed(0)
     text, total_len = torch.randint(3, (5, 300)).int(), torch.ones(5, dtype=torch.int32)
-    states = [CalibrationState.allocate(5, nodes, depth, 2, form) for _ in range(2)]
+    states = [CalibrationState.allocate(5, nodes, 3, depth, 2, form) for _ in range(2)]
     versions = (lambda op: op.triton, NATIVE_OPS.get)
     for step in range(60):
         idx_mapping = torch.randperm(5)[:4].index_fill(0, torch.tensor([2]), -1)
         drafted = depth * (step % 5 > 0)
+        branches, match_lens = (
+            Branches.like(text, 4, 3, nodes),
+            torch.randint(33, (4, 4)) * (step % 7 > 0),
+        )
+        matches = torch.randint(3, (4, 4, nodes)).masked_fill(match_lens[..., None] == 0, -1)
+        merge_matches.reference(
+            branches=branches, ngram_token_ids=matches, match_lens=match_lens, num_own=1
+        )
         given = dict(
             ids=torch.rand(4, drafted, 3).argsort(2)[..., :2].contiguous(),
             cond_probs=torch.randn(4, drafted, 1 + (form == LATTICE), 3)
             .softmax(3)[..., :2]
             .contiguous(),
-            ngram_token_ids=torch.randint(3, (4, nodes)),
-            match_lens=torch.randint(33, (4,)) * (step % 7 > 0),
+            branches=branches,
             temperatures=torch.tensor([0, 0, 1, 0, 0.5]),
         )
         results = []
@@ -232,7 +241,7 @@ def test_compiled_calibration_equals_tritons_over_many_steps(nodes, depth, form)
             common = dict(calibration=state, draft_idx_mapping=idx_mapping, total_len=total_len)
             probs = dict(
                 calibrated_probs=torch.zeros_like(given["cond_probs"]),
-                ngram_probs=torch.zeros(4, nodes),
+                ngram_probs=torch.zeros(4, 3, nodes),
             )
             version_of(update_calibration)(**common, all_token_ids=text)
             version_of(calibrate_probs)(**probs, **common, **given)

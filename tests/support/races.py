@@ -130,7 +130,8 @@ def find_races(tensors=(), honours_barriers=True):
     def watched_load(pointers, mask, other, *options):
         loaded = load(pointers, mask, other, *options)
         launches[-1].note("load", pointers, loaded.data, mask)
-        if other is None:
+        # The interpreter also drops an `other` of 0, if there is one lane. The compiler does not.
+        if other is None and sys._getframe(1).f_locals.get("other") is None:
             bits = loaded.data.view(f"u{loaded.data.itemsize}")
             bits[np.broadcast_to(mask.data == 0, bits.shape)] = np.iinfo(bits.dtype).max
         return loaded

@@ -19,7 +19,7 @@ from dflash_kernels.calibration.state import (
 )
 from dflash_kernels.op import HostOp
 
-_BLOCK = 512
+_BLOCK = 256
 
 
 def reference(
@@ -32,20 +32,21 @@ def reference(
         tokens, classes, priors = calibration.predictions[req_idx]
         text = all_token_ids[req_idx, calibration.predicted_at[req_idx] : total_len[req_idx]]
         # A prediction counts only if the text has the tokens that it was to follow.
-        by_lookup, by_draft = count_followed(tokens[: calibration.nodes], text), len(text)
+        nodes, followed = calibration.nodes, np.full(calibration.num_branches + 1, len(text))
+        for branch in range(calibration.num_branches):
+            followed[branch] = count_followed(tokens[branch * nodes : (branch + 1) * nodes], text)
         if calibration.form != INDEPENDENT:
-            drafted = tokens[calibration.first_drafted : calibration.first_branch]
-            by_draft = count_followed(drafted[:: calibration.candidates], text)
+            chain = tokens[calibration.first_drafted :: calibration.candidates]
+            followed[-1] = count_followed(chain, text)
         for index, step in enumerate(calibration.prediction_steps):
-            is_reached = step <= (by_lookup if index < calibration.first_drafted else by_draft)
+            is_reached = step <= followed[calibration.prediction_branches[index]]
             if priors[index] and step < len(text) and is_reached:
                 is_hit = tokens[index] == text[step]
                 calibration.hit_counts[classes[index], 0] += UNIT if is_hit else 0
                 calibration.hit_counts[classes[index], 1] += priors[index]
-    for counts in calibration.hit_counts:
-        if counts[1] > MAX_COUNT:
-            counts[0] >>= 1
-            counts[1] >>= 1
+    for kind in np.flatnonzero(calibration.hit_counts[:, 1] > MAX_COUNT):
+        calibration.hit_counts[kind, 0] >>= 1
+        calibration.hit_counts[kind, 1] >>= 1
 
     # A request's own counts are measured against the updated ones of all requests.
     for req_idx in draft_idx_mapping[draft_idx_mapping >= 0]:
@@ -66,17 +67,20 @@ def _count_hits(
     predictions,
     predicted_at,
     prediction_steps,
+    prediction_branches,
     draft_idx_mapping,
     all_token_ids,
     max_length,
     total_len,
     NODES: tl.constexpr,
+    NUM_BRANCHES: tl.constexpr,
     FIRST_DRAFTED: tl.constexpr,
     SIZE: tl.constexpr,
     UNIT: tl.constexpr,
     DRAFT_DEPTH: tl.constexpr,
     COUNT: tl.constexpr,
     IS_INDEPENDENT: tl.constexpr,
+    BLOCK_BRANCHES: tl.constexpr,
     BLOCK_STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -88,7 +92,12 @@ def _count_hits(
     known = tl.minimum(tl.load(total_len + req_idx), max_length) - start
     text = all_token_ids + req_idx * max_length + start
 
-    by_lookup = load_followed(predictions, 1, text, tl.minimum(known, NODES), BLOCK_STEPS)
+    branch, ahead = tl.arange(0, BLOCK_BRANCHES), tl.arange(0, BLOCK_STEPS)[None, :]
+    is_known = ahead < tl.minimum(known, NODES)
+    exists = is_known & (branch[:, None] < NUM_BRANCHES)
+    looked_up = tl.load(predictions + branch[:, None] * NODES + ahead, exists, -1)
+    agrees = exists & (looked_up == tl.load(text + ahead, is_known, 0))
+    by_branch = tl.min(tl.where(agrees, BLOCK_STEPS, ahead), 1)
     by_draft = known
     if not IS_INDEPENDENT:
         depth = tl.minimum(known, DRAFT_DEPTH)
@@ -97,6 +106,8 @@ def _count_hits(
         prediction = first + tl.arange(0, BLOCK)
         step = tl.load(prediction_steps + prediction, prediction < SIZE, 0)
         fixed_prior = tl.load(predictions + 2 * SIZE + prediction, prediction < SIZE, 0)
+        owner = tl.load(prediction_branches + prediction, prediction < SIZE, 0)
+        by_lookup = tl.sum(tl.where(owner[:, None] == branch[None, :], by_branch[None, :], 0), 1)
         is_reached = step <= tl.where(prediction < FIRST_DRAFTED, by_lookup, by_draft)
         is_decided = (fixed_prior > 0) & (step < known) & is_reached
         is_hit = tl.load(predictions + prediction, is_decided, 0) == tl.load(
@@ -158,6 +169,7 @@ def launch(calibration: CalibrationState, **tensors: torch.Tensor) -> None:
         **calibration.arguments_for(_count_hits),
         **shared,
         IS_INDEPENDENT=calibration.form == INDEPENDENT,
+        BLOCK_BRANCHES=triton.next_power_of_2(calibration.num_branches),
         BLOCK_STEPS=triton.next_power_of_2(max(calibration.nodes, calibration.draft_depth)),
         BLOCK=_BLOCK,
     )

@@ -7,14 +7,17 @@ import torch
 import triton
 import triton.language as tl
 
+from dflash_kernels.matches.branches import DRAFT, NUM_SOURCES, OWN_TEXT
 from dflash_kernels.op import HostOp
+
+_DRAFT, _OWN_TEXT, _NUM_SOURCES = map(tl.constexpr, (DRAFT, OWN_TEXT, NUM_SOURCES))
 
 
 def reference(
     sampled: np.ndarray,  # out [requests, rows of a tree]: -1 past the last
     num_sampled: np.ndarray,  # out [requests]
     paths: np.ndarray,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
-    num_ngram_accepted: np.ndarray,  # out [max_num_reqs]: the accepted nodes that lookup offered
+    num_ngram_accepted: np.ndarray,  # out [max_num_reqs, lookup's sources]: accepted nodes
     samples: np.ndarray,  # [rows]: the target's token after each row
     positions: np.ndarray,  # [rows]
     cu_num_logits: np.ndarray,  # [requests + 1]
@@ -22,7 +25,7 @@ def reference(
     prefill_len: np.ndarray,  # [max_num_reqs]: drafts after a root inside the prompt are padding
     tokens: np.ndarray,  # [max_num_reqs, nodes]
     parents: np.ndarray,  # [max_num_reqs, nodes]
-    is_ngram: np.ndarray,  # [max_num_reqs, nodes]
+    sources: np.ndarray,  # [max_num_reqs, nodes]
 ) -> None:
     sampled[:] = -1
     for request, req_idx in enumerate(idx_mapping):
@@ -40,7 +43,8 @@ def reference(
                 depth += 1
                 paths[req_idx, depth] = node + 1
                 sampled[request, depth] = samples[start + node + 1]
-                num_ngram_accepted[req_idx] += is_ngram[req_idx, node]
+                if sources[req_idx, node] != DRAFT:
+                    num_ngram_accepted[req_idx, sources[req_idx, node] - OWN_TEXT] += 1
         num_sampled[request] = depth + 1
 
 
@@ -57,7 +61,7 @@ def _kernel(
     prefill_len,
     tokens,
     parents,
-    is_ngram,
+    sources,
     TREE_LEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -79,10 +83,11 @@ def _kernel(
     tl.store(sampled + request * TREE_LEN + rows, sample, rows < TREE_LEN)
     tl.store(paths + req_idx * TREE_LEN + rows, path, rows < TREE_LEN)
     tl.store(num_sampled + request, length)
-    on_ngram = tl.load(
-        is_ngram + req_idx * (TREE_LEN - 1) + path - 1, (rows > 0) & (rows < length), 0
-    )
-    tl.store(num_ngram_accepted + req_idx, tl.sum(on_ngram.to(tl.int32), 0))
+    is_accepted = (rows > 0) & (rows < length)
+    source = tl.load(sources + req_idx * (TREE_LEN - 1) + path - 1, is_accepted, _DRAFT)
+    for index in tl.static_range(_NUM_SOURCES):
+        accepted = tl.sum((source == _OWN_TEXT + index).to(tl.int32), 0)
+        tl.store(num_ngram_accepted + req_idx * _NUM_SOURCES + index, accepted)
 
 
 def launch(sampled: torch.Tensor, **others: Any) -> None:

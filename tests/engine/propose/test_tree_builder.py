@@ -13,12 +13,13 @@ from dflash_kernels.calibration.state import (
     CHAIN,
     INDEPENDENT,
     LATTICE,
-    MAX_NGRAM_BRANCHES,
     CalibrationState,
 )
 from dflash_kernels.calibration.update_calibration import update_calibration
+from dflash_kernels.matches.branches import HISTORY, OWN_TEXT, PREDICTION, UNIT, Branches
+from dflash_kernels.matches.lookup import MAX_MATCH, MAX_OWN_MATCHES, lookup
+from dflash_kernels.matches.merge_matches import merge_matches
 from dflash_kernels.tree.build_tree import build_tree
-from dflash_kernels.tree.lookup import MAX_MATCH, lookup
 from dflash_plugin.engine.propose.candidates import Candidates
 from dflash_plugin.engine.propose.request_tokens import RequestTokens
 from dflash_plugin.engine.propose.shortlist import Shortlist
@@ -34,27 +35,40 @@ def on_the_device():
         yield
 
 
+def merged(matches, nodes, requests=1):
+    """Each match is its length and its tokens: a prediction's, the text's, and the history's."""
+    token_ids = torch.tensor([[*tokens, *[-1] * nodes][:nodes] for _, tokens in matches])
+    branches = Branches.like(token_ids, requests, len(matches), nodes)
+    merge_matches.triton(
+        branches=branches,
+        ngram_token_ids=token_ids[:, None].repeat(1, requests, 1),
+        match_lens=torch.tensor([[size] * requests for size, _ in matches]),
+        num_own=1,
+    )
+    return branches
+
+
 def build(
-    cond_probs, nodes, branching=True, ngram_token_ids=(), ngram_prob=0.0, p_min=0.0, n_min=0
+    cond_probs, nodes, branching=True, matches=((0, ()),), ngram_prob=None, p_min=0.0, n_min=0
 ):
     """Each node's path of tokens, and its probability. Candidate c is token c."""
     depth, count, _ = cond_probs.shape
     tokens = torch.zeros(1, nodes, dtype=torch.int64)
     parents, probs = tokens.int(), tokens.float()
+    branches = merged(matches, nodes)
     build_tree.triton(
         tokens=tokens,
         parents=parents,
         probs=probs,
-        is_ngram=probs.bool(),
+        sources=tokens.to(torch.int8),
         draft_idx_mapping=torch.tensor([0]),
         branching=torch.tensor([branching]),
         ids=torch.arange(count).repeat(1, depth, 1),
         cond_probs=cond_probs[None],
-        ngram_token_ids=torch.tensor([[*ngram_token_ids, *[0] * nodes][:nodes]]),
-        ngram_probs=ngram_prob * (torch.arange(nodes) < len(ngram_token_ids))[None],
+        branches=branches,
+        ngram_probs=ngram_prob * (branches.priors > 0) if ngram_prob else branches.priors / UNIT,
         p_min=p_min,
         n_min=n_min,
-        ids_are_ngrams=False,
         is_chain=False,
     )
     paths = [()]
@@ -111,9 +125,25 @@ def test_chains_and_cuts():
 
 
 def test_a_confident_copy_runs_deeper_than_the_block_and_merges_with_the_draft():
-    tree = build(PROBS, 255, ngram_token_ids=[1, 9, 0, 9, 9], ngram_prob=0.9)
+    tree = build(PROBS, 255, matches=[(8, [1, 9, 0, 9, 9])], ngram_prob=0.9)
     assert list(tree)[:5] == [(1, 9, 0, 9, 9)[:size] for size in range(1, 6)]
     assert tree[(0,)] == pytest.approx(0.1 * 0.6 / 0.7)
+
+
+def test_every_source_joins_the_drafts_tree_and_shares_the_tokens_that_it_has_in_common():
+    matches = [(6, [1, 8, 8]), (6, [1, 8, 7]), (6, [9, 9]), (3, [1, 8])]
+    assert merged(matches, 4).forks[0].tolist() == [
+        [0, 0, PREDICTION], [0, 2, OWN_TEXT], [0, 0, HISTORY], [0, 0, 0]
+    ]  # fmt: skip
+    tree = build(PROBS, 60, matches=matches)
+    first, second, third = 6 / 9, 6 / 9, 8 / 11  # Of a match of 6, 7 and 8, by its bin.
+    votes = [2 * 36 + 9, 36]
+    assert tree[(1,)] == pytest.approx(first * votes[0] / sum(votes), abs=1e-3)
+    assert tree[(9,)] == pytest.approx(first * votes[1] / sum(votes), abs=1e-3)
+    assert tree[(0,)] == pytest.approx((1 - first) * 0.6 / 0.7, abs=1e-3)
+    shared = tree[(1,)] * second * third * 36 / votes[0]
+    assert [tree[1, 8, 8], tree[1, 8, 7]] == pytest.approx([shared, shared], abs=1e-3)
+    assert {(9, 9), (9, 1), (1, 1), (1, 8, 0)} < set(tree)
 
 
 @settings(max_examples=30)
@@ -122,8 +152,8 @@ def test_lookup_continues_the_longest_latest_matches_that_differ_in_their_next_t
     all_token_ids = torch.tensor(
         [[9, 9, *text], [*text, 9, 9], [*text, *text[:1], 9]], dtype=torch.int32
     )
-    ngram_token_ids = torch.zeros(MAX_NGRAM_BRANCHES, 1, 6, dtype=torch.int64)
-    match_lens = torch.zeros(MAX_NGRAM_BRANCHES, 1, dtype=torch.int64)
+    ngram_token_ids = torch.zeros(MAX_OWN_MATCHES, 1, 6, dtype=torch.int64)
+    match_lens = torch.zeros(MAX_OWN_MATCHES, 1, dtype=torch.int64)
     lookup.triton(
         ngram_token_ids,
         match_lens,
@@ -163,7 +193,7 @@ def test_lookup_alone_branches_where_the_text_has_several_continuations():
     for token, parent in zip(tokens, trees.parents[0].tolist(), strict=True):
         paths.append((*paths[parent], token))
     assert paths[1] == (40,) and {(40, 42, 2), (30, 31, 8), (50, 5)} < set(paths)
-    assert trees.is_ngram.all() and trees.probs[0].diff().max() <= 0
+    assert (trees.sources == OWN_TEXT).all() and trees.probs[0].diff().max() <= 0
 
 
 def test_calibration_learns_the_true_rates_and_distrusts_one_request():
@@ -176,9 +206,10 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
         torch.zeros(8).long(),
         1000,
     )
-    calibration, everyone = CalibrationState.allocate(8, 1, 1, 1, INDEPENDENT), torch.arange(8)
-    cond_probs, probs = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1)
+    calibration, everyone = CalibrationState.allocate(8, 1, 1, 1, 1, INDEPENDENT), torch.arange(8)
+    cond_probs, probs = torch.zeros(8, 1, 1, 1), torch.zeros(8, 1, 1)
     predicted_ids = torch.ones(8, 1, 1, dtype=torch.int64)
+    branches = merged([(9, [2])], nodes=1, requests=8)
     for step in range(1, 500):
         update_calibration.reference(
             calibration=calibration,
@@ -193,8 +224,7 @@ def test_calibration_learns_the_true_rates_and_distrusts_one_request():
             draft_idx_mapping=everyone,
             ids=predicted_ids,
             cond_probs=torch.full((8, 1, 1, 1), 0.8),
-            ngram_token_ids=2 * predicted_ids[:, 0],
-            match_lens=torch.full((8,), 9),
+            branches=branches,
             total_len=req_tokens.total_len,
             temperatures=req_tokens.temperatures,
         )

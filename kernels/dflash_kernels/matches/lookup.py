@@ -13,6 +13,7 @@ import triton.language as tl
 from dflash_kernels.op import HostOp
 
 MAX_MATCH = 32
+MAX_OWN_MATCHES = 4  # When lookup proposes alone.
 _SPLITS, _BLOCK = 8, 1024
 
 
