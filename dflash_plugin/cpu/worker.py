@@ -28,6 +28,7 @@ from dflash_plugin.engine.config.hooks import SpecConfigHooks
 from dflash_plugin.engine.config.resolved import is_recurrent
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.dflash.source import DFlashSource
+from dflash_plugin.engine.runner.history_worker import HistoryWorker
 from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 
 _USUAL_CACHE_BYTES = 2 << 30
@@ -44,7 +45,7 @@ def _patience_of_draft(num_reqs: int) -> int:
     return _PATIENCE if num_reqs > _FEW_REQUESTS else 0
 
 
-class CpuWorker(CPUWorker):
+class CpuWorker(CPUWorker, HistoryWorker):
     model_runner: Any
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -140,6 +141,11 @@ class CpuWorker(CPUWorker):
         return _PATIENCE if shape.num_tokens > self.model_runner.decode_query_len else 0
 
     def determine_available_memory(self) -> int:
+        size = self._choose_cache_bytes()
+        self.allocate_history(psutil.virtual_memory().available // self._neighbours - size)
+        return size
+
+    def _choose_cache_bytes(self) -> int:
         """Enough for two requests of full length or 2 GiB, within a third of what is free."""
         cache = self.cache_config
         if cache.kv_cache_memory_bytes is not None:
@@ -168,6 +174,7 @@ class CpuWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         compile_all()
+        self.allocate_history()
         runner = self.model_runner
         if isinstance(runner, TreeRunner):
             runner.check_trees()  # A tape would keep the tree kernel, right or wrong.

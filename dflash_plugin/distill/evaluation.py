@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_kernels.tree.lookup import lookup
+from dflash_kernels.matches.lookup import lookup
 from dflash_plugin.distill.batches import Batch
 from dflash_plugin.distill.corpus import Corpus, Text
 from dflash_plugin.distill.model import TorchDraft

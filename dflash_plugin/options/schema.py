@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 MAX_NODES = 255
+MAX_HISTORY_TOKENS = 1 << 30
 LOOKUP_DEPTH = 15  # `num_speculative_tokens`, with no draft to take it from.
 
 # A description completes "it must be ...".
@@ -17,6 +18,12 @@ _Nodes = Annotated[
 ]
 _Window = Annotated[
     int | None, Field(ge=1, le=1 << 25, description=f"a whole number from 1 to {1 << 25}")
+]
+_HistoryTokens = Annotated[
+    int,
+    Field(
+        ge=0, le=MAX_HISTORY_TOKENS, description=f"a whole number from 0 to {MAX_HISTORY_TOKENS}"
+    ),
 ]
 _Probability = Annotated[float, Field(ge=0, le=1, description="a number from 0 to 1")]
 _Layout = Annotated[
@@ -44,6 +51,7 @@ class Options:
     one_state: Annotated[bool, Field(description="true or false")] = False
     tree_attention: _Route = "auto"
     shared_noise: Annotated[bool, Field(description="true or false")] = False
+    history_tokens: _HistoryTokens = 0
     # Not for users: keeps their `num_speculative_tokens` once that has become the node count.
     depth: Annotated[int, Field(ge=0, description="a whole number")] = 0
 
@@ -129,4 +137,9 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     except ValidationError as error:
         raise ValueError(_explain(error)) from None
     check_n_min(options.n_min, options.tree_nodes or MAX_NODES)
+    if options.history_tokens and not given.setdefault("lookup", True):
+        raise ValueError(
+            f"speculator_options: history_tokens is {options.history_tokens}, but lookup is false, "
+            "and only lookup reads the history. Leave out one of them."
+        )
     return given

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 TOLERANCE = 3e-4
+# Settings under which neither a draft nor a request's own text predicts a tiny target's answer.
+ERRATIC = {"temperature": 2.0, "frequency_penalty": 2.0, "allowed_token_ids": list(range(64, 128))}
 
 
 def logprobs(output):

@@ -149,7 +149,11 @@ def count_reservations(config, options):
     with PeakMemory() as trees, meta:
         kept = Trees(requests, nodes, meta)
         if options.builds_trees:
-            texts = RequestTokens(None, *[torch.empty(requests)] * 3, 0)
+            texts = RequestTokens(
+                torch.empty(1).expand(requests, target.max_model_len),
+                *[torch.empty(requests)] * 3,
+                1,
+            )
             kept = TreeBuilder(kept, texts, options, top_k=16, form=LATTICE)
     sizes["trees"] = trees.bytes + config.scheduler_config.max_num_batched_tokens * (1 + nodes)
     if options.one_state:

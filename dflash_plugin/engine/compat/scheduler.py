@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dflash_plugin.engine.compat.config import our_options
-from dflash_plugin.engine.compat.patch import Patch, set_fields
+from dflash_plugin.engine.compat.patch import Patch, add_fields, set_fields
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,6 +65,37 @@ def patch_statistics(collector: type, stats: type, make_logger: Callable[..., An
         cause="The API server decodes the statistics by this field's type",
         until=_ADDS_STATISTICS,
     ).annotate(stats | None, on=EngineCoreOutputs)
+
+
+@cache
+def patch_history_feed(make_feed: Callable[[bool], Any]) -> None:
+    def feed_of(scheduler: Scheduler) -> Any:
+        if not hasattr(scheduler, "dflash_feed"):
+            options = our_options(scheduler.vllm_config)
+            feed = make_feed(options["history_tokens"] > 0) if options else None
+            add_fields(scheduler, dflash_feed=feed)
+        return scheduler.dflash_feed
+
+    @Patch(
+        "vllm.v1.core.sched.scheduler.Scheduler.schedule",
+        cause="A worker is told neither a request's cache_salt nor where its answer ended",
+        until="NewRequestData has the salt, and a step has each finished request's length",
+    ).wrap
+    def schedule(original: Callable, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
+        step = original(scheduler, *args, **kwargs)
+        if feed := feed_of(scheduler):
+            feed.add_to(step, scheduler.requests)
+        return step
+
+    @Patch(
+        "vllm.v1.core.sched.scheduler.Scheduler.reset_prefix_cache",
+        cause="A worker is not told that the prefix cache was reset",
+        until="the reset reaches the speculator",
+    ).wrap
+    def reset(original: Callable, scheduler: Scheduler, *args: Any, **kwargs: Any) -> bool:
+        if feed := feed_of(scheduler):
+            feed.clear()
+        return original(scheduler, *args, **kwargs)
 
 
 @cache

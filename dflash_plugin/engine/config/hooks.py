@@ -6,10 +6,12 @@ from typing_extensions import override
 from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig, get_current_vllm_config
 from vllm.platforms import current_platform
 
+from dflash_plugin.engine.compat.chat import patch_predictions
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.scheduler import (
     patch_cache_groups,
     patch_end_of_turn,
+    patch_history_feed,
     patch_prompt_chunks,
     patch_statistics,
 )
@@ -26,7 +28,9 @@ from dflash_plugin.engine.config.resolved import (
 )
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.scheduler import hybrid_cache, turns
+from dflash_plugin.engine.scheduler.history import HistoryFeed
 from dflash_plugin.engine.scheduler.metrics import Metrics
+from dflash_plugin.engine.scheduler.prediction import read_prediction
 from dflash_plugin.engine.scheduler.stats import DFlashSchedulerStats, StatsCollector
 from dflash_plugin.options.presets import count_wanted_spec_tokens
 from dflash_plugin.options.schema import Options, is_resolved
@@ -42,7 +46,7 @@ class SpecConfigHooks:
     @property
     @override
     def prefer_dense_token_history(self) -> bool:  # type: ignore[misc]
-        """Lookup scans the history, which vLLM otherwise maps from host memory.
+        """Lookup scans the requests' tokens, which vLLM otherwise maps from host memory.
 
         It has room for every request at full length, so it moves only if that is little.
         """
@@ -71,6 +75,8 @@ class SpecConfigHooks:
         set_fields(spec, speculator_options=asdict(options))
         # The scheduler's process comes here too, as it starts.
         patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
+        patch_history_feed(HistoryFeed)
+        patch_predictions(read_prediction)
         if config.model_config.is_hybrid:
             patch_prompt_chunks(hybrid_cache.stop_at_common_block)
             patch_cache_groups(hybrid_cache.split_groups)

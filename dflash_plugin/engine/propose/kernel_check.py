@@ -19,6 +19,8 @@ def check_kernels(
     ops = [*draft_ops, checks.walk_tree]
     if options != options.plain():
         ops += checks.TREE_OPS
+    if options.history_tokens:
+        ops += checks.HISTORY_OPS
     if options.shared_noise:
         ops += checks.NOISE_OPS
     if options.tree_nodes:

@@ -4,17 +4,19 @@ import torch
 
 from dflash_kernels.dflash.shortlist_logits import shortlist_logits
 
+_LEAST_SIZE = 256
+
 
 class Shortlist:
     """Half holds the lowest ids, which a BPE vocabulary gives to its commonest tokens.
 
     The other half is a direct-mapped cache of the tokens that the target has lately read, so it
-    follows the traffic into any language. It covers one rank's shard, `first_id` onwards.
+    follows public traffic into any language. It covers one rank's shard, `first_id` onwards.
     """
 
     def __init__(self, head: torch.Tensor, first_id: int, count: int, vocab_size: int) -> None:
         self._head, self._first_id = head, first_id
-        size = min(count, max(count // 6, 256))
+        size = min(count, max(count // 6, _LEAST_SIZE))
         fixed = size // 2
         self._entries = torch.arange(size + 1, device=head.device)  # The last takes no part.
         self.vocab_idx = self._entries[:size]

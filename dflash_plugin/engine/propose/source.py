@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionMetadata
@@ -30,6 +31,8 @@ class VerifiedStep(NamedTuple):
     dp_sync_state: DPSyncState | None
     is_profile: bool
     ranks_draft: bool  # Whether the step has a draft pass. Ranks that share experts agree on it.
+    # By req_idx: whether its text must not affect any other request's proposals.
+    is_private: np.ndarray
 
 
 class DraftBatch(NamedTuple):

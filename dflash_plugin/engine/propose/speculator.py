@@ -3,12 +3,13 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import AttentionMetadata
-from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -21,12 +22,15 @@ from dflash_plugin.engine.compat.runner import is_warm_up
 from dflash_plugin.engine.config.resolved import is_gpu_path, options_of
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.acceptance_monitor import AcceptanceMonitor
+from dflash_plugin.engine.propose.history import History
 from dflash_plugin.engine.propose.kernel_check import check_kernels
+from dflash_plugin.engine.propose.lookup import Lookup
 from dflash_plugin.engine.propose.request_tokens import RequestTokens
 from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, DraftSource, VerifiedStep
 from dflash_plugin.engine.propose.tree_builder import TreeBuilder, Trees
 from dflash_plugin.engine.propose.tree_graphs import TreeGraphs
 from dflash_plugin.engine.ranks import log_once_per_engine
+from dflash_plugin.engine.scheduler.history import PUBLIC_SCOPE, Answer, update_in
 
 
 class StepPlan(NamedTuple):
@@ -49,6 +53,7 @@ class TreeSpeculator(BaseSpeculator):
     draft_graphs: CudaGraphManager | None = None
     lookup_graphs: TreeGraphs | None = None
     plan = StepPlan()
+    _scopes: dict[str, int]  # Of the requests that arrive in this step.
     _has_new_requests = True
     _is_serving = False  # Until the first real request, all text is synthetic.
 
@@ -89,6 +94,7 @@ class TreeSpeculator(BaseSpeculator):
             dp_sync_state=dp_sync_state,
             is_profile=is_profile,
             ranks_draft=self.plan.runs_draft and not is_skipped,
+            is_private=self._is_private,
         )
         if dummy_run:
             if self.source:
@@ -153,12 +159,40 @@ class TreeSpeculator(BaseSpeculator):
         """Whether the draft must run, so that the monitor can rate it."""
         return self.monitor is not None and not self.monitor.has_enough_samples
 
+    @property
+    def lookup(self) -> Lookup | None:
+        return self.builder.lookup if self.builder else None
+
+    @property
+    def history(self) -> History | None:
+        return self.lookup.history if self.lookup else None
+
+    def update_requests(self, step: SchedulerOutput) -> None:
+        """Before vLLM removes the requests that have left, and adds those that arrive."""
+        update = update_in(step)
+        self._scopes = update.scopes
+        if history := self.history:
+            if update.clears:
+                history.clear()
+            history.finish(step.finished_req_ids, update.answers)
+        if lookup := self.lookup:
+            for req_id in step.finished_req_ids.union(step.preempted_req_ids or ()):
+                if (req_idx := self.req_states.req_id_to_index.get(req_id)) is not None:
+                    lookup.predictions.remove_request(req_idx)
+
     @override
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         if not self._is_serving and not is_warm_up(new_req_data.req_id):
             self._is_serving = True
             self.reset_state()
         self._has_new_requests = True
+        req_id = new_req_data.req_id
+        scope = 0 if req_id in self.plan.opted_out else self._scopes.get(req_id, 0)
+        self._is_private[req_index] = scope != PUBLIC_SCOPE
+        if self.history:
+            self.history.add_request(req_id, req_index, scope)
+        if self.lookup:
+            self.lookup.predictions.add_request(req_index, new_req_data)
         if self.builder:
             self.builder.forget_request(req_index)
         if self.monitor:
@@ -181,6 +215,8 @@ class TreeSpeculator(BaseSpeculator):
         max_num_reqs = vllm_config.scheduler_config.max_num_seqs
         self.temperature = torch.zeros(max_num_reqs, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(max_num_reqs, dtype=torch.int64, device=device)
+        self._scopes = {}
+        self._is_private = np.zeros(max_num_reqs, dtype=bool)
         self.req_states = req_states
         self.req_tokens = RequestTokens(
             all_token_ids=req_states.all_token_ids.gpu,
@@ -234,6 +270,9 @@ class TreeSpeculator(BaseSpeculator):
         """vLLM's own warm-up never skips the draft, and its batches have only a few sizes."""
         if self.source:
             self.source.warm_up()
+        if self.history:
+            self.history.write([(PUBLIC_SCOPE, Answer([], [0]))])
+            self.history.clear()
         if self.builder and self.options.lookup:
             self.builder.look_up(self.seeds.new_full((1,), -1))
 

@@ -99,7 +99,12 @@ class TreeRunner(RunnerHooks, PPRunner):
             return zeros, zeros
         return (self.req_states.draft_tokens[batch.idx_mapping] != -1).sum(1), zeros
 
-    # A request's arrival.
+    # Requests that leave and arrive.
+
+    @override
+    def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
+        self.speculator.update_requests(scheduler_output)
+        super().finish_requests(scheduler_output)
 
     @override
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -124,6 +129,16 @@ class TreeRunner(RunnerHooks, PPRunner):
             logger.info_once(
                 "dflash-plugin verifies chains for requests with custom logits processors."
             )
+
+    @override
+    def on_target_weights_replaced(self) -> None:
+        super().on_target_weights_replaced()
+        self.reset_history()
+
+    @torch.inference_mode()
+    def reset_history(self) -> None:
+        if history := self.speculator.history:
+            history.clear()
 
     # Start-up, in vLLM's order.
 

@@ -17,7 +17,9 @@ _LABELS = ("model_name", "engine")
 _RECENT_SECONDS = 60.0  # Of steps, that the gauge follows.
 _COUNTERS = {  # By the field of `Counts`.
     "draft_tokens": ("accepted_draft_tokens", "Accepted tokens that only the draft offered."),
-    "lookup_tokens": ("accepted_lookup_tokens", "Accepted tokens that lookup offered."),
+    "lookup_tokens": ("accepted_lookup_tokens", "Accepted tokens from a request's own text."),
+    "history_tokens": ("accepted_history_tokens", "Accepted tokens from earlier answers."),
+    "prediction_tokens": ("accepted_prediction_tokens", "Accepted tokens from a prediction."),
     "steps": ("steps", "Steps of the engine."),
     "rested_steps": ("rested_steps", "Steps in which the budget skipped the draft pass."),
     "verified_rows": ("verified_rows", "Rows that the target ran for proposals."),
@@ -97,9 +99,11 @@ class Metrics(AggregateStatLoggerBase):
         self._unlogged_chains = collections.Counter()
         if not (self._logs and sums["steps"]):
             return
+        others = {"history": sums["history_tokens"], "predictions": sums["prediction_tokens"]}
         parts = [
             f"Accepted from the draft: {sums['draft_tokens']} tokens",
             f"From lookup: {sums['lookup_tokens']} tokens",
+            *(f"From {name}: {count} tokens" for name, count in others.items() if count),
             f"Verified: {sums['verified_rows']} rows",
             f"Draft skipped: {sums['rested_steps']} of {sums['steps']} steps",
             *(f"On chains ({reason}): {count} requests" for reason, count in chains.items()),

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
+from dflash_kernels.matches.branches import NUM_SOURCES
 from dflash_plugin.engine.compat.patch import set_fields
 
 if TYPE_CHECKING:
@@ -39,9 +40,7 @@ class WorkerStepStats:
     verified_rows: int = 0
     chain_reasons: list[str] = field(default_factory=list)  # One for each new request on chains.
     opted_out: frozenset[str] = frozenset()
-    num_ngram_accepted: np.ndarray | None = (
-        None  # By req_idx: the accepted tokens that lookup offered.
-    )
+    num_ngram_accepted: np.ndarray | None = None  # By req_idx, and by lookup's source.
     idx_mapping: np.ndarray | None = None
     seconds: float = 0.0
     plain_seconds: float = 0.0
@@ -59,6 +58,8 @@ class Counts:
 
     draft_tokens: int = 0
     lookup_tokens: int = 0
+    history_tokens: int = 0
+    prediction_tokens: int = 0
     steps: int = 0
     rested_steps: int = 0
     verified_rows: int = 0
@@ -105,12 +106,12 @@ class StatsCollector:
             return is_running and req_id in step.scheduled_spec_decode_tokens
 
         self._opted_out = sum(map(is_counted, report.opted_out))
-        self._num_ngram = 0
+        self._num_ngram = [0] * NUM_SOURCES
         if report.num_ngram_accepted is not None:
             num_ngram = report.num_ngram_accepted[report.idx_mapping].tolist()
-            for req_id, count in zip(output.req_ids, num_ngram, strict=True):
-                if count > 0 and is_counted(req_id):
-                    self._num_ngram += count
+            for req_id, counts in zip(output.req_ids, num_ngram, strict=True):
+                if any(counts) and is_counted(req_id):
+                    self._num_ngram = list(map(add, self._num_ngram, counts))
 
     def add_to(self, stats: SchedulerStats) -> DFlashSchedulerStats:
         report, accepted = self._report, 0
@@ -119,10 +120,15 @@ class StatsCollector:
             set_fields(speculation, num_drafts=speculation.num_drafts - self._opted_out)
             if speculation.num_drafts <= 0:
                 set_fields(stats, spec_decoding_stats=None)
-        num_ngram = min(self._num_ngram, accepted)
+        by_source: list[int] = []
+        for count in self._num_ngram:
+            by_source.append(min(count, accepted - sum(by_source)))
+        own_text, history, prediction = by_source
         counts = Counts(
-            draft_tokens=accepted - num_ngram,
-            lookup_tokens=num_ngram,
+            draft_tokens=accepted - sum(by_source),
+            lookup_tokens=own_text,
+            history_tokens=history,
+            prediction_tokens=prediction,
             steps=1,
             rested_steps=int(report.skipped_draft),
             verified_rows=report.verified_rows,

@@ -99,7 +99,7 @@ class TreeSampler(SamplerHooks, RejectionSampler):
             prefill_len=sampler.req_states.prefill_len.gpu,
             tokens=sampler.req_states.draft_tokens,
             parents=trees.parents,
-            is_ngram=trees.is_ngram,
+            sources=trees.sources,
         )
 
         if sampler.return_sampling_mask or sampler.get_logprobs_dims(idx_mapping_np):

@@ -203,7 +203,7 @@ def test_a_layer_wise_connector_saves_the_drafts_layers_in_any_step(
 @pytest.mark.parametrize("kernel", ["native", "triton"])
 def test_lookup_proposes_no_id_that_the_target_cannot_embed(has_draft, kernel, monkeypatch):
     """An image's placeholder may lie past the vocabulary, so here one is put in the history."""
-    from dflash_kernels.tree.lookup import lookup
+    from dflash_kernels.matches.lookup import lookup
 
     pair, (prompt,) = tiny_pair("dense"), prompts(120)
     with engine(pair.target, dflash(pair.draft, TREES) if has_draft else no_draft()) as e:

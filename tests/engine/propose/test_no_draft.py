@@ -3,10 +3,10 @@
 import pytest
 
 from dflash_kernels.calibration.calibrate_probs import calibrate_probs
-from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
 from dflash_kernels.calibration.update_calibration import update_calibration
+from dflash_kernels.matches.lookup import lookup
+from dflash_kernels.matches.merge_matches import merge_matches
 from dflash_kernels.tree.build_tree import build_tree
-from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.walk_tree import walk_tree
 from harness.engine import configure, engine, greedy, no_draft, vllm_log
 from harness.oracles import assert_greedy
@@ -66,7 +66,7 @@ def test_the_gpus_kernels_offer_both_of_the_texts_continuations(monkeypatch):
             lookup,
             update_calibration,
             calibrate_probs,
-            score_ngram_branches,
+            merge_matches,
             build_tree,
             walk_tree,
         ):

@@ -14,11 +14,13 @@ from tests.support.marks import slow
 
 LARGE = {"max_num_seqs": 304, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": 128 << 20}
 WIDE = {"preset": "full", "tree_nodes": 47}  # Recurrent layers then have three tiles.
+WIDE |= {"history_tokens": 3000}
 
 
 def serve_many_kinds_of_step(e, prices):
     llm = e.llm.llm_engine
     processors = greedy(12, presence_penalty=1, bad_words=["c"], temperature=1)
+    processors.extra_args = {"dflash_prediction": [8, 9, 10]}
     e.generate(prompts(1, 5, 20, 100), [greedy(30), processors, greedy(9), greedy(20)])
     for index, prompt in enumerate(prompts(*[2] * 300, 150)):
         while index == 300 and len(e.core.scheduler.running) < 300:

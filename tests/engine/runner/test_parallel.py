@@ -15,7 +15,7 @@ from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, TorchOracle, assert_greedy
 from harness.pairs import mla_draft, tiny_pair, wrapped_pair
 from harness.tiny_models import VOCAB, prompts
-from tests.support.answers import count_branches
+from tests.support.answers import ERRATIC, count_branches
 from tests.support.gpu_emulation import HOST_TENSORS
 from tests.support.graph_ranks import graph_environment
 from tests.support.marks import slow
@@ -220,6 +220,28 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(method, tmp_path)
     # An idle rank follows the busy one, whatever its own clock would choose.
     assert any(first["idle"] and not first["drafts"] for first, _ in steps)
     assert any(second["idle"] and second["drafts"] and second["rows"][0] > 4 for _, second in steps)
+
+
+@pytest.mark.parametrize(
+    "flags", [("-tp", "2"), (*DP, "--enable-expert-parallel"), slow(("-pp", "2"))], ids=str
+)
+def test_the_history_and_a_prediction_on_two_ranks(flags, tmp_path):
+    """Tensor ranks with unlike histories would verify unlike trees, and spoil the text."""
+    pair, hot = tiny_pair("moe"), ERRATIC | {"seed": 1}
+    with engine(pair.target) as e:
+        expected = [
+            list(each.outputs[0].token_ids) for each in e.generate(PROMPTS, greedy(60, **hot))
+        ]
+    environment = {} if "-pp" in flags else graph_environment(tmp_path)
+    speculative = dflash(pair.draft, TREES | {"history_tokens": 9000})
+    with serve(pair.target, speculative, *flags, "--max-num-seqs", "4", **environment) as server:
+        ask = partial(complete, server, tokens=60, **hot)
+        outputs = [ask(PROMPTS[0], vllm_xargs={"dflash_prediction": expected[0]})]
+        assert server.metrics("dflash:accepted_prediction_tokens_total")[0] > 35
+        for _ in range(3):  # A data rank has only the answers that it gave.
+            outputs += together(*(partial(ask, prompt) for prompt in PROMPTS))
+        assert server.metrics("dflash:accepted_history_tokens_total")[0] > 110
+    assert [output.outputs[0].token_ids for output in outputs] == [expected[0], *expected * 3]
 
 
 @pytest.mark.slow

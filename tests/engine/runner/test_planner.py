@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from dflash_kernels.calibration.score_ngram_branches import score_ngram_branches
+from dflash_kernels.matches.lookup import lookup
+from dflash_kernels.matches.merge_matches import merge_matches
 from dflash_kernels.tree.build_tree import build_tree
-from dflash_kernels.tree.lookup import lookup
 from dflash_kernels.tree.walk_tree import walk_tree
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals
@@ -115,7 +115,7 @@ def test_the_gpus_kernels_go_on_with_lookup_while_the_draft_is_skipped(monkeypat
     with engine(pair.target, dflash(pair.draft, AUTO | {"tree_nodes": 3}, depth=3)) as e:
         for prompt in prompts(9, 10, 11):  # The monitor must have rated the draft.
             e.generate([prompt], greedy(240))
-        for op in (lookup, score_ngram_branches, build_tree, walk_tree):
+        for op in (lookup, merge_matches, build_tree, walk_tree):
             monkeypatch.setattr(op, "implementation", op.triton)
         rested, is_ngram = e.own_metric("rested_steps"), e.own_metric("accepted_lookup_tokens")
         (output,) = e.generate(prompts(150), greedy(24))

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import BatchDescriptor, set_forward_context
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -23,6 +24,16 @@ from dflash_plugin.engine.propose.dflash.kv_transfer import transferring_layers
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.source import DraftBatch, DraftOutputs, VerifiedStep
 from dflash_plugin.options.schema import Options
+
+
+def _public_tokens(step: VerifiedStep) -> torch.Tensor:
+    """The batch's, with 0 for a private request's. A shortlist always has that id."""
+    batch = step.batch
+    tokens, is_private = batch.input_ids[: batch.num_tokens], step.is_private[batch.idx_mapping_np]
+    if not is_private.any():
+        return tokens
+    by_token = is_private.repeat(batch.num_scheduled_tokens)
+    return tokens.masked_fill(async_tensor_h2d(by_token, tokens.device), 0)
 
 
 class DFlashSource:
@@ -44,7 +55,7 @@ class DFlashSource:
         batch = step.batch
         self.context.locate(step, self.layout.group_blocks)
         if self.selector.head.shortlist and (will_draft or batch.has_prefill):
-            self.selector.head.shortlist.admit(batch.input_ids[: batch.num_tokens])
+            self.selector.head.shortlist.admit(_public_tokens(step))
         if not will_draft:
             with transferring_layers(self.model, step.attn_metadata):
                 self._write_context(step)
