@@ -25,6 +25,7 @@ from dflash_plugin.cpu.native.stand_ins import (
     request_options,
     sampled_drafts,
     sampling,
+    suffix,
 )
 from dflash_plugin.cpu.native.stand_ins.binding import InPlaceOfKernel, in_place_of_launcher
 from dflash_plugin.engine.compat.patch import Patch
@@ -53,6 +54,9 @@ KERNELS = {
     + "standalone_ar.speculator._prepare_prefill_inputs_kernel": baselines.draft_model_inputs,
     _DRAFTS + "ngram.speculator._ngram_scan_kernel": baselines.ngram_scan,
     _DRAFTS + "ngram.speculator._ngram_finalize_kernel": baselines.ngram_copy,
+    _DRAFTS + "suffix.speculator._suffix_local_scan_kernel": suffix.scan,
+    _DRAFTS + "suffix.speculator._suffix_finalize_kernel": suffix.choose,
+    _DRAFTS + "suffix.speculator._suffix_ingest_kernel": suffix.ingest,
     _RUNNER + "sample.logprob._topk_log_softmax_kernel": request_options.log_probs,
     _RUNNER + "sample.logprob._ranks_kernel": request_options.ranks,
     _RUNNER
@@ -82,6 +86,9 @@ _IGNORED = {
     baselines.dflash2_walk: "sample_pos temperature seeds block_k use_fp64",
     baselines.ngram_scan: "l max_n_po2 block_l",
     baselines.ngram_copy: "num_sampled l n_blocks k_po2 n_blocks_po2",
+    suffix.scan: "block",
+    suffix.choose: "num_blocks stats last_bucket last_valid conf depth_po2 k_po2 nb_po2",
+    suffix.ingest: "block",
     request_options.log_probs: "topk_block_size",
     request_options.choose_logprob_ids: "padded_cols",
     request_options.bias_logits: "logits_block_size check_all_masked_rows",

@@ -1,5 +1,7 @@
 """Native code that meets an argument that it does not know gives way to vLLM's kernel."""
 
+import random
+
 import pytest
 import torch
 import triton
@@ -8,6 +10,7 @@ import triton.language as tl
 from dflash_plugin.cpu.native.stand_ins import sampling
 from dflash_plugin.cpu.native.stand_ins.binding import InPlaceOfKernel, in_place_of_launcher
 from harness.engine import vllm_log
+from harness.lookup import Suffix, use_this_devices_kernels
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its tensors are the host's")
 
@@ -50,3 +53,28 @@ def test_a_launcher_gives_way_only_to_a_call_that_sets_such_an_argument(given, r
     with vllm_log() as log:
         assert launch(torch.ones(2), **given) == runs
     assert [line.endswith(f"arguments {', '.join(given)}.") for line in log] == [True] * warns
+
+
+@pytest.mark.parametrize("corpus_tokens", [50, 4096])
+def test_the_stand_ins_of_suffix_give_what_its_own_kernels_do(corpus_tokens):
+    from vllm.v1.worker.gpu.spec_decode.suffix import speculator as module
+
+    def run():
+        draw, suffix, proposals = random.Random(0), Suffix(64, 3, corpus_tokens), []
+        propose = suffix.propose
+        for number in range(14):
+            prompt, answer = ([draw.randrange(4) for _ in range(size)] for size in (3, 14))
+            suffix.propose = lambda: proposals.append(propose()) or proposals[-1]
+            suffix.serve(prompt, answer[:8] if number > 9 else answer[:1])
+            suffix.text[0, :17], suffix.total_len[0] = torch.tensor(prompt + answer), 17
+            suffix.finish(prompt, answer)
+        return proposals, suffix.speculator.corpus.tolist(), suffix.speculator.table.tolist()
+
+    use_this_devices_kernels()
+    native = run()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("local_scan", "finalize", "ingest"):
+            stand_in = getattr(module, name := f"_suffix_{name}_kernel").func
+            assert not stand_in.mismatched
+            patch.setattr(module, name, stand_in._original)
+        assert run() == native

@@ -143,7 +143,7 @@ def draft_model_inputs(
 
 
 @helper
-def _latest_match(text: Ints, length: int, most: int) -> tuple[int, int]:
+def latest_match(text: Ints, length: int, most: int) -> tuple[int, int]:
     """The size and end of the longest, then latest, earlier occurrence of the text's ending."""
     best, best_end = 0, 0
     for end in range(length - 1, 0, -1):
@@ -174,7 +174,7 @@ def ngram_scan(
     """Leaves where the continuation starts, or 0, for `ngram_copy`."""
     for request in range(programs_0):
         state = idx_mapping[request]
-        size, end = _latest_match(token_ids + state * token_ids_stride, total_len[state], max_n)
+        size, end = latest_match(token_ids + state * token_ids_stride, total_len[state], max_n)
         scratch[request * scratch_stride] = end if size >= min_n and num_sampled[request] else 0
 
 

@@ -13,6 +13,7 @@ from dflash_plugin.engine.log import logger
 
 # The native kernels assume these arguments, where a kernel has them.
 _USUAL = {
+    "adaptive": False,
     "cp_size": 1,
     "sample_probabilistic": False,
     "has_idx_mapping": True,
