@@ -34,6 +34,7 @@ _NGRAM = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 8,
 }
+_SUFFIX = {"method": "suffix", "num_speculative_tokens": 8}
 _STANDARD = ("plain", "ngram", "built-in", "plugin")
 _WARM_UP_PROMPTS = 6
 
@@ -46,13 +47,13 @@ def _variant(text: str) -> tuple[str, dict[str, Any]]:
     if changes.get("speculator_options") is not None and not _is_plugin(name):
         raise argparse.ArgumentTypeError(
             f"{name!r} runs without the plugin, so it takes no speculator_options. Leave them out, "
-            "or use a NAME that starts with neither 'ngram' nor 'built-in'."
+            "or use a NAME that starts with none of 'ngram', 'suffix' and 'built-in'."
         )
     return name, changes
 
 
 def _is_plugin(name: str) -> bool:
-    return not name.startswith(("ngram", "built-in"))
+    return not name.startswith(("ngram", "suffix", "built-in"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,8 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=JSON",
-        help="one more system, with these keys changed: ngram's if NAME starts with 'ngram', "
-        "vLLM's own speculator's if with 'built-in', else the plugin's",
+        help="one more system, with these keys changed: ngram's or suffix's if NAME starts with "
+        "that, vLLM's own speculator's if with 'built-in', else the plugin's",
     )
     parser.add_argument(
         "--skip", nargs="+", default=[], metavar="NAME", help="systems to leave out"
@@ -100,7 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_names(arguments: argparse.Namespace) -> None:
     added = [name for name, _ in arguments.add]
-    names = dict.fromkeys([*_STANDARD, *added])
+    names = dict.fromkeys([*_STANDARD, "suffix", *added])
     if unknown := set(arguments.skip) - set(names):
         raise UsageError(f"--skip names {min(unknown)!r}; the systems are {', '.join(names)}.")
 
@@ -112,6 +113,13 @@ def _check_system(target: str, name: str, speculative: dict[str, Any]) -> None:
     check_system(target, speculative)
 
 
+def _remembers(speculative: dict[str, Any] | None) -> bool:
+    """Whether it would look up a prompt's answer, if it were sent that prompt again."""
+    settings = speculative or {}
+    has_history = (settings.get("speculator_options") or {}).get("history_tokens")
+    return bool(has_history) or settings.get("method") == "suffix"
+
+
 def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     """Each is checked here, so that none fails after others were timed."""
     builtin = builtin_config(arguments)
@@ -119,11 +127,15 @@ def _systems(arguments: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     systems = dict(zip(_STANDARD, (None, _NGRAM, builtin, for_plugin(plugin)), strict=True))
     if arguments.draft is None and not is_wrapped(builtin):
         del systems["built-in"]
+    if _remembers(plugin):
+        systems["suffix"] = _SUFFIX
     for name, changes in arguments.add:
         if _is_plugin(name):
             systems[name] = for_plugin(plugin | changes)
         elif name.startswith("ngram"):
             systems[name] = _NGRAM | changes
+        elif name.startswith("suffix"):
+            systems[name] = _SUFFIX | changes
         else:
             systems[name] = builtin | changes
     chosen = {name: config for name, config in systems.items() if name not in arguments.skip}
@@ -144,36 +156,56 @@ def _start(
     return running.enter_context(server)
 
 
+def _warm_up(server: Server, load: BenchLoad) -> None:
+    from dflash_plugin.cli.load import send_all
+
+    prompts = [request for _, request in stream_requests(DEFAULT_PROMPTS)][-_WARM_UP_PROMPTS:]
+    length = (load.length or OUTPUT_LEN) // (1 + load.concurrency // 8) + 1
+    burst = itertools.islice(itertools.cycle(prompts), max(load.concurrency, len(prompts)))
+    send_all(server, list(burst), load._replace(length=length))
+
+
 def _run_loads(
     arguments: argparse.Namespace,
     sets: dict[str, list[Request]],
     systems: dict[str, dict[str, Any] | None],
-    servers: list[Server],
     report: Report,
 ) -> None:
-    from dflash_plugin.cli.load import measure, send_all
+    """A server that remembers answers starts afresh for each run."""
+    from dflash_plugin.cli.load import measure
 
-    warm_up = [request for _, request in stream_requests(DEFAULT_PROMPTS)][-_WARM_UP_PROMPTS:]
-    for concurrency, temperature in itertools.product(
-        arguments.max_concurrency, arguments.temperature
-    ):
-        load = BenchLoad(concurrency, temperature, arguments.top_p, arguments.output_len)
-        temperature = temperature or 0.0  # The report's is that of requests which state none.
-        length = (load.length or OUTPUT_LEN) // (1 + concurrency // 8) + 1
-        shorter = load._replace(length=length)
-        burst = list(itertools.islice(itertools.cycle(warm_up), max(concurrency, len(warm_up))))
-        for server in servers:
-            send_all(server, burst, shorter)
-        for repeat in range(arguments.repeats):
-            results = measure(servers, sets, load)
-            for system, server, figures in zip(systems.items(), servers, results, strict=True):
-                report.add(*system, server.command, concurrency, temperature, figures)
+    runs = itertools.product(
+        arguments.max_concurrency, arguments.temperature, range(arguments.repeats)
+    )
+    servers: dict[str, Server] = {}
+    with ExitStack() as running:
+        stacks = {name: running.enter_context(ExitStack()) for name in systems}
+        for concurrency, temperature, repeat in runs:
+            load = BenchLoad(concurrency, temperature, arguments.top_p, arguments.output_len)
+            fresh = [name for name in systems if name not in servers or _remembers(systems[name])]
+            for name in fresh:
+                stacks[name].close()
+                servers[name] = _start(stacks[name], arguments, name, systems[name])
+            for name in fresh if repeat else systems:
+                _warm_up(servers[name], load)
+            temperature = temperature or 0.0  # The report's is that of requests which state none.
+            results = measure(list(servers.values()), sets, load)
+            for (name, server), figures in zip(servers.items(), results, strict=True):
+                report.add(name, systems[name], server.command, concurrency, temperature, figures)
                 print(
-                    f"  {system[0]}, concurrency {concurrency}, temperature {temperature:g}, "
+                    f"  {name}, concurrency {concurrency}, temperature {temperature:g}, "
                     f"run {repeat + 1} of {arguments.repeats}: "
                     f"{figures['tokens_per_second']:.1f} tokens/s",
                     flush=True,
                 )
+
+
+def _check_no_repeats(arguments: argparse.Namespace, sets: dict[str, list[Request]]) -> None:
+    if (concurrency := max(arguments.max_concurrency)) > (count := sum(map(len, sets.values()))):
+        raise UsageError(
+            f"--max-concurrency is {concurrency}, but there are {count} prompts. Sending them "
+            "again would favour suffix and history_tokens. Give more prompts, or a lower number."
+        )
 
 
 def _print_requests(arguments: argparse.Namespace, sets: dict[str, list[Request]]) -> None:
@@ -195,15 +227,15 @@ def run(arguments: argparse.Namespace) -> int:
     requests = itertools.chain.from_iterable(sets.values())
     arguments.serve_args = [*arguments.serve_args, *flags_for_tools(requests, arguments.serve_args)]
     systems = _systems(arguments)
+    if any(map(_remembers, systems.values())):
+        _check_no_repeats(arguments, sets)
     report = Report(
         arguments.result_dir or Path(time.strftime("bench-%Y%m%d-%H%M%S")), arguments.target
     )
     groups = [systems] if arguments.interleave else [dict([item]) for item in systems.items()]
     try:
         for group in groups:
-            with ExitStack() as running:
-                servers = [_start(running, arguments, *system) for system in group.items()]
-                _run_loads(arguments, sets, group, servers, report)
+            _run_loads(arguments, sets, group, report)
     finally:
         if report.runs:
             print(f"\n{report.table()}")

@@ -11,6 +11,7 @@ from dflash_plugin.checkpoint.target import TargetSpec, fit_to_target
 from dflash_plugin.cli.pair_findings import planned_target
 from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.cli.wrapped_findings import read_draft_config
+from dflash_plugin.options.history import count_history_bytes
 from dflash_plugin.options.presets import (
     count_wanted_spec_tokens,
     fit_to_sample_methods,
@@ -75,7 +76,7 @@ def forecast_wrapped(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
     except ValueError as error:
         return [Finding("error", "options", str(error))]
     states = _state_memory(serve_args, target, geometry, deployment, options)
-    return [_verification(serve_args, deployment, options), *states]
+    return [_verification(serve_args, deployment, options), *states, *_history(options)]
 
 
 def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]:
@@ -90,7 +91,7 @@ def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> li
         findings += _pipeline(serve_args, target)
         findings.append(_draft_memory(serve_args, draft, target, geometry))
     findings += _state_memory(serve_args, target, geometry, deployment, options)
-    return findings
+    return [*findings, *_history(options)]
 
 
 def _resolve(serve_args: ServeArgs, draft: DraftSpec | None, deployment: Deployment) -> Options:
@@ -136,6 +137,16 @@ def _size(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count / 1024:.1f} KiB"
+
+
+def _history(options: Options) -> Iterator[Finding]:
+    if tokens := options.history_tokens:
+        message = (
+            f"It keeps {tokens} tokens of finished answers, in "
+            f"{_size(count_history_bytes(tokens))} on each rank. Requests with the same cache_salt "
+            "and LoRA adapter share them."
+        )
+        yield Finding("ok", "history", message)
 
 
 def _draft_memory(

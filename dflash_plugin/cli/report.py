@@ -146,7 +146,7 @@ class Report:
         panels = figure.subplots(len(by_load), squeeze=False, height_ratios=heights)[:, 0]
         for axes, ((concurrency, temperature), rows) in zip(panels, by_load.items(), strict=True):
             colours = [
-                "#8c8c8c" if re.match("plain$|ngram|built-in", r.system) else "#2468b4"
+                "#8c8c8c" if re.match("plain$|ngram|suffix|built-in", r.system) else "#2468b4"
                 for r in rows
             ]
             speeds = [row.tokens_per_second for row in rows]

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import capacity, text, vllm_recipes
+from benchmarks import capacity, replay, text, vllm_recipes
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.gpu_check.deployments import DEPLOYMENTS
 from harness.engine import greedy
+from harness.lookup import use_this_devices_kernels
 from harness.pairs import SHARED
 from tests.support.marks import slow
 
@@ -124,3 +125,21 @@ def test_vllms_recipes_are_counted_by_what_they_gain(tmp_path, capsys):
     outcomes = {group.split()[-1]: group for group in groups}
     assert "get trees" in outcomes["Qwen3.5-9B"] and "has sparse" in outcomes["DeepSeek-V4"]
     assert "cannot wrap" in outcomes["Hy4"] and "not labelled" in outcomes["New"]
+
+
+def test_a_replay_counts_each_systems_steps(tmp_path):
+    """The answer has 64 tokens after its first, and no token twice."""
+    answer = "".join(map(chr, range(200, 264)))
+    turns = [{"from": "human", "value": "?"}, {"from": "gpt", "value": answer}]
+    (path := tmp_path / "log.jsonl").write_text(
+        "\n".join(json.dumps({"Day": day, "conversations": turns}) for day in ("one", "two"))
+    )
+
+    def encode(text):
+        return list(map(ord, text.replace("<|im_end|>", "$")))
+
+    use_this_devices_kernels()
+    heading, *rows = replay.replay(list(replay.read_turns(path, "day", encode)), 15, 1000)
+    assert heading.startswith("| Tokens per step | one | two |")
+    figures = [row.split(" | ", 1)[1] for row in rows]
+    assert figures == ["1.00 | 1.00 |", *["1.00 | 16.00 |"] * 3]

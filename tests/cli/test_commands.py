@@ -110,6 +110,23 @@ def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
     assert f"| {run['estimated_speed_up']:.2f}x |" in (tmp_path / "bench.md").read_text()
 
 
+@pytest.mark.slow
+def test_bench_runs_suffix_beside_a_history_and_lets_neither_see_a_prompt_twice(
+    deployment, capsys, tmp_path
+):
+    target, _, *flags = deployment
+    options = {"speculator_options": {"history_tokens": 9000, "budget": "fixed"}}
+    flags += ["--skip", "plain", "ngram", "--result-dir", str(tmp_path), "--repeats", "2"]
+    command = ["bench", target, *flags, "--speculative-config", json.dumps(options)]
+    assert main([*command, "--max-concurrency", "4"]) != 0
+    assert "is 4, but there are 3 prompts" in capsys.readouterr().err
+    assert main(command) == 0
+    runs = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert [run["speculative_config"]["method"] for run in runs] == ["dflash"] * 2 + ["suffix"] * 2
+    for first, second in (runs[:2], runs[2:]):
+        assert first["tokens_per_step"] == second["tokens_per_step"] > 1
+
+
 def test_check_replays_whole_requests_with_no_draft(deployment, capsys, tmp_path):
     target, _, *flags = deployment
     flags += ["--dataset-path", str(requests_file(tmp_path)), "--margin", "0.0002"]

@@ -205,6 +205,13 @@ def test_running_the_kernels():
     assert status == 0 and "equal their references" in output
 
 
+def test_a_history_is_shown_with_its_memory(capsys, tmp_path):
+    speculative = json.dumps({"speculator_options": {"history_tokens": 10**7}})
+    target = written(tmp_path / "config.json", SMOL)
+    assert main(["doctor", str(target), "--speculative-config", speculative]) == 0
+    assert "keeps 10000000 tokens of finished answers, in 573.2 MiB" in capsys.readouterr().out
+
+
 def offers(capsys, target):
     assert main(["doctor", "--json", str(target)]) == 0
     findings = json.loads(capsys.readouterr().out)["findings"]

@@ -76,6 +76,8 @@ class _Settings(BaseModel):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     vllm_xargs: _Object | None = None
+    cache_salt: str | None = None
+    prediction: _Object | None = None
 
 
 def key_of(name: str) -> str:
@@ -136,6 +138,11 @@ def _fields_of(record: dict[str, Any]) -> dict[str, Any]:
 def _settings_of(fields: dict[str, Any], place: str) -> Request:
     if not str(fields.get("seed")).lstrip("-").isdigit():  # Data sets use the word for a topic.
         fields = fields | {"seed": None}
+    predicted = fields.get("prediction")
+    if not (
+        isinstance(predicted, dict) and predicted.get("type") == "content"
+    ):  # Or a model's label.
+        fields = fields | {"prediction": None}
     try:
         settings = _Settings(**fields).model_dump(exclude_none=True)
     except ValidationError as error:
