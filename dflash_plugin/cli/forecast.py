@@ -59,7 +59,7 @@ def forecast_wrapped(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
         message = "Without speculator_options, vLLM serves it with no help from the plugin."
         return [Finding("warning", "method", message, _ADD_KEY)]
     if (found := _read_deployment(serve_args, 1, on_gpu)) is None:
-        return []
+        return _history(serve_args)
     target, geometry, deployment = found
     draft = read_draft_config(serve_args.speculative) if serve_args.draft else target.config
     settings = serve_args.speculative | {
@@ -76,13 +76,13 @@ def forecast_wrapped(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
     except ValueError as error:
         return [Finding("error", "options", str(error))]
     states = _state_memory(serve_args, target, geometry, deployment, options)
-    return [_verification(serve_args, deployment, options), *states, *_history(options)]
+    return [_verification(serve_args, deployment, options), *states, *_history(serve_args)]
 
 
 def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> list[Finding]:
     """For a draft on the plugin's own DFlash model, or for lookup alone."""
     if (found := _read_deployment(serve_args, draft.vocab_size if draft else 1, on_gpu)) is None:
-        return []
+        return _history(serve_args)
     target, geometry, deployment = found
     options = _resolve(serve_args, draft, deployment)
     findings = [_verification(serve_args, deployment, options)]
@@ -91,7 +91,7 @@ def forecast(serve_args: ServeArgs, draft: DraftSpec | None, on_gpu: bool) -> li
         findings += _pipeline(serve_args, target)
         findings.append(_draft_memory(serve_args, draft, target, geometry))
     findings += _state_memory(serve_args, target, geometry, deployment, options)
-    return [*findings, *_history(options)]
+    return findings + _history(serve_args)
 
 
 def _resolve(serve_args: ServeArgs, draft: DraftSpec | None, deployment: Deployment) -> Options:
@@ -139,14 +139,15 @@ def _size(count: int) -> str:
     return f"{count / 1024:.1f} KiB"
 
 
-def _history(options: Options) -> Iterator[Finding]:
-    if tokens := options.history_tokens:
-        message = (
-            f"It keeps {tokens} tokens of finished answers, in "
-            f"{_size(count_history_bytes(tokens))} on each rank. Requests with the same cache_salt "
-            "and LoRA adapter share them."
-        )
-        yield Finding("ok", "history", message)
+def _history(serve_args: ServeArgs) -> list[Finding]:
+    tokens = check_options(serve_args.speculative.get("speculator_options")).get("history_tokens")
+    if not tokens:
+        return []
+    message = (
+        f"It keeps {tokens} tokens of finished answers, in {_size(count_history_bytes(tokens))} on "
+        "each rank. Requests with the same cache_salt and LoRA adapter share them."
+    )
+    return [Finding("ok", "history", message)]
 
 
 def _draft_memory(

@@ -44,5 +44,5 @@ def test_serving_compiles_no_reference(options):
     settings = [greedy(9), greedy(9, presence_penalty=1, bad_words=["ab"], temperature=1)]
     with engine(tiny_pair("dense").target, dflash(weak_draft("dense"), options)) as e:
         e.generate(prompts(5, 9), settings)
-    assert len(ahead) == 19
+    assert len(ahead) == 22
     assert {op: len(compiled.entries) for op, compiled in COMPILED_LOOPS.items()} == ahead

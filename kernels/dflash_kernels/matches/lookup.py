@@ -107,7 +107,8 @@ def _search(
     tl.store(best + (request * splits + split) * BLOCK_BRANCHES + branches, keys)
 
 
-@triton.jit
+# Its outputs are rows of larger tensors, so their alignment changes with the batch.
+@triton.jit(do_not_specialize_on_alignment=["ngram_token_ids", "match_lens"])
 def _continue_matches(
     ngram_token_ids,
     match_lens,

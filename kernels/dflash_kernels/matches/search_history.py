@@ -72,7 +72,8 @@ def reference(
                 ngram_token_ids[match, request, step] = token
 
 
-@triton.jit
+# Its outputs are rows of larger tensors, so their alignment changes with the batch.
+@triton.jit(do_not_specialize_on_alignment=["ngram_token_ids", "match_lens"])
 def _kernel(
     ngram_token_ids,
     match_lens,

@@ -112,7 +112,8 @@ def test_random_traffic_gets_plain_decodings_tokens_and_logprobs(system, seed, s
                 break
             running = [name for name, turn in traffic.latest.items() if not turn.is_over]
             if len({*running, *sessions}) < 5 and rng.random() < 0.4:
-                if is_session := len(sessions) < 2 and rng.random() < 0.4:
+                # Late in the run, open sessions would keep the reset below from ever coming.
+                if is_session := step < 160 and len(sessions) < 2 and rng.random() < 0.4:
                     sessions.add(str(step))
                 traffic.send(str(step), draw_text(rng, traffic), draw_params(rng), is_session)
             for name in sorted(sessions):
