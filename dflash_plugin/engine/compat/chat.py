@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dflash_plugin.engine.compat.config import our_options
-from dflash_plugin.engine.compat.patch import Patch, add_fields
+from dflash_plugin.engine.compat.patch import Patch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,7 +42,7 @@ def _patch_chat_handler(read: Callable[..., Any]) -> None:
     async def render(original: Callable, chat: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         rendered = await original(chat, request, *args, **kwargs)
         if isinstance(rendered, tuple) and (usage := await read(chat, request)):
-            add_fields(request, _dflash_usage=usage)
+            vars(request).update(_dflash_usage=usage)  # Apart from a client's extra fields.
         return rendered
 
     @Patch(
