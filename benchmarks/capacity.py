@@ -21,6 +21,8 @@ MEMORY, TOKENS = 20 << 30, 4096
 PAIRS = ("qwen3.6-35b-a3b", "qwen3.8-27b")
 SYSTEMS = ("no draft", "built-in", "ReplaySSM", "full")
 REPLAYSSM_DEPTH = 7  # The most draft tokens that `--use-replayssm` takes on Gated DeltaNet.
+# The plugin treats all its known connectors alike, and this one needs no other process.
+_CONNECTOR = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
 _WIDTHS = (
     "hidden_size",
     "intermediate_size",
@@ -99,10 +101,17 @@ def _plan_cache(config: Any, layers: dict[str, Any], memory: int) -> Any:
     return planning.get_kv_cache_configs(*arguments)[0]
 
 
-def count_requests(deployment: Deployment, system: str, prefix_caching: bool) -> float:
+def count_requests(
+    deployment: Deployment, system: str, prefix_caching: bool, has_connector: bool = False
+) -> float:
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
-    arguments = {"enable_prefix_caching": prefix_caching, "use_replayssm": system == "ReplaySSM"}
+    arguments: dict[str, Any] = {
+        "enable_prefix_caching": prefix_caching,
+        "use_replayssm": system == "ReplaySSM",
+    }
+    if has_connector:
+        arguments["kv_transfer_config"] = _CONNECTOR
     if system == "ReplaySSM":
         deployment = replace(deployment, depth=min(deployment.depth, REPLAYSSM_DEPTH))
     with _as_on_a_gpu(), started(deployment, system, **arguments) as running:
@@ -134,6 +143,20 @@ def main() -> None:
             cells += [f"{count:.1f}" for count in counts.values()]
             cells += [f"{counts['full'] / counts[peer]:.2f}x" for peer in peers]
             print(f"| {' | '.join(cells)} |", flush=True)
+    _print_with_connector()
+
+
+def _print_with_connector() -> None:
+    """vLLM refuses ReplaySSM beside one. With fewer draft tokens, the built-in holds more."""
+    print("\nWith a KV connector and prefix caching.")
+    print("\n| Target | Draft tokens | built-in | full | Over built-in |\n|---|--:|--:|--:|--:|")
+    for name in PAIRS:
+        for depth in sorted({DEPLOYMENTS[name].depth, REPLAYSSM_DEPTH, 3}, reverse=True):
+            deployment = replace(DEPLOYMENTS[name], depth=depth)
+            peer, ours = (count_requests(deployment, x, True, True) for x in ("built-in", "full"))
+            print(
+                f"| {name} | {depth} | {peer:.1f} | {ours:.1f} | {ours / peer:.2f}x |", flush=True
+            )
 
 
 if __name__ == "__main__":

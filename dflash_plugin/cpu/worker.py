@@ -47,6 +47,7 @@ def _patience_of_draft(num_reqs: int) -> int:
 
 class CpuWorker(CPUWorker, HistoryWorker):
     model_runner: Any
+    _is_native = False
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         operators.supply_extension()
@@ -85,7 +86,22 @@ class CpuWorker(CPUWorker, HistoryWorker):
         models = torch.nn.ModuleList(filter(None, [runner.get_model(), runner.get_draft_model()]))
         self._has_experts = modules.pack_experts(models)
         if not self.compilation_config.mode:  # Or the user has asked torch.compile for the layers.
-            modules.make_native(models, frees_weights=self.lora_config is None)
+            self._is_native = modules.make_native(models, frees_weights=self.lora_config is None)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_if_packed()
+        super().reload_weights(*args, **kwargs)
+
+    def init_weight_transfer_engine(self, init_info: dict) -> None:
+        self._refuse_if_packed()
+        super().init_weight_transfer_engine(init_info)
+
+    def _refuse_if_packed(self) -> None:
+        if self._has_experts or self._is_native:
+            raise ValueError(
+                "The CPU platform has packed its weights, and cannot replace them. Restart the "
+                "server with the new weights."
+            )
 
     def _can_replay(self) -> bool:
         is_eager = self.model_config.enforce_eager or self.compilation_config.mode

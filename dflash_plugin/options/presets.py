@@ -124,13 +124,18 @@ def fit_to_sample_methods(
     )
 
 
+def only_prefills(settings: Mapping[str, Any]) -> bool:
+    """Whether these keys of `--speculative-config` make a prefill side, which verifies nothing."""
+    keys = ("prefill_context_kv_only", "prefill_skip_draft_verification")
+    return any(settings.get(key) for key in keys)
+
+
 def reason_for_builtin(settings: Mapping[str, Any]) -> str | None:
     """Of the keys that are set in `--speculative-config`, one that we cannot honour."""
     given = settings.get("speculator_options") or {}
     budget = given.get("budget") or (FULL if given.get("preset") == "full" else PLAIN).budget
-    if settings.get("prefill_context_kv_only"):
-        return "prefill_context_kv_only is on"
-    if settings.get("enable_adaptive_verification") and budget != "auto":
+    is_adaptive = settings.get("enable_adaptive_verification") and not only_prefills(settings)
+    if is_adaptive and budget != "auto":
         return "enable_adaptive_verification is on"
     if unknown := sorted(settings.keys() - KNOWN_SETTINGS):
         return f"{unknown[0]} is set, and the plugin does not know that option"

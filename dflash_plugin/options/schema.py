@@ -65,7 +65,7 @@ class Options:
         return bool(self.tree_nodes or self.lookup or self.cuts_proposals or self.shared_noise)
 
     def plain(self) -> "Options":
-        """With the draft's own chain as the proposal."""
+        """With the draft's own chain as the proposal, and the same layout of the cache."""
         return Options(
             block_layout=self.block_layout,
             draft_window=self.draft_window,

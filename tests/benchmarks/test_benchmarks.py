@@ -54,6 +54,15 @@ def test_one_state_holds_several_times_the_built_ins_requests(name, prefix_cachi
     assert ours >= least * theirs
 
 
+@pytest.mark.parametrize("name", ["qwen3.8-27b", slow("qwen3.6-35b-a3b")])
+def test_beside_a_connector_it_holds_twice_the_requests(name):
+    ours, theirs = (
+        capacity.count_requests(DEPLOYMENTS[name], system, True, has_connector=True)
+        for system in ("full", "built-in")
+    )
+    assert ours >= 2 * theirs
+
+
 @pytest.mark.slow
 def test_one_state_holds_more_requests_than_replayssm():
     if not capacity.has_replayssm():

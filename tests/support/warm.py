@@ -20,6 +20,7 @@ PYTHONPATH = f"{ROOT}:{Path(__file__).with_name('site')}"
 ENV = {k: v for k, v in os.environ.items() if k != "VLLM_ENABLE_V1_MULTIPROCESSING"}
 ENV |= {"PYTHONPATH": PYTHONPATH, "VLLM_NO_USAGE_STATS": "1"}
 ENV["PATH"] = f"{Path(sys.executable).parent}:{ENV['PATH']}"
+_STARTING = threading.Lock()  # Threads share os.environ.
 
 
 def _end_with_the_tests():
@@ -55,7 +56,7 @@ class WarmProcess:
     def __init__(self, module, arguments, variables, log):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.support.preload"])
-        with mock.patch.dict(os.environ, ENV, clear=True):
+        with _STARTING, mock.patch.dict(os.environ, ENV, clear=True):
             multiprocessing.forkserver.ensure_running()
         arguments = [str(argument) for argument in arguments]
         self._process = context.Process(

@@ -107,10 +107,13 @@ def pack_experts(model: nn.Module) -> bool:
     return found
 
 
-def make_native(model: nn.Module, frees_weights: bool) -> None:
+def make_native(model: nn.Module, frees_weights: bool) -> bool:
+    """Whether it has packed any weight."""
+    has_packed = False
     module: Any
     for name, module in model.named_modules():
         if _is_packable(module):
+            has_packed = True
             _LINEAR.replace(pack(module.weight), on=module)
             # Models read the weights of routers and of MLA's projections directly.
             is_read_directly = name.endswith(("gate", "router", "kv_b_proj"))
@@ -129,3 +132,4 @@ def make_native(model: nn.Module, frees_weights: bool) -> None:
             _rotate_natively_in(module)
         elif type(module).__name__ == "DFlashGroupedConv":
             _CONVOLVE.replace(partial(_convolve, module), on=module)
+    return has_packed

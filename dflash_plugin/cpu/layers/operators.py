@@ -56,6 +56,11 @@ def supply_device_functions() -> None:
         cause="vLLM needs it to verify sampled drafts",
         until="Triton's interpreter has libdevice",
     ).replace(lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype), on=tldevice)
+    Patch(
+        "torch.accelerator.current_device_index",
+        cause="Mooncake's connector asks for it on any platform",
+        until="it asks the platform",
+    ).replace(lambda: 0)
 
 
 def supply_gated_delta(model: torch.nn.Module) -> None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from dflash_plugin.engine.compat.patch import Patch
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     import numpy as np
     from torch import Tensor
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
@@ -80,6 +82,10 @@ class WorkerHooks(ABC):
 
     def _make_model_runner(self) -> GPUModelRunner:
         return self.make_runner() or super()._make_model_runner()  # type: ignore[misc]
+
+    def runtime_pool(self) -> AbstractContextManager[Any]:
+        """For buffers that a sleep moves to the host. Remove this when the method is public."""
+        return self._maybe_get_memory_pool_context("runtime")  # type: ignore[attr-defined]
 
 
 class RunnerHooks(ABC):

@@ -5,6 +5,8 @@ from vllm.config import SpeculativeConfig, VllmConfig
 
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.engine.compat.config import changed_settings
+from dflash_plugin.engine.config.resolved import connectors_of, is_recurrent
+from dflash_plugin.options.connectors import reason_in_connectors
 from dflash_plugin.options.presets import reason_for_builtin
 
 
@@ -18,7 +20,6 @@ def reason_in_settings(spec: SpeculativeConfig) -> str | None:
         "the GPU is older than sm_80": platform.is_cuda()
         and not platform.has_device_capability(80),
         "context parallelism is on": context_ranks > 1,
-        "sleep mode is on": spec.target_model_config.enable_sleep_mode,
     }
     for reason, holds in reasons.items():
         if holds:
@@ -46,10 +47,9 @@ def builtin_name(architecture: str) -> str:
 
 def reason_for_vllm_layers(config: VllmConfig) -> str | None:
     parallel = config.parallel_config
-    offloads = config.cache_config.kv_offloading_size is not None  # It becomes a connector later.
-    has_connector = config.kv_transfer_config is not None or offloads
+    if reason := reason_in_connectors(connectors_of(config), is_recurrent(config.model_config)):
+        return reason
     reasons = {
-        "a KV connector would save rows before they are moved": has_connector,
         "VLLM_BATCH_INVARIANT is set, and a tree's rounding varies": envs.VLLM_BATCH_INVARIANT,
         "elastic EP warms up on a live cache, where no check can run": parallel.enable_elastic_ep,
         "micro-batching is on": parallel.use_ubatching,

@@ -7,6 +7,7 @@ from vllm.config import ParallelConfig, SpeculativeConfig, VllmConfig, get_curre
 from vllm.platforms import current_platform
 
 from dflash_plugin.engine.compat.chat import patch_predictions
+from dflash_plugin.engine.compat.connectors import patch_connectors
 from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.scheduler import (
     patch_cache_groups,
@@ -20,6 +21,7 @@ from dflash_plugin.engine.config.fallback import reason_for_vllm_layers
 from dflash_plugin.engine.config.resolved import (
     GPU_WORKER,
     can_use_our_worker,
+    connectors_of,
     deployment_of,
     is_gpu_path,
     is_recurrent,
@@ -32,7 +34,7 @@ from dflash_plugin.engine.scheduler.history import HistoryFeed
 from dflash_plugin.engine.scheduler.metrics import Metrics
 from dflash_plugin.engine.scheduler.prediction import read_prediction
 from dflash_plugin.engine.scheduler.stats import DFlashSchedulerStats, StatsCollector
-from dflash_plugin.options.presets import count_wanted_spec_tokens
+from dflash_plugin.options.presets import count_wanted_spec_tokens, only_prefills
 from dflash_plugin.options.schema import Options, is_resolved
 
 _MOST_TOKENS_ON_DEVICE = 64 << 20  # 256 MiB, which the KV cache loses.
@@ -77,6 +79,8 @@ class SpecConfigHooks:
         patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
         patch_history_feed(HistoryFeed)
         patch_predictions(read_prediction)
+        patch_connectors(connectors_of(config))
+        _keep_draft_in_sleep(config)
         if config.model_config.is_hybrid:
             patch_prompt_chunks(hybrid_cache.stop_at_common_block)
             patch_cache_groups(hybrid_cache.split_groups)
@@ -129,6 +133,8 @@ class SpecConfigHooks:
 def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool) -> None:
     """Records them, and chooses the worker and the draft tokens that a batch reserves."""
     deployment = deployment_of(spec)
+    if only_prefills(vars(spec)):
+        options = options.plain()
     nodes = count_wanted_spec_tokens(options, deployment)
     if not is_resolved(spec.speculator_options or {}):  # `reserve_spec_tokens` may raise it.
         set_fields(spec, num_speculative_tokens=min(nodes, options.depth))
@@ -146,6 +152,14 @@ def adopt_options(spec: SpeculativeConfig, options: Options, sets_schedule: bool
         batch_schedule.schedule_auto_budget(spec, nodes, on_gpu=is_gpu_path())
     elif is_gpu_path() and sets_schedule:
         batch_schedule.schedule_fixed_budget(spec, nodes, options.depth)
+
+
+def _keep_draft_in_sleep(config: VllmConfig) -> None:
+    """Level 2 discards the weights, and a trainer sends only the target's again."""
+    target = config.model_config
+    if target.enable_sleep_mode and "draft.*" not in target.sleep_preserve_parameter_names:
+        kept = [*target.sleep_preserve_parameter_names, "draft.*"]
+        set_fields(target, sleep_preserve_parameter_names=kept)
 
 
 def _drop_temperature_scale(spec: SpeculativeConfig) -> None:

@@ -2,6 +2,7 @@
 
 import os
 
+from vllm import envs
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.platforms import current_platform
 
@@ -10,6 +11,7 @@ from dflash_plugin.checkpoint.parse import parse_draft
 from dflash_plugin.checkpoint.spec import DraftSpec
 from dflash_plugin.checkpoint.target import TargetSpec
 from dflash_plugin.engine.compat.versions import describe_untested_vllm
+from dflash_plugin.options.connectors import list_connectors
 from dflash_plugin.options.presets import SampleMethods
 from dflash_plugin.options.schema import Options
 from dflash_plugin.options.support import Deployment
@@ -30,6 +32,15 @@ def uses_monokernel(config: VllmConfig) -> bool:
     """Whether kernels of the model's own run its decode steps. vLLM has two names for that."""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
     return config.kernel_config.monokernel or extra.get("decode_backend") == "latency_specialized"
+
+
+def connectors_of(config: VllmConfig) -> list[str]:
+    cache, transfer = config.cache_config, config.kv_transfer_config
+    if cache.kv_offloading_size is None:
+        return list(list_connectors(vars(transfer))) if transfer else []
+    if cache.kv_offloading_backend == "lmcache":  # vLLM names these only after it has asked us.
+        return ["LMCacheMPConnector"]
+    return [f"{'SimpleCPUOffload' if envs.VLLM_USE_SIMPLE_KV_OFFLOAD else 'Offloading'}Connector"]
 
 
 def can_use_our_worker(parallel: ParallelConfig) -> bool:

@@ -33,6 +33,9 @@ class VerifiedStep(NamedTuple):
     ranks_draft: bool  # Whether the step has a draft pass. Ranks that share experts agree on it.
     # By req_idx: whether its text must not affect any other request's proposals.
     is_private: np.ndarray
+    # Of the public requests that have just arrived: the tokens that came from a cache or from a
+    # prefill side, and so are in no batch.
+    cached_prefixes: list[torch.Tensor]
 
 
 class DraftBatch(NamedTuple):

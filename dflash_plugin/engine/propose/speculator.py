@@ -95,11 +95,13 @@ class TreeSpeculator(BaseSpeculator):
             is_profile=is_profile,
             ranks_draft=self.plan.runs_draft and not is_skipped,
             is_private=self._is_private,
+            cached_prefixes=self._cached_prefixes,
         )
         if dummy_run:
             if self.source:
                 self.source.dummy_draft(step, has_cache=not skip_attn_for_dummy_run)
             return self._look_up(input_batch, [])
+        self._cached_prefixes = []
         drafted, looked_up = self._split([] if num_speculative_tokens == 0 else input_batch.req_ids)
         with self.plan.timer:
             self._copy_sampling_params(temperature, seeds)
@@ -189,6 +191,8 @@ class TreeSpeculator(BaseSpeculator):
         req_id = new_req_data.req_id
         scope = 0 if req_id in self.plan.opted_out else self._scopes.get(req_id, 0)
         self._is_private[req_index] = scope != PUBLIC_SCOPE
+        if scope == PUBLIC_SCOPE and (num_cached := new_req_data.num_computed_tokens):
+            self._cached_prefixes.append(self.req_tokens.all_token_ids[req_index, :num_cached])
         if self.history:
             self.history.add_request(req_id, req_index, scope)
         if self.lookup:
@@ -216,6 +220,7 @@ class TreeSpeculator(BaseSpeculator):
         self.temperature = torch.zeros(max_num_reqs, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(max_num_reqs, dtype=torch.int64, device=device)
         self._scopes = {}
+        self._cached_prefixes: list[torch.Tensor] = []
         self._is_private = np.zeros(max_num_reqs, dtype=bool)
         self.req_states = req_states
         self.req_tokens = RequestTokens(

@@ -1,6 +1,7 @@
 """Requests that run on the runner with no scheduler, sampler or draft. Their tokens are given."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from vllm import SamplingParams
@@ -38,6 +39,16 @@ class GivenRequest:
             num_computed_tokens=self.num_computed,
             lora_request=None,
         )
+
+
+@contextmanager
+def without_connector(runner: GPUModelRunner) -> Iterator[None]:
+    """A KV connector must neither wait for these requests nor save them."""
+    runner.kv_connector.set_disabled(True)
+    try:
+        yield
+    finally:
+        runner.kv_connector.set_disabled(False)
 
 
 def forward(

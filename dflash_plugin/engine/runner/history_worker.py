@@ -30,7 +30,8 @@ class HistoryWorker:
             return 0
         if room is not None:
             check_history_fits(tokens, room)
-        self.model_runner.speculator.history.allocate(tokens)
+        with self.model_runner.runtime_pool():
+            self.model_runner.speculator.history.allocate(tokens)
         size = count_history_bytes(tokens)
         log_once_per_engine(
             logger.info_once,

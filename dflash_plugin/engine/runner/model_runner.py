@@ -1,5 +1,7 @@
 """vLLM's model runner, with the budget, trees and our sampler. Its methods follow the step."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -39,12 +41,14 @@ from dflash_plugin.engine.verify.layers.base import TargetLayers
 from dflash_plugin.engine.verify.logits_processors import needs_a_chain
 from dflash_plugin.engine.verify.sampler import TreeDraftsHandler, TreeSampler, needs_vllm_sampler
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
+from dflash_plugin.options.presets import only_prefills
 
 
 class TreeRunner(RunnerHooks, PPRunner):
     speculator: TreeSpeculator
     rejection_sampler: RejectionSampler
     tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
+    runtime_pool: Callable[[], AbstractContextManager[Any]] = nullcontext  # Sleep mode frees it.
 
     # One step. The speculator's `propose` follows `sample`.
 
@@ -134,6 +138,12 @@ class TreeRunner(RunnerHooks, PPRunner):
     def on_target_weights_replaced(self) -> None:
         super().on_target_weights_replaced()
         self.reset_history()
+        self.reset_learnt_state()
+
+    @torch.inference_mode()
+    def reset_learnt_state(self) -> None:
+        """It describes how well the old draft predicted the old target."""
+        self.speculator.reset_state()
 
     @torch.inference_mode()
     def reset_history(self) -> None:
@@ -158,7 +168,8 @@ class TreeRunner(RunnerHooks, PPRunner):
         else:
             self._chain_reason = ChainReason.OPTIONS
         if options.tree_nodes or options.one_state:
-            self._attach_layers(self.target_layers())
+            with self.runtime_pool():
+                self._attach_layers(self.target_layers())
 
     def make_planner(self) -> Planner:
         speculator, spec = self.speculator, self.speculative_config
@@ -206,6 +217,8 @@ class TreeRunner(RunnerHooks, PPRunner):
 
     def check_trees(self) -> None:
         """The worker calls this before anything is captured."""
+        if only_prefills(vars(self.speculative_config)):
+            return
         if layers := self.tree_layers:
             layers.warm_up(self)
         if layers and layers.verifies_trees and (fault := find_fault(self, layers)):

@@ -16,8 +16,9 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from dflash_plugin.checkpoint.target import reads_every_stream
+from dflash_plugin.engine.compat.connectors import patch_connectors
 from dflash_plugin.engine.compat.models import embedding_on_last_rank, patch_aux_layer_setting
-from dflash_plugin.engine.config.resolved import draft_of, target_of
+from dflash_plugin.engine.config.resolved import connectors_of, draft_of, target_of
 from dflash_plugin.engine.config.speculative import PluginConfig
 from dflash_plugin.engine.propose.speculator import StepPlan
 from dflash_plugin.engine.runner.aux_pp import forward_aux_hidden_states
@@ -78,6 +79,7 @@ class PPRunner(GPUModelRunner):
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         patch_aux_layer_setting(_adapt_target)
+        patch_connectors(connectors_of(self.vllm_config))
         needs_embedding = spec_decode_needs_target_embed(self.vllm_config)
         with embedding_on_last_rank() if needs_embedding else nullcontext():
             super().load_model(*args, **kwargs)

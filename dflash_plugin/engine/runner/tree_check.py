@@ -227,7 +227,7 @@ class TreeCheck:
     @torch.inference_mode()
     def measure(self) -> Difference:
         """The one that is largest for its limit."""
-        with self._runner.eplb.suppress():
+        with self._runner.eplb.suppress(), steps.without_connector(self._runner):
             differences = [each for batch in self.batches for each in self._compare(batch)]
         return max(differences, key=lambda difference: difference.share_of_limit)
 

@@ -17,7 +17,16 @@ class TreeWorker(WorkerHooks, Worker, HistoryWorker):
     def make_runner(self) -> PPRunner | None:
         if self.vllm_config.is_mm_encoder_only:
             return None
-        return make_runner(self.vllm_config, self.device)
+        runner = make_runner(self.vllm_config, self.device)
+        if isinstance(runner, TreeRunner):
+            runner.runtime_pool = self.runtime_pool
+        return runner
+
+    @override
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        if isinstance(self.model_runner, TreeRunner):  # vLLM tells it only of the target's.
+            self.model_runner.reset_learnt_state()
 
     @override
     def determine_available_memory(self) -> int:

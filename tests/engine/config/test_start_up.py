@@ -175,7 +175,6 @@ def test_a_block_larger_than_trained_is_only_a_warning(pair):
     ("settings", "arguments", "reason"),
     [
         ({}, {"decode_context_parallel_size": 2, "tensor_parallel_size": 4}, "context parallelism"),
-        ({"prefill_context_kv_only": True}, {}, "prefill_context_kv_only"),
         ({"enable_adaptive_verification": True}, {}, "enable_adaptive_verification"),
     ],
 )

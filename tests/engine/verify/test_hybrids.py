@@ -305,7 +305,6 @@ def test_a_commit_that_is_wrong_for_chains_too_stops_the_start(monkeypatch):
     [
         ({"tree_nodes": 100}, {}, 63, True, "a recurrent layer verifies up to 64 rows"),
         ({"one_state": False}, {}, DEPTH, False, None),
-        ({}, {"kv_offloading_size": 1}, DEPTH, False, "one_state off, because a KV connector"),
     ],
 )
 def test_reserved_tokens(options, arguments, reserved, one_state, message):

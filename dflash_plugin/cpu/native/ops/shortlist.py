@@ -21,5 +21,10 @@ class PackedShortlist(Shortlist):
             columns = torch.from_numpy(changed)
             self._product.replace_columns(columns, self._head[self.vocab_idx[columns]])
 
+    def reset(self) -> None:
+        """The head may have new weights."""
+        super().reset()
+        self._product.replace_columns(self.vocab_idx, self._head[self.vocab_idx])
+
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._product(hidden.float())

@@ -24,4 +24,4 @@ def transferring_layers(draft: DFlashDraft, metadata: Metadata) -> Iterator[None
         connector.wait_for_layer_load(layer.layer_name)
     yield
     for layer in layers:
-        connector.save_kv_layer(layer.layer_name, layer.kv_cache, metadata[layer.layer_name])
+        connector.save_kv_layer(layer.layer_name, layer.kv_cache, metadata.get(layer.layer_name))

@@ -45,6 +45,7 @@ class DFlashSource:
         self._config = speculator.vllm_config
         self._options = options
         self._query_len = speculator.num_query_per_req
+        self._stores_context_only = speculator.speculative_config.prefill_context_kv_only
         self.model: DFlashDraft = speculator.model
         self.block = BlockBuffers(speculator.max_num_reqs, self._query_len, speculator.device)
         self.selector = CandidateSelector(speculator, options, self.block)
@@ -54,8 +55,11 @@ class DFlashSource:
     def update(self, step: VerifiedStep, will_draft: bool) -> None:
         batch = step.batch
         self.context.locate(step, self.layout.group_blocks)
-        if self.selector.head.shortlist and (will_draft or batch.has_prefill):
-            self.selector.head.shortlist.admit(_public_tokens(step))
+        if shortlist := self.selector.head.shortlist:
+            for prefix in step.cached_prefixes:
+                shortlist.admit(prefix)
+            if will_draft or batch.has_prefill:
+                shortlist.admit(_public_tokens(step))
         if not will_draft:
             with transferring_layers(self.model, step.attn_metadata):
                 self._write_context(step)
@@ -74,6 +78,10 @@ class DFlashSource:
     def dummy_draft(self, step: VerifiedStep, has_cache: bool) -> None:
         if has_cache and not step.ranks_draft:
             return
+        if not has_cache:
+            self.model.project_context(torch.cat(order_aux_hidden_states(self.model, step), 1))
+        if self._stores_context_only:
+            return
         # A dummy batch may have more requests than the scheduler would ever give the draft.
         num_reqs = min(step.batch.num_reqs, self._speculator.max_num_tokens // self._query_len)
         if step.dp_sync_state is not None:
@@ -82,7 +90,6 @@ class DFlashSource:
             idle = DraftBatch.first(num_reqs, step, is_idle=True)
             self._run_pass(step, idle, self._choose_graph(step, num_reqs), nullcontext())
         else:
-            self.model.project_context(torch.cat(order_aux_hidden_states(self.model, step), 1))
             self._draft_with(None, num_reqs, CUDAGraphMode.NONE)
 
     def _choose_graph(self, step: VerifiedStep, num_reqs: int) -> BatchExecutionDescriptor | None:
@@ -166,7 +173,8 @@ class DFlashSource:
         self.context = ContextWriter(self.model, paths, cache_config, max_num_tokens)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> DraftGraphs:
-        return DraftGraphs(self._config, cudagraph_mode, self.model, self.layout)
+        mode = CUDAGraphMode.NONE if self._stores_context_only else cudagraph_mode
+        return DraftGraphs(self._config, mode, self.model, self.layout)
 
     @property
     def graphs(self) -> DraftGraphs:

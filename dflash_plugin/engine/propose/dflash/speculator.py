@@ -15,6 +15,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from dflash_kernels import checks
 from dflash_plugin.engine.compat.runner import SpeculatorHooks
 from dflash_plugin.engine.config.resolved import draft_of
+from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.dflash.loading import load_draft, require_weights
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.dflash.source import DFlashSource
@@ -37,7 +38,8 @@ class DFlashTreeSpeculator(TreeSpeculator, SpeculatorHooks, DraftModelSpeculator
         TreeSpeculator.__init__(self, vllm_config, device, req_states, ops)
         self.num_query_per_req = self.speculative_config.speculator_config.num_query_tokens
         self.draft_tokens.fill_(-1)
-        self.use_draft_logits &= not self.options.shared_noise
+        self._stores_context_only = self.speculative_config.prefill_context_kv_only
+        self.use_draft_logits &= not (self.options.shared_noise or self._stores_context_only)
 
     @override
     def load_draft_model(
@@ -49,6 +51,15 @@ class DFlashTreeSpeculator(TreeSpeculator, SpeculatorHooks, DraftModelSpeculator
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)
         self.use_source(DFlashSource(self, self.options))
+
+    @override
+    def free_unused_weights(self, target_model: nn.Module) -> None:
+        if self._stores_context_only:
+            freed = self.model.free_block_weights()
+            logger.info(
+                "dflash-plugin only stores the draft's context, and has freed %.1f MiB of weights.",
+                freed / 2**20,
+            )
 
     def check_local_argmax(self) -> None:
         """Greedy drafts are always reduced locally."""

@@ -29,6 +29,10 @@ class ContextStore(nn.Module, ABC):
                 spec.hidden_size, width, spec.bias, return_bias=False, prefix="context_proj"
             )
 
+    @property
+    def projections_in_use(self) -> list[LinearBase]:
+        return [self.joined_proj] if self.joined_proj else self._projections
+
     def gather_weights(self) -> None:
         """The layers' weights have been loaded, perhaps anew."""
         for name, joined in self.joined_proj.named_parameters() if self.joined_proj else ():

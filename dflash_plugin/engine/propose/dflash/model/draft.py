@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -200,6 +201,17 @@ class DFlashDraft(nn.Module):
         """vLLM calls this after any load, and at the end of an update."""
         self.context_store.gather_weights()
         self._is_loaded = True
+
+    def free_block_weights(self) -> int:
+        """Frees the layers' matrices that `project_context` does not read. Returns their bytes."""
+        needed = [self.model.fc, *self.context_store.projections_in_use]
+        freed = 0
+        for module in self.model.modules():
+            if isinstance(module, LinearBase) and module not in needed:
+                for parameter in module.parameters():
+                    freed += parameter.nbytes
+                    parameter.data = parameter.new_empty(0)
+        return freed
 
     def project_context(self, features: torch.Tensor) -> torch.Tensor:
         """From the joined aux hidden states to what `context_store` stores."""
