@@ -1,15 +1,18 @@
 """The kinds of layer that a target has, and what they keep for a request."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import AliasChoices, Field
 
 from dflash_plugin.checkpoint.errors import DraftError
-from dflash_plugin.checkpoint.fields import Section
+from dflash_plugin.checkpoint.fields import LayerCount, Section
 
 _ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
-_MAMBA_KEYS = ("ssm_state_size", "mamba_d_state", "state_size", "hybrid_override_pattern")
+_MAMBA_KEYS = ("ssm_state_size", "mamba_d_state", "state_size")
+_INDEX_SCALE_BYTES = 4  # Beside an indexer's key, which is in fp8.
+_INDEXED_RATIO = 4  # DeepSeek-V4 has an indexer in the layers that compress this much.
 
 
 def item_size(dtype: str | None) -> int:
@@ -29,20 +32,29 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
+class LayerCache:
+    """What one attention layer keeps."""
+
+    kv_heads: int
+    head_values: int  # For each head: a key and a value, or MLA's latent.
+    window: int | None = None
+    tokens_per_entry: int = 1
+    index_bytes: int = 0  # Of a sparse layer's indexer, for each entry.
+
+    def count_values(self, ranks: int) -> int:
+        """Of one entry, on each tensor-parallel rank."""
+        return max(self.kv_heads // ranks, 1) * self.head_values
+
+
+@dataclass(frozen=True)
 class Geometry:
     has_experts: bool
     has_attention_residuals: bool
     is_sparse: bool
     is_recurrent: bool
-    attention_layers: int
-    kv_heads: int
-    head_size: int
-    mla_head_size: int | None
+    is_mla: bool
+    caches: tuple[LayerCache, ...]
     recurrence: Recurrence | None  # Also None for recurrent layers of another kind.
-
-    def count_cached_values(self, ranks: int) -> int:
-        """For one token in one attention layer, on each tensor-parallel rank."""
-        return self.mla_head_size or 2 * max(self.kv_heads // ranks, 1) * self.head_size
 
 
 class _Kda(Section):
@@ -54,7 +66,7 @@ class _Kda(Section):
 
 class _Keys(Section):
     hidden_size: int
-    num_hidden_layers: int
+    num_hidden_layers: LayerCount
     num_attention_heads: int = Field(ge=1)
     num_key_value_heads: int | None = None
     head_dim: int | None = None
@@ -64,7 +76,22 @@ class _Keys(Section):
     kv_lora_rank: int | None = None
     qk_rope_head_dim: int = 0
     index_topk: int | None = None
+    index_head_dim: int = 128
     attn_res_block_size: int | None = None
+    v_head_dim: int | None = None
+
+    sliding_window: int | None = None
+    use_sliding_window: bool = True
+    sliding_window_pattern: int | str | None = None  # Gemma 3: every so-many-th layer is full.
+    hybrid_layer_pattern: list[int] | None = None  # MiMo: 1 slides.
+    swa_num_key_value_heads: int | None = None
+    compress_ratios: list[int] | None = None  # DeepSeek-V4.
+    hybrid_override_pattern: str | None = None  # Nemotron: * attends.
+    # Gemma 4's full layers, as its checkpoints and as transformers state them.
+    global_head_dim: int | None = None
+    num_global_key_value_heads: int | None = None
+    per_layer_config: dict[int, dict[str, Any]] = Field(default_factory=dict)
+    num_kv_shared_layers: int = 0
 
     linear_attn_config: _Kda | None = None
     layer_types: list[str] | None = None
@@ -99,6 +126,54 @@ def _recurrence(keys: _Keys) -> Recurrence | None:
     )
 
 
+def _attends(keys: _Keys, layer: int) -> bool:
+    if kda := keys.linear_attn_config:
+        return layer + 1 not in kda.kda_layers
+    if keys.hybrid_override_pattern:
+        return keys.hybrid_override_pattern[layer : layer + 1] == "*"
+    if keys.layer_types:
+        return not {"linear_attention", "mamba", "conv"} & {*keys.layer_types[layer : layer + 1]}
+    return not keys.linear_num_value_heads or (layer + 1) % keys.full_attention_interval == 0
+
+
+def _slides(keys: _Keys, layer: int) -> bool:
+    if not (keys.sliding_window and keys.use_sliding_window):
+        return False
+    if keys.layer_types:
+        return keys.layer_types[layer : layer + 1] == ["sliding_attention"]
+    if keys.hybrid_layer_pattern:
+        return keys.hybrid_layer_pattern[layer : layer + 1] == [1]
+    pattern = keys.sliding_window_pattern
+    return not (isinstance(pattern, int) and pattern and (layer + 1) % pattern == 0)
+
+
+def _layer_cache(keys: _Keys, layer: int) -> LayerCache:
+    window = keys.sliding_window if _slides(keys, layer) else None
+    if keys.kv_lora_rank:
+        index_bytes = keys.index_head_dim + _INDEX_SCALE_BYTES if keys.index_topk else 0
+        return LayerCache(1, keys.kv_lora_rank + keys.qk_rope_head_dim, window, 1, index_bytes)
+    heads = keys.swa_num_key_value_heads if window else keys.num_global_key_value_heads
+    heads = heads or keys.num_key_value_heads or keys.num_attention_heads
+    size = keys.head_dim if window else keys.global_head_dim or keys.head_dim
+    own = keys.per_layer_config.get(layer, {})
+    size = own.get("head_dim") or size or keys.hidden_size // keys.num_attention_heads
+    return LayerCache(
+        own.get("num_key_value_heads") or heads, size + (keys.v_head_dim or size), window
+    )
+
+
+def _caches(keys: _Keys) -> Iterator[LayerCache]:
+    if keys.compress_ratios and keys.head_dim:  # A key is also the value.
+        for ratio in keys.compress_ratios[: keys.num_hidden_layers]:
+            yield LayerCache(1, keys.head_dim, keys.sliding_window)
+            index_bytes = keys.index_head_dim + _INDEX_SCALE_BYTES if ratio == _INDEXED_RATIO else 0
+            if ratio:
+                yield LayerCache(1, keys.head_dim, None, ratio, index_bytes)
+        return
+    layers = range(keys.num_hidden_layers - keys.num_kv_shared_layers)
+    yield from (_layer_cache(keys, layer) for layer in layers if _attends(keys, layer))
+
+
 def read_geometry(raw: dict[str, Any]) -> Geometry | None:
     """From a language model's config. None if it has other names for its sizes."""
     try:
@@ -106,14 +181,13 @@ def read_geometry(raw: dict[str, Any]) -> Geometry | None:
     except DraftError:
         return None
     recurrence = _recurrence(keys)
+    has_mamba = keys.hybrid_override_pattern or any(key in keys.other_keys for key in _MAMBA_KEYS)
     return Geometry(
         has_experts=keys.experts > 0,
         has_attention_residuals=bool(keys.attn_res_block_size),
         is_sparse=keys.index_topk is not None or "dsa_config" in keys.other_keys,
-        is_recurrent=recurrence is not None or any(key in keys.other_keys for key in _MAMBA_KEYS),
-        attention_layers=keys.num_hidden_layers - (recurrence.layers if recurrence else 0),
-        kv_heads=keys.num_key_value_heads or keys.num_attention_heads,
-        head_size=keys.head_dim or keys.hidden_size // keys.num_attention_heads,
-        mla_head_size=keys.kv_lora_rank + keys.qk_rope_head_dim if keys.kv_lora_rank else None,
+        is_recurrent=recurrence is not None or bool(has_mamba),
+        is_mla=bool(keys.kv_lora_rank),
+        caches=tuple(_caches(keys)),
         recurrence=recurrence,
     )

@@ -17,6 +17,11 @@ class CacheCost:
 
     per_token: int
     per_request: int = 0  # Of the layers with a window, once that is full.
+    per_sliding_token: int = 0  # Of those layers. They hold a prompt's whole chunk for a step.
+
+    def of_request(self, tokens: int, chunk_tokens: int) -> int:
+        sliding = self.per_request + chunk_tokens * self.per_sliding_token
+        return tokens * self.per_token + min(sliding, tokens * self.per_sliding_token)
 
 
 def count_weight_bytes(draft: DraftSpec, ranks: int, dtype: str | None) -> int:
@@ -38,13 +43,21 @@ def count_weight_bytes(draft: DraftSpec, ranks: int, dtype: str | None) -> int:
 def draft_cache_cost(draft: DraftSpec, ranks: int, cache_dtype: str | None) -> CacheCost:
     entry = draft.count_cached_values(ranks) * item_size(cache_dtype)
     windows = [layer.window for layer in draft.layers if layer.window]
-    return CacheCost(entry * (len(draft.layers) - len(windows)), entry * sum(windows))
+    return CacheCost(
+        entry * (len(draft.layers) - len(windows)), entry * sum(windows), entry * len(windows)
+    )
 
 
 def target_cache_cost(target: Geometry, ranks: int, cache_dtype: str | None) -> CacheCost:
-    """An upper bound, where layers slide or compress."""
-    entry = target.count_cached_values(ranks) * item_size(cache_dtype)
-    return CacheCost(entry * target.attention_layers)
+    per_token = per_request = per_sliding_token = 0
+    for cache in target.caches:
+        entry = cache.count_values(ranks) * item_size(cache_dtype) + cache.index_bytes
+        if cache.window:
+            per_request += entry * cache.window
+            per_sliding_token += entry
+        else:
+            per_token += entry // cache.tokens_per_entry
+    return CacheCost(per_token, per_request, per_sliding_token)
 
 
 def count_state_bytes(

@@ -165,9 +165,11 @@ def _streams(draft: DraftSpec, target: TargetSpec, serving: Serving) -> Iterator
 
 def _mla_block_sizes(draft: DraftSpec, target: TargetSpec, ranks: int) -> Iterator[Finding]:
     """A hybrid's layers all have blocks of one size, and vLLM cannot pad an MLA layer's."""
-    if not (draft.mla and target.geometry and target.geometry.recurrence):
+    if not (
+        draft.mla and target.geometry and target.geometry.recurrence and target.geometry.caches
+    ):
         return
-    own, theirs = draft.count_cached_values(ranks), target.geometry.count_cached_values(ranks)
+    own, theirs = draft.count_cached_values(ranks), target.geometry.caches[0].count_values(ranks)
     if theirs > own and theirs % own:
         message = (
             f"The draft caches a latent of {own} values for a token, which does not divide the "

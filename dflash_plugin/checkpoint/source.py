@@ -76,6 +76,20 @@ def find_config(model: str, revision: str | None = None) -> Path:
     return path / CONFIG if path.is_dir() else path
 
 
+def find_subfolder(model: str, name: str) -> str | None:
+    """The checkpoint in a folder of `model`, if it has one. From the hub comes only its config."""
+    if local_path(model) is None:
+        from huggingface_hub import errors, hf_hub_download
+
+        find_config(model)  # It names the cause, if the hub does not serve the model at all.
+        try:
+            return hf_hub_download(model, CONFIG, subfolder=name)
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError):
+            return None
+    folder = find_config(model).parent / name
+    return str(folder) if (folder / CONFIG).is_file() else None
+
+
 def find_folder(model: str, revision: str | None = None) -> Path:
     """The folder with a draft's weights, downloaded if need be."""
     if local_path(model) is None:

@@ -105,6 +105,12 @@ def read_quantization(model: str) -> dict[str, Any]:
     return _language_model(raw).get("quantization_config") or {}
 
 
+def has_own_code(model: str) -> bool:
+    """Whether its config names classes that only `--trust-remote-code` loads."""
+    path = source.find_config(model)
+    return path.exists() and "auto_map" in source.read_json(path)
+
+
 def reads_every_stream(draft: DraftSpec, target: TargetSpec) -> bool:
     """Whether it reads all of a layer's residual streams, one after another, and not their mean."""
     return target.streams > 1 and draft.aux_hidden_size == target.streams * target.hidden_size

@@ -9,6 +9,7 @@ from importlib import metadata
 from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.cli import bench, check, convert, demo, distill, doctor, gpu_check
 from dflash_plugin.cli.errors import CommandError, UsageError
+from dflash_plugin.cli.serve_line.words import as_one_argument
 from dflash_plugin.distill.errors import DistillError, SettingsError
 from dflash_plugin.outputs.errors import OutputError
 
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(as_one_argument(words) if words[:1] == ["doctor"] else words)
     return run_command(lambda: arguments.run(arguments))
 
 

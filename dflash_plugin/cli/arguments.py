@@ -17,6 +17,7 @@ from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.replay import OUTPUT_LEN
 from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.cli.speculative import speculative_settings
+from dflash_plugin.cli.subfolder import with_subfolder_draft
 from dflash_plugin.cli.wrapped_findings import with_method, wrapped_findings
 from dflash_plugin.options.schema import LOOKUP_DEPTH, MAX_NODES, asks_for_lookup
 from dflash_plugin.options.wrapped import METHOD_NAMES, usual_name
@@ -101,7 +102,7 @@ def _raise_errors(findings: list[Finding]) -> None:
 def check_system(target: str, speculative: dict[str, Any]) -> None:
     """Its keys may name another draft than the command's."""
     if is_wrapped(speculative):
-        return _raise_errors(wrapped_findings(ServeArgs(target, speculative)))
+        return _raise_errors(wrapped_findings(with_subfolder_draft(ServeArgs(target, speculative))))
     if speculative["method"] != "dflash":
         return
     depth = int(speculative["num_speculative_tokens"])

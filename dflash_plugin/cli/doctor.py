@@ -1,42 +1,42 @@
-"""Check the install and, from their configs alone, a target and any draft for it."""
+"""Check the install and, with no weights loaded, a `vllm serve` line or a target and any draft."""
 
 import argparse
-import ctypes
+import io
 import json
-import os
-from collections.abc import Iterator
-from dataclasses import asdict
-from importlib import metadata
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
 
+from dflash_plugin.checkpoint.errors import DraftError
 from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.parse import read_draft
 from dflash_plugin.cli.arguments import positive
 from dflash_plugin.cli.errors import UsageError
 from dflash_plugin.cli.forecast import forecast, forecast_wrapped
+from dflash_plugin.cli.install_findings import install_findings, serves_on_cpu
 from dflash_plugin.cli.offers import offers_for
 from dflash_plugin.cli.pair_findings import pair_findings
 from dflash_plugin.cli.serve_args import ServeArgs
+from dflash_plugin.cli.serve_line.cards import card
+from dflash_plugin.cli.serve_line.words import ServeLine, environment, read_line
 from dflash_plugin.cli.speculative import speculative_settings
+from dflash_plugin.cli.subfolder import with_subfolder_draft
 from dflash_plugin.cli.wrapped_findings import with_method, wrapped_findings
-from dflash_plugin.cpu.activation import cpu_mode, gpu_files, uses_native_kernels
-from dflash_plugin.engine.compat.versions import (
-    ALLOW_UNTESTED,
-    REMEDIES,
-    WHILE_INACTIVE,
-    allows_untested_vllm,
-    describe_untested_vllm,
-)
 from dflash_plugin.options.schema import asks_for_lookup
 from dflash_plugin.options.wrapped import METHOD_NAMES
-from dflash_plugin.porting.changes import find_changes
-from dflash_plugin.porting.vllm_source import SourceError, VllmSource
-
-_REINSTALL = "Install dflash-plugin again, with its dependencies."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for name in ("target", "draft"):
-        parser.add_argument(name, nargs="?", help="a folder, its config.json, or an id on the hub")
+    model = "a folder, its config.json, or an id on the hub"
+    parser.add_argument(
+        "target", nargs="?", help=f"a whole vllm serve line, or its YAML file; or {model}"
+    )
+    parser.add_argument("draft", nargs="?", help=model)
+    parser.add_argument(
+        "--card", type=card, help="say whether it fits this GPU, such as H100 or 48GiB"
+    )
+    parser.add_argument(
+        "--as-given", action="store_true", help="do not try a line with the full preset"
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--num-speculative-tokens", type=positive, metavar="K")
     parser.add_argument(
@@ -58,12 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    findings = list(_install(arguments.require_gpu, arguments.run_kernels))
-    if arguments.target:
-        on_gpu = arguments.require_gpu or not _serves_on_cpu()
-        findings += _deployment(_serve_args_of(arguments), on_gpu)
-    elif arguments.speculative_config:
-        raise UsageError("--speculative-config needs a target. Give it as the first argument.")
+    line = _line_of(arguments)
+    with environment(line.variables if line else {}), redirect_stdout(io.StringIO()):  # vLLM's log.
+        findings = list(install_findings(arguments.require_gpu, arguments.run_kernels))
+        on_gpu = bool(arguments.require_gpu or arguments.card or not serves_on_cpu())
+        if line:
+            findings += _check_line(line, arguments, on_gpu, findings)
+        elif arguments.target:
+            findings += _deployment(_serve_args_of(arguments), on_gpu)
     will_serve = all(finding.level != "error" for finding in findings)
     if arguments.json:
         print(
@@ -75,6 +77,40 @@ def run(arguments: argparse.Namespace) -> int:
         for finding in findings:
             print(f"{finding.level:8}{finding.check}: {finding}")
     return 0 if will_serve else 1
+
+
+def _line_of(arguments: argparse.Namespace) -> ServeLine | None:
+    """Only the engine's config can tell what fits a card, so `--card` makes a line of a pair."""
+    if not arguments.target:
+        if arguments.speculative_config or arguments.card:
+            flag = "--card" if arguments.card else "--speculative-config"
+            raise UsageError(f"{flag} needs a target. Give it as the first argument.")
+        return None
+    serve_args, line = _serve_args_of(arguments), read_line(arguments.target)
+    has_flags = replace(serve_args, speculative={}) != ServeArgs(arguments.target)
+    if line and (has_flags or any(serve_args.speculative.values())):
+        raise UsageError(
+            "A serve line takes no DRAFT, and none of vLLM's flags beside it. Put them in the line."
+        )
+    if line or not arguments.card:
+        return line
+    if (words := serve_args.serve_words()) is None:
+        raise UsageError(
+            f"--card needs the target's folder or id, and {arguments.target} is a file."
+        )
+    return ServeLine({}, words)
+
+
+def _check_line(
+    line: ServeLine, arguments: argparse.Namespace, on_gpu: bool, install: list[Finding]
+) -> list[Finding]:
+    if any(each.level == "error" for each in install):
+        return []  # vLLM would not run the plugin as the server should.
+    # This machine's own GPUs may be fewer than the line needs, or others than the card.
+    with environment({"DFLASH_PLUGIN_CPU": "1"} if arguments.card else {}):
+        from dflash_plugin.cli.serve_line.findings import check_line
+
+        return check_line(line, arguments.card, on_gpu, tries_full=not arguments.as_given)
 
 
 def _serve_args_of(arguments: argparse.Namespace) -> ServeArgs:
@@ -98,7 +134,21 @@ def _deployment(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
     if (method := serve_args.method) not in METHOD_NAMES:
         message = f"The method is {method!r}, which vLLM serves without the plugin."
         return [Finding("warning", "method", message)]
-    if method != "dflash":
+    try:
+        found = with_subfolder_draft(serve_args)
+    except DraftError as error:
+        return [Finding("error", "target", str(error))]
+    if any(serve_args.speculative.values()):
+        return _forecast(found, on_gpu)
+    pair = pair_findings(found, found.draft) if found.draft else []
+    offers = offers_for(serve_args)
+    if any(each.level == "error" for each in pair):
+        offers = [each for each in offers if each.check != "subfolder"]
+    return pair + offers
+
+
+def _forecast(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
+    if serve_args.method != "dflash":
         findings = wrapped_findings(serve_args)
         return findings + (
             forecast_wrapped(serve_args, on_gpu) if findings[-1].level == "ok" else []
@@ -111,125 +161,15 @@ def _deployment(serve_args: ServeArgs, on_gpu: bool) -> list[Finding]:
             return findings
         draft = read_draft(serve_args.draft, serve_args.speculative["revision"])
         return [*findings, *forecast(serve_args, draft, on_gpu)]
-    findings = offers_for(serve_args.target)
-    if findings[0].level == "error" or not serve_args.speculative.get("speculator_options"):
+    findings = offers_for(serve_args)
+    if findings[0].level == "error":
         return findings
+    if not serve_args.speculative.get("speculator_options"):
+        if not serve_args.speculative.get("method"):
+            return findings
+        message = "The config has no model, and the target has no draft in dflash/."
+        return [Finding("error", "pair", message, "Use one of these commands."), *findings]
     if not asks_for_lookup(serve_args.speculative["speculator_options"]):
         fix = 'Give a draft, or add "lookup": true to them.'
         return [Finding("error", "lookup", "speculator_options has no draft to apply to.", fix)]
     return forecast(serve_args, None, on_gpu)
-
-
-def _serves_on_cpu() -> bool:
-    if cpu_mode() == "auto":
-        return not _gpu_count() and not gpu_files()
-    return cpu_mode() == "1"
-
-
-def _gpu_count() -> int:
-    """Asks the driver, since importing torch takes seconds."""
-    try:
-        driver, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
-    except OSError:
-        return 0
-    failed = driver.nvmlInit_v2() or driver.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    return 0 if failed else count.value
-
-
-def _install(requires_gpu: bool, runs_kernels: bool) -> Iterator[Finding]:
-    try:
-        versions = {
-            name: metadata.version(name)
-            for name in ("dflash-plugin", "vllm", "torch", "triton", "numba")
-        }
-    except metadata.PackageNotFoundError as missing:
-        yield Finding("error", "versions", f"{missing.name} is not installed.", _REINSTALL)
-        return
-    if untested := describe_untested_vllm():
-        yield from _untested_vllm(untested)
-    else:
-        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
-        yield Finding("ok", "versions", listed)
-
-    gpus = 0 if cpu_mode() == "1" else _gpu_count()
-    files = gpu_files() if cpu_mode() == "auto" else []
-    on_cpu = _serves_on_cpu()
-    yield from _entry_points(on_cpu)
-    if gpus:
-        yield Finding("ok", "platform", f"{gpus} CUDA device(s).")
-    elif "/dev/kfd" in files:
-        yield Finding("warning", "platform", "An AMD GPU: vLLM's own DFlash will serve.")
-    elif not on_cpu:
-        why = f"{files[0]} exists" if files else "DFLASH_PLUGIN_CPU is 0"
-        fix = "Mend the driver, or set DFLASH_PLUGIN_CPU=1 to serve on the CPU."
-        yield Finding("error", "platform", f"No GPU answers, and {why}.", fix)
-    elif requires_gpu:
-        yield Finding("error", "platform", "There is no GPU.", "Run this where there is one.")
-    else:
-        yield Finding("ok", "platform", "The CPU, as there is no GPU.")
-
-    if on_cpu and not uses_native_kernels():
-        fix = "Unset DFLASH_PLUGIN_CPU_KERNELS."
-        yield Finding("warning", "kernels", "They run on Triton's interpreter, which is slow.", fix)
-    elif runs_kernels and (not untested or allows_untested_vllm()):
-        yield from _kernels(bool(gpus))
-    else:
-        kind = "Native code" if on_cpu else "Triton"
-        yield Finding(
-            "ok", "kernels", f"{kind}, compiled at first start. --run-kernels tests them."
-        )
-
-
-def _untested_vllm(untested: str) -> Iterator[Finding]:
-    if allows_untested_vllm():
-        message = f"{untested} It runs regardless, because {ALLOW_UNTESTED} is set."
-        yield Finding("warning", "versions", message)
-    else:
-        message = f"{untested} So it is not active. {WHILE_INACTIVE}"
-        yield Finding("error", "versions", message, REMEDIES)
-    try:
-        version, changes = find_changes(VllmSource.installed())
-    except SourceError as error:
-        yield Finding("warning", "vllm_changes", str(error))
-        return
-    if not changes:
-        message = f"Nothing that the plugin rests on differs from vLLM {version}."
-        yield Finding("ok", "vllm_changes", message)
-    for change in changes:
-        yield Finding("warning", "vllm_changes", f"Since vLLM {version}, {change}.")
-
-
-def _entry_points(on_cpu: bool) -> Iterator[Finding]:
-    needed = {"dflash": "vllm.general_plugins"} | (
-        {"dflash_cpu": "vllm.platform_plugins"} if on_cpu else {}
-    )
-    allowed = os.environ.get("VLLM_PLUGINS")
-    for name, group in needed.items():
-        if name not in metadata.entry_points(group=group).names:
-            yield Finding("error", "entry_points", f"{group} has no {name}.", _REINSTALL)
-        elif allowed is not None and name not in allowed.split(","):
-            message = f"VLLM_PLUGINS is {allowed!r}, which leaves out {name}."
-            yield Finding("error", "entry_points", message, "Add it, or unset VLLM_PLUGINS.")
-        else:
-            yield Finding("ok", "entry_points", f"vLLM will load {name}.")
-
-
-def _kernels(on_gpu: bool) -> Iterator[Finding]:
-    import torch
-
-    from dflash_kernels.checks import ALL_OPS, replace_faulty
-
-    if not on_gpu:
-        from dflash_plugin.cpu.native.ops.registry import use_native_ops
-
-        use_native_ops()
-    faults = replace_faulty(ALL_OPS, torch.bfloat16, torch.device("cuda" if on_gpu else "cpu"))
-    for op, fault in faults.items():
-        yield Finding(
-            "error",
-            "kernels",
-            f"{op} differs from its reference: {fault}",
-            "A server will run that reference, without CUDA graphs, which is much slower.",
-        )
-    if not faults:
-        yield Finding("ok", "kernels", f"All {len(ALL_OPS)} equal their references.")

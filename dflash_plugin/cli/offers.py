@@ -1,45 +1,76 @@
 """What `doctor` says of a target that comes with no draft."""
 
-import json
 import shlex
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from dflash_plugin.checkpoint import source
 from dflash_plugin.checkpoint.errors import DraftError, UnstatedSizes
 from dflash_plugin.checkpoint.finding import Finding
 from dflash_plugin.checkpoint.published import published_drafts
 from dflash_plugin.checkpoint.target import TargetSpec, read_target
 from dflash_plugin.checkpoint.wrapped_pair import has_mtp_layers
+from dflash_plugin.cli.serve_args import ServeArgs
 from dflash_plugin.options.schema import LOOKUP_DEPTH
 
-_FULL = {"speculator_options": {"preset": "full"}}
+FULL = {"speculator_options": {"preset": "full"}}
+LOOKUP = {
+    "method": "dflash",
+    "num_speculative_tokens": LOOKUP_DEPTH,
+    "speculator_options": {"lookup": True},
+}
 
 
-def offers_for(target: str) -> list[Finding]:
+class Offer(NamedTuple):
+    kind: str
+    message: str
+    speculative: dict[str, Any]
+
+
+def list_drafts(target: str) -> list[Offer]:
+    """Those that come with the target are first."""
+    offers = []
+    if source.find_subfolder(target, "dflash"):
+        settings = {"method": "dflash", "subfolder": "dflash"}
+        offers.append(Offer("subfolder", "It has a draft in its folder dflash/.", settings | FULL))
     try:
-        spec = read_target(target)
-    except UnstatedSizes:  # Lookup needs none of them.
-        spec = None
-    except DraftError as error:
-        return [Finding("error", "target", str(error))]
-    model = target.removesuffix("config.json") or "."
-    lookup = {"num_speculative_tokens": LOOKUP_DEPTH, "speculator_options": {"lookup": True}}
-    message = "With no draft, lookup speeds up answers that repeat their prompt or themselves."
-    findings = [Finding("ok", "lookup", message, _serve_command(model, lookup))]
-
-    if spec and has_mtp_layers(spec):
-        message = "Its config states MTP layers, which draft with no further download."
-        findings.append(
-            Finding("ok", "mtp", message, _serve_command(model, _own_mtp(spec) | _FULL))
-        )
+        if has_mtp_layers(spec := read_target(target)):
+            message = "Its config states MTP layers, which draft with no further download."
+            offers.append(Offer("mtp", message, _own_mtp(spec) | FULL))
+    except UnstatedSizes:
+        pass
     for draft in published_drafts(target):
         message = f"{draft['model']} is published for a model of this name."
-        findings.append(Finding("ok", "published", message, _serve_command(model, draft | _FULL)))
-    if len(findings) > 1:
+        offers.append(Offer("published", message, draft | FULL))
+    return offers
+
+
+def offers_for(serve_args: ServeArgs) -> list[Finding]:
+    try:
+        drafts = list_drafts(serve_args.target)
+    except DraftError as error:
+        return [Finding("error", "target", str(error))]
+    message = "With no draft, lookup speeds up answers that repeat their prompt or themselves."
+    findings = [
+        Finding("ok", kind, text, serve_command(replace(serve_args, speculative=settings)))
+        for kind, text, settings in (Offer("lookup", message, LOOKUP), *drafts)
+    ]
+    if drafts:
         message = "For a fine-tune or unusual traffic, train a draft of your own."
     else:
         message = "We know of no published draft for it. A draft speeds up any answer."
-    command = shlex.join(["dflash-plugin", "distill", model, "--out", "my-draft"])
-    return [*findings, Finding("ok", "distill", message, f"To train one: {command}")]
+    fix = ""
+    if model := serve_args.model_words:
+        fix = "To train one: " + shlex.join(
+            ["dflash-plugin", "distill", *model, "--out", "my-draft"]
+        )
+    return [*findings, Finding("ok", "distill", message, fix)]
+
+
+def serve_command(serve_args: ServeArgs) -> str:
+    if words := serve_args.serve_words():
+        return f"To serve: {shlex.join(['vllm', 'serve', *words])}"
+    return "Give the target's folder or id to get the command."
 
 
 def _own_mtp(target: TargetSpec) -> dict[str, Any]:
@@ -52,9 +83,3 @@ def _own_mtp(target: TargetSpec) -> dict[str, Any]:
         "method": "mtp",
         "num_speculative_tokens": max(counts) if max(counts, default=1) > 1 else 3,
     }
-
-
-def _serve_command(model: str, settings: dict[str, Any]) -> str:
-    speculative = json.dumps({"method": "dflash", **settings})
-    command = shlex.join(["vllm", "serve", model, "--speculative-config", speculative])
-    return f"To serve: {command}"

@@ -32,7 +32,7 @@ def with_method(settings: dict[str, Any]) -> dict[str, Any]:
 def wrapped_findings(serve_args: ServeArgs) -> list[Finding]:
     """The server's own check of the pair."""
     method, is_inside = serve_args.method, serve_args.draft in (None, serve_args.target)
-    if is_inside and method not in ("mtp", "dspark") and "subfolder" not in serve_args.speculative:
+    if is_inside and method not in ("mtp", "dspark"):
         return [
             Finding("error", "pair", f'The method "{method}" needs a draft.', 'Give its "model".')
         ]

@@ -174,7 +174,7 @@ class _Run:
             "tokens_per_step_of_lookup": round(figures.lookup, 3),
             "tokens_per_step_with_lookup": round(figures.together, 3),
         }
-        card = model_card(settings.target, spec, figures, facts).encode(errors="backslashreplace")
+        card = model_card(settings, spec, figures, facts).encode(errors="backslashreplace")
         self._work.write(self._work.card, lambda path: path.write_bytes(card))
         extras = {**(self._start.files if self._start else {}), _CARD: card}
         self._out.write(StoredDraft(spec, tensors, extras))
@@ -182,4 +182,4 @@ class _Run:
             f"{figures.draft:.2f} tokens per step on {len(held_out)} held-out prompts. Lookup "
             f"alone gives {figures.lookup:.2f}, and the two together {figures.together:.2f}."
         )
-        print(verdict(settings.target, str(settings.out), spec, figures))
+        print(verdict(settings, spec, figures))

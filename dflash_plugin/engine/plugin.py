@@ -15,7 +15,7 @@ from dflash_plugin.engine.compat.scheduler import patch_grammar_masks
 from dflash_plugin.engine.config.checkpoint import configure_draft
 from dflash_plugin.engine.config.fallback import builtin_name
 from dflash_plugin.engine.scheduler import grammar
-from dflash_plugin.options.schema import asks_for_lookup, is_resolved
+from dflash_plugin.options.schema import asks_for_lookup, asks_for_lookup_alone, is_resolved
 
 BUILTIN = {
     "DFlashDraftModel": "qwen3_dflash:DFlashQwen3ForCausalLM",
@@ -25,7 +25,7 @@ BUILTIN = {
 
 def register_with_vllm() -> None:
     patch_draft_configuration(configure_draft)
-    patch_missing_draft(config_without_draft)
+    patch_missing_draft(draft_in_target, config_without_draft)
     patch_config_class(config_with_options)
     patch_engine_configuration()
     patch_grammar_masks(grammar.has_branches, grammar.mask_nodes)
@@ -48,6 +48,13 @@ def config_with_options(
     if "speculator_options" in found.supported_options:  # type: ignore[attr-defined]
         return found
     return wrap_config_class(spec, find_class)
+
+
+def draft_in_target(spec: SpeculativeConfig) -> str | None:
+    options = spec.speculator_options or {}
+    if is_resolved(options) or asks_for_lookup_alone(options):
+        return None
+    return spec.get_subfolder_checkpoint("dflash", required=False) or None
 
 
 def config_without_draft(spec: SpeculativeConfig) -> type:

@@ -102,6 +102,11 @@ def asks_for_lookup(options: Mapping[str, Any] | None) -> bool:
     return given.get("lookup", given.get("preset") == "full")
 
 
+def asks_for_lookup_alone(options: Mapping[str, Any] | None) -> bool:
+    """With no `model`, vLLM would otherwise load a draft from the target's `dflash/` folder."""
+    return (options or {}).get("lookup") is True
+
+
 def _explain(error: ValidationError) -> str:
     fault = error.errors()[0]
     key = str(fault["loc"][0])

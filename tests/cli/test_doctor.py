@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dflash_plugin.checkpoint.inspection import inspect_draft
-from dflash_plugin.cli import doctor, main
+from dflash_plugin.cli import install_findings, main
 from harness.pairs import BUNDLED, SHARED
 from tests.support.real_sizes import KIMI_K3
 from tests.support.warm import run_warm
@@ -192,10 +192,10 @@ def test_it_imports_nothing_heavy(tmp_path):
 
 
 def test_faults_in_the_install(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "_gpu_count", lambda: 0)
-    monkeypatch.setattr(doctor, "gpu_files", list)
+    monkeypatch.setattr(install_findings, "_gpu_count", lambda: 0)
+    monkeypatch.setattr(install_findings, "gpu_files", list)
     assert "no GPU" in examine(capsys, "--require-gpu")["platform"]["message"]
-    monkeypatch.setattr(doctor, "gpu_files", lambda: ["/dev/nvidia0"])
+    monkeypatch.setattr(install_findings, "gpu_files", lambda: ["/dev/nvidia0"])
     monkeypatch.setenv("VLLM_PLUGINS", "dflash_cpu")
     assert set(examine(capsys)) == {"platform", "entry_points"}
 

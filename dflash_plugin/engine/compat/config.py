@@ -58,18 +58,17 @@ def patch_draft_configuration(
         configure_draft(spec, partial(original, cls, spec))
 
 
-def patch_missing_draft(choose: Callable[[SpeculativeConfig], type]) -> None:
+def patch_missing_draft(
+    find_draft: Callable[[SpeculativeConfig], str | None],
+    choose: Callable[[SpeculativeConfig], type],
+) -> None:
     @Patch(
         "vllm.v1.worker.gpu.spec_decode.dflash.config.DFlashSpeculatorConfig.default_model",
         cause="vLLM refuses a DFlash config with no draft",
         until=_TAKES_A_NAME,
     ).wrap
     def default_model(original: Callable, cls: type, spec: SpeculativeConfig) -> str | None:
-        if cls is not DFlashSpeculatorConfig:
-            return original(cls, spec)
-        if spec.num_speculative_tokens is None:
-            return None
-        return spec.get_subfolder_checkpoint("dflash", required=False) or None
+        return find_draft(spec) if cls is DFlashSpeculatorConfig else original(cls, spec)
 
     @Patch(
         "vllm.v1.worker.gpu.spec_decode.dflash.config.DFlashSpeculatorConfig.specialize",

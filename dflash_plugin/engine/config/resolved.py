@@ -64,7 +64,10 @@ def deployment_of(spec: SpeculativeConfig) -> Deployment:
 
 
 def target_of(spec: SpeculativeConfig) -> TargetSpec:
-    config = spec.target_model_config
+    return read_target(spec.target_model_config)
+
+
+def read_target(config: ModelConfig) -> TargetSpec:
     text = config.hf_text_config
     return TargetSpec(
         family=text.model_type,

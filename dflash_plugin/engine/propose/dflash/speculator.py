@@ -103,12 +103,19 @@ def _kv_cost(draft: DFlashDraft, cache_config: KVCacheConfig) -> str:
         for name, spec in group.kv_cache_specs.items()
         if hasattr(spec, "num_kv_heads")
     }
-    target = sum(size for name, size in per_token.items() if name not in windows)
+    sliding = {
+        name
+        for group in cache_config.kv_cache_groups
+        if group.sliding_window_reach
+        for name in group.layer_names
+    }
+    target = sum(size for name, size in per_token.items() if name not in windows.keys() | sliding)
     growing = sum(per_token[name] for name, window in windows.items() if not window)
     bounded = sum(per_token[name] * window for name, window in windows.items() if window)
     parts = []
     if growing:
-        parts.append(f"{growing / 1024:.1f} KiB per token (+{growing / max(target, 1):.0%})")
+        share = f" (+{growing / target:.0%})" if target else ""
+        parts.append(f"{growing / 1024:.1f} KiB per token{share}")
     if bounded:
         parts.append(f"up to {bounded / 2**20:.2f} MiB per request")
     return " and ".join(parts)
