@@ -80,7 +80,7 @@ def test_the_engines_modules_form_no_circle():
     assert set(TopologicalSorter(graph).static_order()) >= modules.keys()  # Or it raises.
 
 
-@pytest.mark.parametrize("folder", ["benchmarks", "harness", "recipes"])
+@pytest.mark.parametrize("folder", ["benchmarks", "harness"])
 def test_only_the_tests_import_the_tests(folder):
     names = imports_in(ROOT / folder)
     assert names and not [name for name in names if name.startswith("tests.")]

@@ -17,10 +17,10 @@ class CacheCost:
 
     per_token: int
     per_request: int = 0  # Of the layers with a window, once that is full.
-    per_sliding_token: int = 0  # Of those layers. They hold a prompt's whole chunk for a step.
+    per_sliding_token: int = 0  # Of those layers. They also hold the chunks that are in flight.
 
-    def of_request(self, tokens: int, chunk_tokens: int) -> int:
-        sliding = self.per_request + chunk_tokens * self.per_sliding_token
+    def of_request(self, tokens: int, in_flight_tokens: int) -> int:
+        sliding = self.per_request + in_flight_tokens * self.per_sliding_token
         return tokens * self.per_token + min(sliding, tokens * self.per_sliding_token)
 
 

@@ -7,7 +7,17 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from dflash_plugin.checkpoint.errors import DraftError
-from dflash_plugin.cli import bench, check, convert, demo, distill, doctor, gpu_check
+from dflash_plugin.cli import (
+    bench,
+    check,
+    convert,
+    demo,
+    distill,
+    doctor,
+    gpu_check,
+    launch,
+    recipe,
+)
 from dflash_plugin.cli.errors import CommandError, UsageError
 from dflash_plugin.cli.serve_line.words import as_one_argument
 from dflash_plugin.distill.errors import DistillError, SettingsError
@@ -29,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--version", action="version", version=f"%(prog)s {metadata.version('dflash-plugin')}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, doctor, convert, bench, check, gpu_check, distill):
+    for module in (demo, doctor, recipe, launch, convert, bench, check, gpu_check, distill):
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

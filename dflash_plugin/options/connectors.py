@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _LMCACHE_MP = "LMCacheMPConnector"
-KNOWN_CONNECTORS = frozenset({
-    # They send a request's blocks once its prefill has ended. Mooncake's layer-wise mode sends
-    # during the forward pass, but only a prompt's chunks.
+# They send a request's blocks once its prefill has ended. Mooncake's layer-wise mode sends during
+# the forward pass, but only a prompt's chunks.
+_SPLITTING = frozenset({
     "NixlConnector", "NixlPullConnector", "NixlPushConnector",
     "MooncakeConnector", "MooncakePullConnector",
+})  # fmt: skip
+KNOWN_CONNECTORS = _SPLITTING | frozenset({
     # They store from `wait_for_save`, and no further than the scheduler's own tokens.
     "OffloadingConnector", "SimpleCPUOffloadConnector", "MooncakeStoreConnector", _LMCACHE_MP,
     # It may store layer by layer. The last token that the scheduler has is a tree's root.
@@ -33,6 +35,10 @@ def list_connectors(settings: Mapping[str, Any]) -> Iterator[str]:
             yield from list_connectors(inner)
     elif name:
         yield name
+
+
+def is_split(connectors: list[str]) -> bool:
+    return not _SPLITTING.isdisjoint(connectors)
 
 
 def reason_in_connectors(connectors: list[str], is_recurrent: bool) -> str | None:

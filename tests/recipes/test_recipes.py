@@ -5,10 +5,10 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import openai
@@ -20,7 +20,8 @@ from harness.pairs import mla_draft, tiny_pair, wrapped_pair
 from harness.tiny_models import DEPTH, VOCAB, prompts
 from tests.support.marks import slow
 from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
-from tests.support.serving import TINY_FLAGS
+from tests.support.serving import TINY_FLAGS, complete
+from tests.support.split import Proxy, free_port
 from tests.support.warm import ENV, WarmProcess
 
 
@@ -29,14 +30,10 @@ def test_a_recipes_arguments_pass_vllms_parser(name):
     awkward = "my 'own' \"$draft\""
     check, serve = dry_run(name, "--served-model-name", "a b", *flags_for_full(name), DRAFT=awkward)
     parsed = vllms_parser().parse_args(serve[1:])
-    assert parsed.speculative_config["model"] == check[-1] == awkward
+    assert parsed.speculative_config["model"] == awkward and check[-len(serve) :] == serve
     assert parsed.speculative_config["speculator_options"] == {"preset": "full"}
     assert parsed.served_model_name == ["a b"]
     assert ("--require-gpu" in check) == parsed.enable_auto_tool_choice == (name != "cpu")
-    for kind in ("tensor", "data", "pipeline"):
-        flag = f"--{kind}-parallel-size"
-        told = int(check[check.index(flag) + 1]) if flag in check else 1
-        assert told == getattr(parsed, f"{kind}_parallel_size")
     assert all(header_lines(name, topic) for topic in ("Hardware", "Thinking", "Flags", "Run"))
 
 
@@ -50,8 +47,7 @@ def test_a_recipes_recommended_draft_takes_the_place_of_its_own(name):
     (check, serve), given = dry_run(name, *flags), json.loads(flags[-1])
     assert script == f"recipes/{name}.sh" and given["speculator_options"] == {"preset": "full"}
     assert vllms_parser().parse_args(serve[1:]).speculative_config == given
-    assert json.loads(check[check.index("--speculative-config") + 1])["method"] == given["method"]
-    assert check[check.index("--") + 2 :] == list(filter(None, [given.get("model")]))
+    assert check[-len(serve) :] == serve
 
 
 @pytest.mark.newer_only
@@ -83,7 +79,7 @@ def test_a_users_settings_are_merged_however_they_are_written(flags):
     parsed, options = vllms_parser().parse_args(serve[1:]), {"lookup": True, "tree_nodes": 9}
     expected = {"method": "dflash", "num_speculative_tokens": 3, "speculator_options": options}
     assert parsed.speculative_config == expected and parsed.tensor_parallel_size == 4
-    assert json.dumps({"speculator_options": options}) in check and "8" not in check
+    assert check[-len(serve) :] == serve
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="there is a GPU")
@@ -94,12 +90,14 @@ def test_a_users_settings_are_merged_however_they_are_written(flags):
         ("qwen3-8b", ["-sc", "{preset: full}"], 2, "it must be a JSON object"),
         ("qwen3-8b", ["-sc.speculator_options.presett", "full"], 2, "Did you mean 'preset'"),
         ("kimi-k2.5-two-nodes", [], 1, "MASTER_ADDR: set it"),
+        ("kimi-k2.5-split", [], 2, "ROLE is ''; set it to prefill or decode"),
     ],
 )
 @pytest.mark.newer_only
 def test_a_recipe_stops_before_vllm_starts(name, flags, status, cause):
     pair = tiny_pair("dense")
     env = ENV | {"TARGET": str(pair.target), "DRAFT": str(pair.draft), "MASTER_ADDR": ""}
+    env |= {"ROLE": "", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
     run = subprocess.run([RECIPES[name], *flags], env=env, capture_output=True, text=True)
     assert run.returncode == status and cause in run.stdout + run.stderr
 
@@ -110,6 +108,9 @@ TINY_MODELS = {
     "cpu": ("dense",),
     "deepseek-v3": ("mla",),
     "deepseek-v4-flash": ("mla", "--kv-cache-dtype", "auto"),
+    "gemma-4-31b": ("window", "--reasoning-parser", "qwen3"),
+    "glm-5.3": ("mla", "--kv-cache-dtype", "auto"),
+    "gpt-oss-20b": ("window", "--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"),
     "kimi-k2.5-dp-ep": ("kimi", TEXT_ONLY, "-dp", "2", "--api-server-count", "1"),
     "kimi-k2.5-tp": ("kimi", TEXT_ONLY),
     "kimi-k2.5-two-nodes": ("kimi", TEXT_ONLY),
@@ -119,7 +120,9 @@ TINY_MODELS = {
     "qwen3.5-397b-a17b": ("hybrid_moe",),
     "qwen3.6-35b-a3b": ("hybrid_moe",),
     "qwen3.8-27b-dflash2": ("hybrid",),
+    "qwen3.8-27b-one-card": ("hybrid",),
 }
+LIKE_ANOTHER = ("glm-5.3", "gpt-oss-20b", "qwen3.8-27b-one-card")  # On its tiny model.
 MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>"),
     *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
@@ -146,11 +149,6 @@ def with_markers(target, folder):
     return folder
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
-
-
 def start_recipe(name, flags, env, log):
     """One recipe runs as a user runs it. For the others, the commands that it prints are run."""
     if name == "cpu" and "plain" in flags:
@@ -161,8 +159,8 @@ def start_recipe(name, flags, env, log):
             )
     check, serve = dry_run(name, *flags, **env)
     with log.open("a") as file, redirect_stdout(file):
-        assert main(check[1:]) == 0
-    return WarmProcess("vllm.entrypoints.cli.main", serve[1:], {}, log)
+        assert main(check[1:]) == 0, log.read_text()
+    return WarmProcess("vllm.entrypoints.cli.main", serve[1:], env, log)
 
 
 def stop(process):
@@ -222,7 +220,7 @@ def ask_with_a_tool(client, tool_choice, tokens):
 
 @pytest.mark.timeout(420)
 @pytest.mark.parametrize("is_full", [slow(False), True], ids=["as_written", "full"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [slow(x) if x in LIKE_ANOTHER else x for x in TINY_MODELS])
 @pytest.mark.newer_only
 def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):
     family, *flags = TINY_MODELS[name]
@@ -247,3 +245,47 @@ def test_a_recipe_serves_an_openai_client(name, is_full, tmp_path):
             reply = ask_with_a_tool(client, {"type": "function", "function": {"name": "pick"}}, 150)
             (call,) = reply.choices[0].message.tool_calls
             assert json.loads(call.function.arguments)["a"] in ("abcd", "efg")
+
+
+def test_every_serving_recipe_is_started():
+    assert RECIPES.keys() == {*TINY_MODELS, "kimi-k2.5-split"}
+
+
+@pytest.mark.newer_only
+def test_the_split_recipe_serves_through_nixl(tmp_path):
+    pair = tiny_pair("kimi")
+    env = {"TARGET": str(with_markers(pair.target, tmp_path / "target")), "DRAFT": str(pair.draft)}
+    env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+    flags = [TEXT_ONLY, "-dp", "1", *flags_for_full("kimi-k2.5-split")]
+    with ExitStack() as stack:
+        sides = []
+        for role in ("prefill", "decode"):
+            own = env | {"ROLE": role, "VLLM_NIXL_SIDE_CHANNEL_PORT": free_port()}
+            client = stack.enter_context(client_of("kimi-k2.5-split", flags, own, tmp_path / role))
+            sides.append(SimpleNamespace(post=partial(post, client)))
+        with Proxy(*sides) as proxy:
+            assert_greedy(pair.text_model, complete(proxy, prompts(70)[0]))
+    assert "only stores the draft's context" in (tmp_path / "prefill").read_text()
+    decoded = (tmp_path / "decode").read_text()
+    assert "has checked trees" in decoded and "NIXL compatibility check passed" in decoded
+
+
+def post(client, path, body):
+    return client.post(path.removeprefix("/v1"), cast_to=object, body=body)
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b", "recipes/Qwen3-8B.sh"])
+def test_a_printed_recipe_runs_anywhere(name, capsys, tmp_path):
+    assert main(["recipe", name]) == 0
+    (tmp_path / "serve.sh").write_text(capsys.readouterr().out)
+    command = ["bash", "serve.sh", "--dry-run"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=ENV, text=True)
+    assert list(map(shlex.split, printed.splitlines())) == dry_run("qwen3-8b")
+
+
+def test_the_recipes_are_listed_and_a_wrong_name_is_mended(capsys):
+    assert main(["recipe"]) == 0
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert set(listed) == {*RECIPES, "bundled-draft"}
+    assert main(["recipe", "qwen3-8"]) == 2
+    assert "Did you mean qwen3-8b?" in capsys.readouterr().err

@@ -93,6 +93,9 @@ _ARCHITECTURES = {
     "deepseek_v3": "DeepseekV3ForCausalLM",
     "deepseek_v4": "DeepseekV4ForCausalLM",
     "kimi_linear": "KimiLinearForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
 }
 
 
@@ -121,6 +124,27 @@ _K2 = _text("deepseek_v3", 7168, 61, 64, 64, 163840, 262144, **_DEEPSEEK)
 _K2 |= dict(n_routed_experts=384, first_k_dense_replace=1)
 _V4 = _text("deepseek_v4", 4096, 43, 64, 1, 129280, 1 << 20, head_dim=512, hc_mult=4)
 _V4 |= dict(n_routed_experts=256, moe_intermediate_size=2048, q_lora_rank=1024, index_topk=512)
+GPT_OSS = _text("gpt_oss", 2880, 24, 64, 8, 201088, 131072, head_dim=64, intermediate_size=2880)
+GPT_OSS |= dict(
+    num_local_experts=32,
+    sliding_window=128,
+    layer_types=["sliding_attention", "full_attention"] * 12,
+)
+_GEMMA = _text(
+    "gemma4_text", 5376, 60, 32, 16, 262144, 262144, head_dim=256, intermediate_size=21504
+)
+_GEMMA |= dict(
+    sliding_window=1024,
+    layer_types=[*["sliding_attention"] * 5, "full_attention"] * 10,
+    global_head_dim=512,
+    num_global_key_value_heads=4,
+    attention_k_eq_v=True,
+    hidden_size_per_layer_input=0,
+    tie_word_embeddings=True,
+)
+_GLM = _text("glm_moe_dsa", 6144, 78, 64, 64, 154880, 1 << 20, **_LATENT)  # GLM-5's.
+_GLM |= dict(q_lora_rank=2048, qk_nope_head_dim=192, v_head_dim=256, index_topk=2048)
+_GLM |= dict(intermediate_size=12288, moe_intermediate_size=2048, n_routed_experts=256)
 _SECOND = DFlash2(2, 16, 256, 16)
 
 MODELS = {
@@ -156,6 +180,18 @@ MODELS = {
         _draft(_K2, 6, 18432, 64, 8, 6),
         expert_bytes=0.5 + 2 / 32,
         config_file="moonshotai--Kimi-K2.5",
+    ),
+    "openai/gpt-oss-20b": Model(
+        GPT_OSS,
+        21,
+        replace(_draft(GPT_OSS, 8, 7680, 64, 8, 5), head_size=64),
+        expert_bytes=0.5 + 1 / 32,
+    ),
+    "google/gemma-4-31B-it": Model(
+        _GEMMA, 31, _draft(_GEMMA, 5, 21504, 32, 16, 5).with_window(4096)
+    ),
+    "zai-org/GLM-5.3": Model(
+        _GLM, 743, replace(_unknown_draft(_GLM), dflash2=_SECOND), expert_bytes=1
     ),
     "moonshotai/Kimi-K3": Model(
         KIMI_K3,

@@ -37,7 +37,7 @@ def count_parameters(name):
     model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]])
     sizes = {key: value for key, value in config.items() if key != "model_type"}
     with torch.device("meta"):
-        model = model_class(model_class.config_class(**sizes, tie_word_embeddings=False))
+        model = model_class(model_class.config_class(**{"tie_word_embeddings": False} | sizes))
     sizes = {key: parameter.numel() for key, parameter in model.named_parameters()}
     experts = sum(size for key, size in sizes.items() if ".experts." in key)
     # Kimi-K3's experts are narrower than the model, which transformers does not know.
@@ -47,13 +47,8 @@ def count_parameters(name):
     return experts * narrowing, sum(sizes.values()) - experts
 
 
-def configure_recipe(name, flags, gigabytes, folder):
-    """The engine's config, from the recipe's own command and its models' sizes."""
-    from vllm import EngineArgs
-
-    words = dry_run(name, *flags)[1][1:]
-    model_name, parsed = words[1], vllms_parser().parse_args(words)
-    model, speculative = MODELS[model_name], parsed.speculative_config
+def save_configs(model_name, folder):
+    model = MODELS[model_name]
     configs = {
         "target": model.config | {"architectures": [model.architecture], "dtype": "bfloat16"}
     }
@@ -61,6 +56,16 @@ def configure_recipe(name, flags, gigabytes, folder):
     for kind, config in configs.items():
         (folder / kind).mkdir(exist_ok=True)
         (folder / kind / "config.json").write_text(json.dumps(config))
+
+
+def configure_recipe(name, flags, gigabytes, folder):
+    """The engine's config, from the recipe's own command and its models' sizes."""
+    from vllm import EngineArgs
+
+    words = dry_run(name, *flags)[1][1:]
+    model_name, parsed = words[1], vllms_parser().parse_args(words)
+    speculative = parsed.speculative_config
+    save_configs(model_name, folder)
     if "model" in speculative:
         speculative["model"] = str(folder / "draft")
     is_large = gigabytes >= 80  # vLLM's defaults for a server depend on the card.
@@ -76,6 +81,7 @@ def configure_recipe(name, flags, gigabytes, folder):
             for key in (
                 *("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"),
                 *("max_model_len", "kv_cache_dtype", "gpu_memory_utilization"),
+                "kv_transfer_config",
             )
         },
     )
@@ -106,6 +112,21 @@ def _count_token_bytes(model, parallel, dtype):
     return kind(block_size=1, num_kv_heads=heads, head_size=size, dtype=dtype).page_size_bytes
 
 
+def _count_sliding_request(config, dtype):
+    """A sliding layer holds its window and the chunks that are in flight."""
+    text, ranks = config.model_config.hf_text_config, config.parallel_config.tensor_parallel_size
+    chunk, size = config.max_in_flight_tokens, 0
+    for index, kind in enumerate(text.layer_types):
+        layer = text.per_layer_config[index]
+        tokens = (
+            text.sliding_window + chunk
+            if kind == "sliding_attention"
+            else config.model_config.max_model_len
+        )
+        size += tokens * 2 * max(layer.num_key_value_heads // ranks, 1) * layer.head_dim
+    return size * dtype.itemsize
+
+
 def _count_request(name, config, options):
     from vllm.model_executor.models import ModelRegistry
 
@@ -117,6 +138,8 @@ def _count_request(name, config, options):
     else:
         attentions = target.get_num_layers_by_block_type(parallel, "attention")
     size = target.max_model_len * attentions * _count_token_bytes(target, parallel, dtype)
+    if "sliding_attention" in (MODELS[name].config.get("layer_types") or ()):
+        size = _count_sliding_request(config, dtype)
     if target.is_hybrid:
         model_class, _ = ModelRegistry.resolve_model_cls(target.architecture, model_config=target)
         shapes = model_class.get_mamba_state_shape_from_config(config)

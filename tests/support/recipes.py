@@ -9,13 +9,14 @@ from tests.support.warm import ENV, ROOT
 RECIPES = {
     path.stem: path
     for path in sorted((ROOT / "recipes").glob("*.sh"))
-    if "\nserve " in path.read_text()
+    if "dflash-plugin launch" in path.read_text()
 }
+_NEEDED = {"MASTER_ADDR": "first", "ROLE": "decode", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
 
 
 def dry_run(name, *arguments, **env):
     """`doctor`'s words, and `vllm serve`'s."""
-    command, env = [RECIPES[name], "--dry-run", *arguments], ENV | {"MASTER_ADDR": "first"} | env
+    command, env = [RECIPES[name], "--dry-run", *arguments], ENV | _NEEDED | env
     run = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
     return [shlex.split(line) for line in run.stdout.splitlines()]
 

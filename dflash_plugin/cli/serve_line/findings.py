@@ -25,8 +25,15 @@ from dflash_plugin.cli.serve_line.fit import describe_fit
 from dflash_plugin.cli.serve_line.words import ServeLine
 from dflash_plugin.engine.compat.config import our_options
 from dflash_plugin.engine.config.fallback import reason_for_vllm_layers
-from dflash_plugin.engine.config.resolved import deployment_of, draft_of, options_of, read_target
+from dflash_plugin.engine.config.resolved import (
+    connectors_of,
+    deployment_of,
+    draft_of,
+    options_of,
+    read_target,
+)
 from dflash_plugin.engine.config.speculative import PluginConfig
+from dflash_plugin.options.connectors import is_split
 
 _USUAL_CARD = Card("H100", 79 << 30)  # For a batch's default limits.
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
@@ -64,6 +71,8 @@ def _describe(arguments: argparse.Namespace, card: Card | None, on_gpu: bool) ->
             draft = fit_to_target(draft_of(spec), target).with_window(options.draft_window)
             findings += plan.describe_draft_memory(serve_args, draft, target)
         findings += [*plan.describe_states(decided, target), *plan.describe_history(serve_args)]
+        if options.one_state and is_split(connectors_of(config)):
+            findings.append(Finding("ok", "split", "The other side must have one_state too."))
     else:
         served = (
             f"vLLM serves {spec.method} with no help from the plugin."
@@ -111,8 +120,6 @@ def _try_full(
     """Its findings are named `full...`. None is an error, as the line itself will start."""
     refusals = []
     for settings in _full_configs(arguments):
-        if settings == speculative_settings(arguments):
-            return []
         full_line = line.with_speculative(settings)
         accepted, *findings = _describe(parse(full_line), card, on_gpu)
         if accepted.level == "error":
@@ -127,6 +134,8 @@ def _try_full(
             for each in findings
             if each not in given and each is not verifies
         ]
+        if verifies in given and not changes:
+            return refusals
         return [
             *refusals,
             *changes,

@@ -63,7 +63,7 @@ def _count_draft(
     """Its weights and its cache, on one rank."""
     spec, ranks = config.speculative_config, config.parallel_config.tensor_parallel_size
     if draft:
-        own = memory.count_weight_bytes(
+        own: float = memory.count_weight_bytes(
             draft, ranks, str(spec.draft_model_config.dtype).removeprefix("torch.")
         )
         return own, memory.draft_cache_cost(draft, ranks, cache_dtype)
@@ -116,13 +116,13 @@ def describe_fit(
     target_dtype, draft_dtype = cache_dtypes(serve_args, target, geometry)
     draft_weights, draft_cache = _count_draft(config, draft, weights, draft_dtype)
     target_cache = memory.target_cache_cost(geometry, ranks, target_dtype)
-    chunk = config.scheduler_config.max_num_batched_tokens
+    chunk, in_flight = config.scheduler_config.max_num_batched_tokens, config.max_in_flight_tokens
     sharing = stages * parallel.decode_context_parallel_size
     states = _count_states(config, target, geometry)
 
     def count_request(tokens: int) -> float:
-        cached = target_cache.of_request(tokens, chunk) / sharing
-        return cached + draft_cache.of_request(tokens, chunk) + states
+        cached = target_cache.of_request(tokens, in_flight) / sharing
+        return cached + draft_cache.of_request(tokens, in_flight) + states
 
     running = _WORKSPACE_BYTES + _LIVE_ROWS * chunk * target.hidden_size * model.dtype.itemsize
     if history_tokens := our_options(config).get("history_tokens"):

@@ -54,6 +54,8 @@ class TreeSpeculator(BaseSpeculator):
     lookup_graphs: TreeGraphs | None = None
     plan = StepPlan()
     _scopes: dict[str, int]  # Of the requests that arrive in this step.
+    _is_private: np.ndarray
+    _cached_prefixes: list[torch.Tensor]
     _has_new_requests = True
     _is_serving = False  # Until the first real request, all text is synthetic.
 
@@ -220,7 +222,7 @@ class TreeSpeculator(BaseSpeculator):
         self.temperature = torch.zeros(max_num_reqs, dtype=torch.float32, device=device)
         self.seeds = torch.zeros(max_num_reqs, dtype=torch.int64, device=device)
         self._scopes = {}
-        self._cached_prefixes: list[torch.Tensor] = []
+        self._cached_prefixes = []
         self._is_private = np.zeros(max_num_reqs, dtype=bool)
         self.req_states = req_states
         self.req_tokens = RequestTokens(

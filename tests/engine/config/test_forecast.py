@@ -11,6 +11,7 @@ from dflash_plugin.cli import main
 from harness.engine import configure, dflash, engine, no_draft
 from harness.pairs import Pair, mla_draft, tiny_pair
 from harness.tiny_models import DEPTH
+from tests.support.doctor import examine
 
 FULL = {"preset": "full"}
 
@@ -74,7 +75,9 @@ def test_memory(family, one_state, capsys):
         n: x.page_size_bytes // x.block_size for n, x in specs.items() if hasattr(x, "head_size")
     }
     entry = paged[min(names)]
-    expected = memory.CacheCost(entry, 24 * entry) if draft.mla else memory.CacheCost(2 * entry)
+    expected = (
+        memory.CacheCost(entry, 24 * entry, entry) if draft.mla else memory.CacheCost(2 * entry)
+    )
     assert memory.draft_cache_cost(draft, 1, "float32") == expected
     theirs = sum(size for name, size in paged.items() if name not in names)
     assert memory.target_cache_cost(target, 1, "float32").per_token == theirs
@@ -114,3 +117,18 @@ def test_doctor_and_the_engine_agree_on_gemma_4(images, capsys, tmp_path):
     reason = reason_for_chains(deployment_of(config.speculative_config), "auto")
     assert reason == ("the target has two-sided attention" if images else None)
     assert (f"chains of up to 7 tokens, because {reason}" if images else "trees of") in said
+
+
+def test_gemma_4_gets_trees_for_text_alone(tmp_path):
+    text = GEMMA_4["text_config"] | {"use_bidirectional_attention": "vision"}
+    (tmp_path / "config.json").write_text(json.dumps(GEMMA_4 | {"text_config": text}))
+    line = ["vllm", "serve", tmp_path, "--skip-tokenizer-init", "--language-model-only"]
+    assert "it verifies trees" in examine(*line)["full"]
+    assert "two-sided attention" in examine(*line, "--no-language-model-only")["full"]
+
+
+def test_the_logs_share_of_the_cache_leaves_out_sliding_layers():
+    for family, share in (("dense", " (+25%)"), ("window", "")):
+        pair = tiny_pair(family)
+        with engine(pair.target, dflash(pair.draft)) as e:
+            assert e.said("dflash-plugin active")[0].endswith(f"0.2 KiB per token{share}")

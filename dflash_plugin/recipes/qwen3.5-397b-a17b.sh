@@ -6,7 +6,9 @@
 # Full: recipes/qwen3.5-397b-a17b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: recipes/qwen3.5-397b-a17b.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
+set -euo pipefail
 export VLLM_USE_DEEP_GEMM=0 VLLM_DEEP_GEMM_WARMUP=skip
-serve gpu Qwen/Qwen3.5-397B-A17B RedHatAI/Qwen3.5-397B-A17B-speculator.dflash 7 8 \
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-RedHatAI/Qwen3.5-397B-A17B-speculator.dflash}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-Qwen/Qwen3.5-397B-A17B}" --tensor-parallel-size 8 \
     --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3 "$@"

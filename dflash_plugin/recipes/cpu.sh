@@ -5,5 +5,7 @@
 # Flags: ours. On the CPU, the preset below is the default.
 # Full: recipes/cpu.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Run: yes, on the CPU.
-source "$(dirname "$0")/common.sh"
-serve cpu HuggingFaceTB/SmolLM2-135M-Instruct "$(dflash-plugin demo --print-draft)" 7 1 "$@"
+set -euo pipefail
+exec dflash-plugin launch --draft="${DRAFT:-$(dflash-plugin demo --print-draft)}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-HuggingFaceTB/SmolLM2-135M-Instruct}" "$@"

@@ -7,8 +7,10 @@
 # Full: recipes/qwen3-8b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: none, as vLLM's recipes name no draft for this model.
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
-serve gpu Qwen/Qwen3-8B z-lab/Qwen3-8B-DFlash-b16 15 1 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-z-lab/Qwen3-8B-DFlash-b16}" \
+    --speculative-config '{"num_speculative_tokens": 15}' \
+    -- "${TARGET:-Qwen/Qwen3-8B}" \
     --max-num-batched-tokens 32768 \
     --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 \
     --default-chat-template-kwargs '{"enable_thinking": false}' "$@"

@@ -8,10 +8,12 @@
 # Full: recipes/kimi-k2.5-two-nodes.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: none here, as vLLM runs EAGLE-3 on this model only without a pipeline.
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
+set -euo pipefail
 node=(--nnodes 2 --node-rank "${NODE_RANK:-0}")
 node+=(--master-addr "${MASTER_ADDR:?set it to the address of the first node}")
 if [[ ${NODE_RANK:-0} != 0 ]]; then node+=(--headless); fi
-serve gpu moonshotai/Kimi-K2.5 z-lab/Kimi-K2.5-DFlash 7 8 \
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-z-lab/Kimi-K2.5-DFlash}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-moonshotai/Kimi-K2.5}" --tensor-parallel-size 8 \
     --pipeline-parallel-size 2 --distributed-executor-backend mp "${node[@]}" \
     --trust-remote-code --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"

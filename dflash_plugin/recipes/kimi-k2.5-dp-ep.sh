@@ -6,7 +6,9 @@
 # Full: recipes/kimi-k2.5-dp-ep.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: recipes/kimi-k2.5-dp-ep.sh --speculative-config '{"method": "eagle3", "model": "lightseekorg/kimi-k2.5-eagle3-mla", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
-serve gpu moonshotai/Kimi-K2.5 z-lab/Kimi-K2.5-DFlash 7 1 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-z-lab/Kimi-K2.5-DFlash}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-moonshotai/Kimi-K2.5}" \
     --data-parallel-size 8 --enable-expert-parallel --max-model-len 131072 \
     --trust-remote-code --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 "$@"

@@ -7,6 +7,8 @@
 # Full: recipes/deepseek-v3.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: recipes/deepseek-v3.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 1, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
-serve gpu deepseek-ai/DeepSeek-V3 '' 7 8 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-deepseek-ai/DeepSeek-V3}" --tensor-parallel-size 8 \
     --enable-expert-parallel --enable-auto-tool-choice --tool-call-parser deepseek_v3 "$@"

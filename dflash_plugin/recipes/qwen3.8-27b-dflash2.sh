@@ -7,6 +7,8 @@
 # Full: recipes/qwen3.8-27b-dflash2.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: recipes/qwen3.8-27b-dflash2.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
-serve gpu Qwen/Qwen3.8-27B incoai/Qwen3.8-27B-DFlash2 7 2 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-incoai/Qwen3.8-27B-DFlash2}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-Qwen/Qwen3.8-27B}" --tensor-parallel-size 2 \
     --max-num-seqs 32 --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3 "$@"

@@ -9,7 +9,9 @@
 # Recommended draft: recipes/kimi-k3.sh --speculative-config '{"method": "dspark", "model": "RedHatAI/Kimi-K3-speculator.dspark", "num_speculative_tokens": 8, "draft_sample_method": "probabilistic", "rejection_sample_method": "block", "speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no Kimi Delta Attention. The tests start it
 #   with a tiny DeepSeek-V3 and an MLA draft.
-source "$(dirname "$0")/common.sh"
-serve gpu moonshotai/Kimi-K3 lightseekorg/kimi-k3-dflash2 7 8 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-lightseekorg/kimi-k3-dflash2}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-moonshotai/Kimi-K3}" --tensor-parallel-size 8 \
     --max-num-seqs 32 --max-model-len 262144 \
     --trust-remote-code --enable-auto-tool-choice --tool-call-parser kimi_k3 --reasoning-parser kimi_k3 "$@"

@@ -7,7 +7,9 @@
 # Full: recipes/qwen3.6-35b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: recipes/qwen3.6-35b-a3b.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 3, "speculator_options": {"preset": "full"}}'
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
-serve gpu Qwen/Qwen3.6-35B-A3B z-lab/Qwen3.6-35B-A3B-DFlash 15 2 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-z-lab/Qwen3.6-35B-A3B-DFlash}" \
+    --speculative-config '{"num_speculative_tokens": 15}' \
+    -- "${TARGET:-Qwen/Qwen3.6-35B-A3B}" --tensor-parallel-size 2 \
     --max-num-batched-tokens 32768 --max-num-seqs 32 \
     --enable-auto-tool-choice --tool-call-parser qwen3_coder --reasoning-parser qwen3 "$@"

@@ -8,7 +8,9 @@
 # Recommended draft: recipes/deepseek-v4-flash.sh --speculative-config '{"method": "mtp", "num_speculative_tokens": 2, "speculator_options": {"preset": "full"}}'
 # Run: never with this family: the CPU platform has no sparse attention. The tests start it
 #   with a tiny DeepSeek-V3.
-source "$(dirname "$0")/common.sh"
-serve gpu deepseek-ai/DeepSeek-V4-Flash RedHatAI/DeepSeek-V4-Flash-speculator.dflash 7 4 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-RedHatAI/DeepSeek-V4-Flash-speculator.dflash}" \
+    --speculative-config '{"num_speculative_tokens": 7}' \
+    -- "${TARGET:-deepseek-ai/DeepSeek-V4-Flash}" --tensor-parallel-size 4 \
     --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --tokenizer-mode deepseek_v4 \
     --enable-auto-tool-choice --tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4 "$@"

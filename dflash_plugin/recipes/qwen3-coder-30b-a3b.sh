@@ -6,7 +6,9 @@
 # Full: recipes/qwen3-coder-30b-a3b.sh --speculative-config '{"speculator_options": {"preset": "full"}}'
 # Recommended draft: none, as vLLM's recipes name no draft for this model.
 # Run: not on a GPU. The tests start it on the CPU with a tiny model of its family.
-source "$(dirname "$0")/common.sh"
-serve gpu Qwen/Qwen3-Coder-30B-A3B-Instruct z-lab/Qwen3-Coder-30B-A3B-DFlash 15 1 \
+set -euo pipefail
+exec dflash-plugin launch --require-gpu --draft="${DRAFT:-z-lab/Qwen3-Coder-30B-A3B-DFlash}" \
+    --speculative-config '{"num_speculative_tokens": 15}' \
+    -- "${TARGET:-Qwen/Qwen3-Coder-30B-A3B-Instruct}" \
     --max-num-batched-tokens 32768 --max-model-len 32768 \
     --enable-auto-tool-choice --tool-call-parser qwen3_coder "$@"
