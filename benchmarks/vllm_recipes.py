@@ -87,7 +87,7 @@ def judge(recipe: dict[str, Any]) -> Verdict:
     offer = expected_offer(settings, f"{name} {settings.get('model')}")
     if reason := reason_for_vllm_alone(settings, offer, deployment) or reason_for_builtin(settings):
         return Verdict(False, reason)
-    if blocked := [x for x in flags if re.search("context.parallel|sleep.mode|monokernel", x)]:
+    if blocked := [x for x in flags if re.search("context.parallel|monokernel", x)]:
         return Verdict(False, f"it has {blocked[0]}")
     given, depth = settings["speculator_options"], settings["num_speculative_tokens"]
     if settings["method"] == "dflash":

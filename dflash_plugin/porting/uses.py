@@ -108,7 +108,7 @@ def _reachable(source: VllmSource, roots: set[str], attributes: set[str]) -> Ite
         if not isinstance(found.node, ast.ClassDef | ast.Module):
             pending += [cls.name for cls in source.classes_of(found)]
             continue
-        members = [f"{name}.{attribute}" for attribute in attributes]
+        members = [f"{name}.{attribute}" for attribute in attributes - {"__class__"}]
         yield from members
         if isinstance(found.node, ast.ClassDef):
             pending += members
