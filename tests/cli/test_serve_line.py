@@ -113,7 +113,7 @@ def test_a_line_with_no_draft_gets_the_targets_own_or_lookup():
 
 @pytest.mark.newer_only
 def test_the_printed_line_serves_as_foretold(line):
-    found = examine(*line[:3], *line[-2:])
+    found = examine("--card=H100", *line[:3], *line[-2:])
     target, flag, speculative = command_in(found["full"])
     with serve(target, None, flag, speculative) as server:
         nodes = re.search(r"trees of up to (\d+) nodes", found["full"])[1]

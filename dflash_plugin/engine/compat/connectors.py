@@ -43,6 +43,8 @@ def patch_connectors(names: list[str]) -> None:
 
 @cache
 def _patch_nixl() -> None:
+    """Remove this when NIXL's handshake compares every layer's shapes, and names what differs."""
+
     @Patch(
         _CONNECTORS + "nixl.base_worker.compute_nixl_compatibility_hash",
         cause="The hash covers none of our options. vLLM prints both sides' when it refuses",

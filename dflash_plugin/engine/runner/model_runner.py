@@ -43,12 +43,13 @@ from dflash_plugin.engine.verify.sampler import TreeDraftsHandler, TreeSampler, 
 from dflash_plugin.engine.verify.tree_batch import TreeBatch
 from dflash_plugin.options.presets import only_prefills
 
+Pool = Callable[[], AbstractContextManager[Any]]  # Sleep mode frees what is allocated within it.
+
 
 class TreeRunner(RunnerHooks, PPRunner):
     speculator: TreeSpeculator
     rejection_sampler: RejectionSampler
     tree_layers: TargetLayers | None = None  # With None, vLLM's own layers verify chains.
-    runtime_pool: Callable[[], AbstractContextManager[Any]] = nullcontext  # Sleep mode frees it.
 
     # One step. The speculator's `propose` follows `sample`.
 
@@ -152,8 +153,9 @@ class TreeRunner(RunnerHooks, PPRunner):
 
     # Start-up, in vLLM's order.
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+    def __init__(self, vllm_config: VllmConfig, device: torch.device, runtime_pool: Pool) -> None:
         super().__init__(vllm_config, device)
+        self.runtime_pool = runtime_pool
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=device)
         self._report = WorkerStepStats()
         self._had_proposals = True
@@ -242,6 +244,7 @@ class TreeRunner(RunnerHooks, PPRunner):
         return super().prepare_dummy_attn(input_batch, valid_state_slots)
 
 
-def make_runner(config: VllmConfig, device: torch.device) -> PPRunner:
-    runner = TreeRunner if get_pp_group().is_last_rank else PPRunner
-    return runner(config, device)
+def make_runner(config: VllmConfig, device: torch.device, pool: Pool = nullcontext) -> PPRunner:
+    if get_pp_group().is_last_rank:
+        return TreeRunner(config, device, pool)
+    return PPRunner(config, device)

@@ -17,10 +17,7 @@ class TreeWorker(WorkerHooks, Worker, HistoryWorker):
     def make_runner(self) -> PPRunner | None:
         if self.vllm_config.is_mm_encoder_only:
             return None
-        runner = make_runner(self.vllm_config, self.device)
-        if isinstance(runner, TreeRunner):
-            runner.runtime_pool = self.runtime_pool
-        return runner
+        return make_runner(self.vllm_config, self.device, self.runtime_pool)
 
     @override
     def finish_weight_update(self) -> None:

@@ -119,7 +119,8 @@ def test_only_compat_asks_which_version_is_installed():
 # Objects of our own, of PyTorch's, Triton's and numba's, as the code names them.
 NOT_VLLMS = {
     "engine": (
-        "draft forward Forwarding layers.tree plan report self._report self.tree_layers.tree source"
+        "draft forward Forwarding layers.tree parameter plan report self._report "
+        "self.tree_layers.tree source"
     ),
     "cpu": (
         "builder DraftHead function interpreter interpreter.GridExecutor module.weight "
