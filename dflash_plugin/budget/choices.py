@@ -4,11 +4,12 @@ Prompts in the step are left out of its cost, as they take as long whatever is v
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dflash_plugin.budget.cost_model import CostModel, StepFeatures
+from dflash_plugin.budget.plain_decoding import load_of
 
 MIN_PROB = 0.01  # No row is so cheap that less would pay, whatever noise suggests.
 _LEAST_STRIDE = 3
@@ -26,25 +27,47 @@ class DecodeBatchInfo:
     # With graphs, all requests get one of these lengths. Without, each gets its own.
     graph_draft_lens: tuple[int, ...] | None = None
     padding: int = 0  # The requests that fill up a graph.
+    num_prompts: int = 0  # The step's other requests.
+    num_reserved: int = 0  # The nodes that each request may verify in the step after.
+    next_graph_draft_lens: tuple[int, ...] | None = None
+
+    @property
+    def load(self) -> int:
+        return load_of(len(self.req_idx) + self.num_prompts)
+
+    def with_next_limits(self) -> "DecodeBatchInfo":
+        """For rating the step's proposals. Its own limits are 0 if it follows a plain step."""
+        limits = np.where(self.speculates, self.num_reserved, 0)
+        return replace(self, limits=limits, graph_draft_lens=self.next_graph_draft_lens)
+
+    def is_plain(self, draft_lens: np.ndarray) -> bool:
+        return not (any(self.speculates.tolist()) or any(draft_lens.tolist()))
 
     def features(self, draft_lens: np.ndarray) -> StepFeatures:
-        requests, nodes = len(draft_lens), sum(draft_lens.tolist())
+        features, nodes = self.features_without_nodes(), sum(draft_lens.tolist())
         if not nodes:
-            return self.plain_features()
-        rows = requests + nodes
+            return features
+        rows = len(draft_lens) + nodes
         if self.padding:
             rows += self.padding * (1 + int(draft_lens.max()))
         attended = float(draft_lens @ self.contexts)
-        return StepFeatures(requests, sum(self.contexts.tolist()), attended, True, rows)
+        return features._replace(attended=attended, has_nodes=True, rows=rows)
 
     def within_limits(self, probs: np.ndarray) -> np.ndarray:
         if min(self.limits.tolist()) >= probs.shape[1]:
             return probs
         return np.where(np.arange(probs.shape[1]) < self.limits[:, None], probs, 0)
 
+    def features_without_nodes(self) -> StepFeatures:
+        return self._features_of_roots(proposing=sum(self.speculates.tolist()))
+
     def plain_features(self) -> StepFeatures:
-        requests = len(self.contexts)
-        return StepFeatures(requests, sum(self.contexts.tolist()), rows=requests + self.padding)
+        return self._features_of_roots(proposing=0)
+
+    def _features_of_roots(self, proposing: int) -> StepFeatures:
+        requests, context = len(self.contexts), sum(self.contexts.tolist())
+        rows = requests + self.padding
+        return StepFeatures(requests, context, 0.0, False, proposing > 0, proposing, rows)
 
 
 class DraftLenChoices(ABC):
@@ -81,7 +104,7 @@ class PerRequestChoices(DraftLenChoices):
         self._owners = owners
         self.tokens = np.concatenate([[self._requests], node_probs]).cumsum()
         self.rows = rows - batch.num_prefill_tokens
-        self.costs = by_rows + (costs.of(batch.plain_features()) - by_rows[0])
+        self.costs = by_rows + (costs.of(batch.features_without_nodes()) - by_rows[0])
         self.costs[1:] += attention.cumsum() + costs.coefficients.has_nodes
         self.stride = max(_LEAST_STRIDE, self._requests // 4)
 
@@ -98,15 +121,15 @@ class UniformChoices(DraftLenChoices):
         by_node = np.where(probs >= MIN_PROB, probs, 0).sum(0)
         longest_useful = np.searchsorted(batch.graph_draft_lens, np.count_nonzero(by_node))
         self._graph_lens = graph_lens = np.array(batch.graph_draft_lens[: longest_useful + 1])
-        plain = batch.plain_features()
-        self.rows = plain.rows * (1 + graph_lens)
+        roots = batch.features_without_nodes()
+        self.rows = roots.rows * (1 + graph_lens)
         by_rows = costs.of_each(batch.num_prefill_tokens + self.rows)
-        by_rows -= costs.of_rows(batch.num_prefill_tokens + plain.rows)
+        by_rows -= costs.of_rows(batch.num_prefill_tokens + roots.rows)
         for_nodes = (
-            costs.coefficients.has_nodes + costs.coefficients.attended * plain.context * graph_lens
+            costs.coefficients.has_nodes + costs.coefficients.attended * roots.context * graph_lens
         )
         self.tokens = np.concatenate([[self._requests], by_node]).cumsum()[graph_lens]
-        self.costs = costs.of(plain) + by_rows + np.where(graph_lens > 0, for_nodes, 0)
+        self.costs = costs.of(roots) + by_rows + np.where(graph_lens > 0, for_nodes, 0)
         self.stride = 1
 
     def draft_lens(self, choice: int) -> np.ndarray:

@@ -34,6 +34,8 @@ class StepFeatures(NamedTuple):
     context: float  # Thousands of cached tokens, summed over the requests.
     attended: float = 0.0  # The same, summed over the nodes.
     has_nodes: bool = False
+    proposes: bool = False
+    proposing: int = 0  # Requests.
     rows: int = 1  # With a graph's padding.
 
 
@@ -45,6 +47,8 @@ class _Coefficients(NamedTuple):
     context: float = 0.0
     attended: float = 0.0
     has_nodes: float = 0.0
+    proposes: float = 0.0
+    proposing: float = 0.0
 
 
 _NUM_COEFFICIENTS = len(_Coefficients._fields)
@@ -96,6 +100,8 @@ class CostModel:
         cost += coefficients.context * features.context
         if features.has_nodes:
             cost += coefficients.has_nodes + coefficients.attended * features.attended
+        if features.proposes:
+            cost += coefficients.proposes + coefficients.proposing * features.proposing
         return max(cost + self.of_rows(features.rows), 1e-9)
 
     def seconds_per_unit(self) -> float:

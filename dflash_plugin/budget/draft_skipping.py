@@ -1,4 +1,4 @@
-"""When the draft pass is skipped: for a whole batch, or for one request in it.
+"""When lookup goes on without the draft pass: for a whole batch, or for one request in it.
 
 A pass is rated by its payoff: what it gains beyond its cost, as a share of that cost. A payoff of
 0 breaks even, and -1 gains nothing. Only a pass shows that, so a skipped draft is retried later.
@@ -35,10 +35,15 @@ class BatchSkipPolicy:
         self._passes = 0
         self._steps_to_skip = 0
 
-    def wants_draft(self) -> bool:
-        """Call once in each step."""
+    @property
+    def is_skipping(self) -> bool:
+        """Whether any pass is only a retry."""
+        return self._skips_draft
+
+    def wants_draft(self, proposes: bool) -> bool:
+        """Call once in each step. A retry that is due waits for one that proposes."""
         self._steps_to_skip -= 1
-        if self._steps_to_skip >= 0:
+        if self._steps_to_skip >= 0 or not proposes:
             return False
         if self._skips_draft:
             self._steps_to_skip = _WAIT_AFTER_RETRY

@@ -6,7 +6,6 @@ _FIRST_STRIDES = (1, 0, 2, 0, 3, 1)  # The first choices at a size of batch.
 _SHARE = 0.003  # Of the time, lost to such steps.
 _SHORTEST_WAIT = 12
 _LONGEST_WAIT = 256
-_PLAIN_EVERY = 5  # Every fifth verifies nothing, to show what plain decoding would cost.
 
 
 class Explorer:
@@ -28,8 +27,6 @@ class Explorer:
 
         if best == 0 or (best < longest and self._made % 2 == 0):
             explored = min(best + stride, longest)
-        elif self._made % _PLAIN_EVERY == 0:
-            explored = 0
         else:
             explored = max(best - stride, 0)
         loss = rates[best] / rates[explored] - 1

@@ -9,7 +9,6 @@ passes them to `learn` when they arrive, and `plan` goes by what they lead it to
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +16,11 @@ from dflash_plugin.budget.acceptance import AcceptanceEMA, Proposals
 from dflash_plugin.budget.choices import MIN_PROB, DecodeBatchInfo, DraftLenChoices, list_choices
 from dflash_plugin.budget.cost_model import CostModel, StepFeatures
 from dflash_plugin.budget.draft_skipping import BatchSkipPolicy, RequestSkipPolicy
+from dflash_plugin.budget.estimate import PlainTime, PlainTimeEstimator, Timing
 from dflash_plugin.budget.exploration import Explorer
+from dflash_plugin.budget.plain_decoding import PlainDecodingPolicy
 
-_LEAST_PASSES = 8  # Before the draft is rated. Until then, the cost of rows is unknown.
+_LEAST_PASSES = 4  # Before the draft is rated. Until then, the cost of rows is unknown.
 _FEW_ROWS = 8
 
 
@@ -33,19 +34,6 @@ class BudgetPlan:
 
     def is_drafted(self) -> np.ndarray:
         return self.batch.speculates & ~self.skips_draft & self.runs_draft
-
-
-class Timing(NamedTuple):
-    seconds: float  # Of a whole step.
-    draft_seconds: float  # Of its draft pass, or 0.
-    overhead_seconds: float = 0.0  # Of planning, lookup and the draft's context, which always run.
-
-
-class PlainTime(NamedTuple):
-    """What plain decoding would have taken for a step's work."""
-
-    step_seconds: float  # For its prompts, and one token for each request.
-    token_seconds: float  # For each further token.
 
 
 def _draft_features(contexts: np.ndarray) -> StepFeatures:
@@ -126,7 +114,7 @@ class FixedBudget:
 
 
 class Budget(FixedBudget):
-    """Chooses the draft lengths and draft passes that give the most tokens per second."""
+    """Chooses the draft lengths, draft passes and plain steps with the most tokens per second."""
 
     def __init__(
         self,
@@ -141,65 +129,61 @@ class Budget(FixedBudget):
         self._skips_requests = skips_requests
         self._cost_model = CostModel()
         self._draft_cost_model = CostModel()  # In the units of `_cost_model`.
-        self._explorers: dict[int, Explorer] = defaultdict(Explorer)
+        self._estimator = PlainTimeEstimator(self._cost_model)
+        self._explorers: dict[int, Explorer] = defaultdict(Explorer)  # These three by load.
         self._batch_skips: dict[int, BatchSkipPolicy] = defaultdict(BatchSkipPolicy)
+        self._plain_decoding: dict[int, PlainDecodingPolicy] = defaultdict(PlainDecodingPolicy)
         self._request_skips = RequestSkipPolicy(max_num_reqs)
 
     def add_request(self, req_idx: int) -> None:
         super().add_request(req_idx)
         self._request_skips.add_request(req_idx)
 
+    def loads_to_speculate_at(self, must_draft: bool = False) -> frozenset[int]:
+        """At any other, the scheduler is to reserve nothing."""
+        return frozenset(
+            load
+            for load, policy in self._plain_decoding.items()
+            if policy.wants_proposals or (must_draft and policy.has_started)
+        )
+
     def plan(self, batch: DecodeBatchInfo, proposals: Proposals | None) -> BudgetPlan:
-        step, size = self._step + 1, max(len(batch.req_idx), 1).bit_length()
+        step, load = self._step + 1, batch.load
+        self._plain_decoding[load].count_step()
         draft_lens = np.zeros(len(batch.req_idx), dtype=np.int64)
         is_drafted = self._holds_draft[batch.req_idx]
-        if len(draft_lens) and (self._has_lookup or any(is_drafted.tolist())):
+        if any(batch.limits.tolist()) and (self._has_lookup or any(is_drafted.tolist())):
             choices = list_choices(self._expect(batch, proposals), batch, self._cost_model)
             rates = choices.rates(self._draft_cost(batch.contexts[is_drafted]))
             rates = rates[: self._count_allowed(choices)]
             if batch.num_prefill_tokens:
                 draft_lens = choices.draft_lens(int(rates.argmax()))
             else:
-                draft_lens = choices.draft_lens(self._explorers[size].choose(rates, choices.stride))
+                draft_lens = choices.draft_lens(self._explorers[load].choose(rates, choices.stride))
             if proposals is not None:
-                self._evaluate_draft(batch, is_drafted, proposals, choices)
-        runs_draft = self._has_draft and self._batch_skips[size].wants_draft()
+                self._evaluate(batch, is_drafted, proposals, choices)
+        proposes = batch.num_reserved > 0 and bool(batch.num_prompts or batch.speculates.any())
+        runs_draft = self._has_draft and self._batch_skips[load].wants_draft(proposes)
         skips_draft = self._request_skips.skips_draft(step, batch.req_idx)
         return BudgetPlan(step, batch, draft_lens, runs_draft, skips_draft)
 
     def learn(self, plan: BudgetPlan, proposals: Proposals) -> None:
         super().learn(plan, proposals)
-        batch, is_drafted = plan.batch, plan.is_drafted()
-        if is_drafted.any():
-            probs = self._mix(batch.req_idx, is_drafted, None)
-            choices = list_choices(probs, batch, self._cost_model)
-            self._evaluate_draft(batch, is_drafted, None, choices)
+        batch, is_drafted = plan.batch.with_next_limits(), plan.is_drafted()
+        choices = list_choices(self._mix(batch.req_idx, is_drafted, None), batch, self._cost_model)
+        self._evaluate(batch, is_drafted, None, choices)
 
-    def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime:
-        """From how long the step of `plan` took."""
-        batch, seconds = plan.batch, timing.seconds - timing.draft_seconds
-        without_overhead = PlainTime(max(seconds - timing.overhead_seconds, 0.0), 0.0)
-        if not len(batch.req_idx):
-            return without_overhead
-        features = batch.features(plan.draft_lens)
-        if not batch.num_prefill_tokens:
-            self._cost_model.observe(features, seconds)
-        if not self._cost_model.observations:
-            return without_overhead
-
-        seconds_per_unit = self._cost_model.seconds_per_unit()
-        if timing.draft_seconds and not batch.num_prefill_tokens:
-            drafted = _draft_features(batch.contexts[plan.is_drafted()])
-            if drafted.requests:  # Or it ran only for a text that had ended.
-                self._draft_cost_model.observe(drafted, timing.draft_seconds / seconds_per_unit)
-        plain = self._cost_model.of(batch.plain_features())
-        for_nodes = seconds_per_unit * (self._cost_model.of(features) - plain)
-        # Beside a prompt, the overhead is not what a decoding step has.
-        overhead = 0.0 if batch.num_prefill_tokens else timing.overhead_seconds
-        return PlainTime(
-            step_seconds=max(without_overhead.step_seconds - for_nodes, 0.0),
-            token_seconds=max(seconds_per_unit * plain - overhead, 0.0) / features.requests,
-        )
+    def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime | None:
+        """From how long the step of `plan` took. None while too few plain steps have run."""
+        batch, model = plan.batch, self._cost_model
+        if len(batch.req_idx) and not batch.num_prefill_tokens:
+            model.observe(batch.features(plan.draft_lens), timing.verify_seconds)
+            self._plain_decoding[batch.load].count_timing(batch.is_plain(plan.draft_lens))
+            # A pass may also run only for a text that has ended.
+            if timing.draft_seconds and len(contexts := batch.contexts[plan.is_drafted()]):
+                cost = timing.draft_seconds / model.seconds_per_unit()
+                self._draft_cost_model.observe(_draft_features(contexts), cost)
+        return self._estimator.estimate(batch, plan.draft_lens, timing)
 
     def _count_allowed(self, choices: DraftLenChoices) -> int:
         """The cost of far more rows than were ever timed is unknown, and may be high."""
@@ -212,20 +196,45 @@ class Budget(FixedBudget):
             return 0.0
         return model.of(_draft_features(contexts)) * model.seconds_per_unit()
 
-    def _evaluate_draft(
+    def _evaluate(
         self,
         batch: DecodeBatchInfo,
         is_drafted: np.ndarray,
         proposals: Proposals | None,
         choices: DraftLenChoices,
     ) -> None:
-        """Compares `choices`, which the draft pass made possible, with what lookup alone offers."""
-        requests, contexts = len(batch.req_idx), batch.contexts[is_drafted]
-        if not len(contexts) or self._draft_cost_model.observations < _LEAST_PASSES:
+        """Compares `choices` with plain decoding, and with what lookup alone would offer."""
+        contexts, skip_policy = batch.contexts[is_drafted], self._batch_skips[batch.load]
+        if batch.num_prefill_tokens or not self._cost_model.observations:
             return
-        skip_policy = self._batch_skips[requests.bit_length()]
-        if batch.num_prefill_tokens or not batch.limits.any() or not skip_policy.is_due():
+        if len(contexts) and self._draft_cost_model.observations < _LEAST_PASSES:
             return
+        payoff = self._payoff_over_plain(batch, choices, self._draft_cost(contexts))
+        if len(contexts) and skip_policy.is_due():
+            without = self._evaluate_draft(batch, is_drafted, proposals, choices)
+            if skip_policy.is_skipping:  # Lookup would go on alone, so it is what counts.
+                payoff = self._payoff_over_plain(batch, without, 0.0)
+        self._plain_decoding[batch.load].update(payoff)
+
+    def _payoff_over_plain(
+        self, batch: DecodeBatchInfo, choices: DraftLenChoices, draft_cost: float
+    ) -> float:
+        model, requests = self._cost_model, len(batch.req_idx)
+        best = int(choices.rates(draft_cost)[: self._count_allowed(choices)].argmax())
+        cost = choices.costs[best] + draft_cost
+        if not any(batch.speculates.tolist()):  # The step before has paid for proposing.
+            cost += model.coefficients.proposes + model.coefficients.proposing * requests
+        return float(choices.tokens[best] / requests - cost / model.of(batch.plain_features()))
+
+    def _evaluate_draft(
+        self,
+        batch: DecodeBatchInfo,
+        is_drafted: np.ndarray,
+        proposals: Proposals | None,
+        choices: DraftLenChoices,
+    ) -> DraftLenChoices:
+        """Rates the pass that made `choices` possible. Returns those of lookup alone."""
+        contexts = batch.contexts[is_drafted]
         cost = self._draft_cost(contexts)
         rates = choices.rates(cost)
         looked_up = self._mix(batch.req_idx, np.zeros_like(is_drafted), proposals)
@@ -234,14 +243,17 @@ class Budget(FixedBudget):
         rate_without = without.tokens[best_without] / without.costs[best_without]
         time_saved = choices.tokens[best] / rate_without - choices.costs[best]
         retry_cost = self._draft_cost(batch.contexts) / without.costs[best_without]
-        skip_policy.update(max(time_saved / cost - 1, -1), len(contexts), retry_cost)
+        if self._has_lookup:  # Or a step with no pass is plain decoding.
+            payoff = max(time_saved / cost - 1, -1)
+            self._batch_skips[batch.load].update(payoff, len(contexts), retry_cost)
 
-        if requests > 1 and self._skips_requests:
+        if len(batch.req_idx) > 1 and self._skips_requests:
             added = self._mix(batch.req_idx, is_drafted, proposals) - looked_up
             gains = replace(batch, limits=choices.draft_lens(best)).within_limits(added).sum(1)
             costs = self._own_draft_costs(contexts) * rates[best]
             req_idx = batch.req_idx[is_drafted]
             self._request_skips.update(self._step, req_idx, gains[is_drafted], costs)
+        return without
 
     def _own_draft_costs(self, contexts: np.ndarray) -> np.ndarray:
         """What the pass would save without each of its requests."""

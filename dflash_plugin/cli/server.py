@@ -178,6 +178,7 @@ class StepCounter:
         "spec_decode_num_accepted_tokens_total",
         "dflash:step_seconds_total",
         "dflash:plain_seconds_total",
+        "dflash:request_steps_total",
     )
 
     def __init__(self, server: Server) -> None:
@@ -189,10 +190,10 @@ class StepCounter:
         return [after - before for before, after in zip(self._before, now, strict=True)]
 
     def tokens_per_step(self) -> float:
-        steps, accepted, _, _ = self._counts()
-        return 1 + accepted / max(steps, 1)
+        drafts, accepted, _, _, steps = self._counts()
+        return 1 + accepted / max(steps or drafts, 1)  # vLLM's count leaves out plain steps.
 
     def estimated_speed_up(self) -> float | None:
         """None unless the plugin's budget timed the steps."""
-        _, _, seconds, plain_seconds = self._counts()
+        _, _, seconds, plain_seconds, _ = self._counts()
         return plain_seconds / seconds if seconds else None

@@ -417,6 +417,7 @@ class Examples:
             parents=self.parents,
             sources=self._sources(),
             num_ngram_accepted=self._below(9, self.max_num_reqs, NUM_SOURCES).int(),
+            depths=self._below(9, self.max_num_reqs).int(),
         )
 
     def move_path(self) -> Arguments:

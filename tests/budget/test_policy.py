@@ -5,7 +5,8 @@ import pytest
 
 from dflash_plugin.budget.acceptance import Proposals
 from dflash_plugin.budget.choices import DecodeBatchInfo
-from dflash_plugin.budget.policy import Budget, Timing
+from dflash_plugin.budget.estimate import Timing
+from dflash_plugin.budget.policy import Budget
 from tests.support import simulation
 from tests.support.marks import slow
 from tests.support.simulation import GOOD, GRAPH_DRAFT_LENS, NODES, USELESS, Machine, dense
@@ -56,7 +57,7 @@ def test_it_estimates_its_speed_up(requests, draft, lags):
 
 def test_its_own_overhead_is_no_part_of_plain_decoding():
     budget = Budget(1, NODES, has_draft=False, has_lookup=True)
-    batch = DecodeBatchInfo(np.arange(1), np.ones(1), np.full(1, NODES), np.ones(1, bool))
+    batch = DecodeBatchInfo(np.arange(1), np.ones(1), np.zeros(1, int), np.zeros(1, bool))
     nothing = np.zeros((1, NODES))
     for _ in range(10):
         plan = budget.plan(batch, Proposals(nothing, nothing))

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from dflash_plugin.budget.policy import Timing
+from dflash_plugin.budget.estimate import Timing
 from dflash_plugin.engine.runner.timing import StepTimer
 
 
@@ -18,6 +18,7 @@ class Prices:
     free_rows: int
     row: float
     draft: float
+    proposing: float = 0.0  # What any step pays that ends with proposals.
 
 
 def price_steps(monkeypatch, **given):
@@ -28,6 +29,7 @@ def price_steps(monkeypatch, **given):
         for plan, real in timings(timer):
             rows = plan.batch.features(plan.draft_lens).rows if len(plan.draft_lens) else 0
             verify = 1 + prices.row * max(rows - prices.free_rows, 0)
+            verify += prices.proposing * plan.batch.speculates.any()
             draft = prices.draft if real.draft_seconds else 0
             yield plan, Timing((verify + draft) / 100, draft / 100)
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from dflash_plugin.budget.acceptance import Proposals
 from dflash_plugin.budget.choices import DecodeBatchInfo
-from dflash_plugin.budget.policy import Budget, Timing
+from dflash_plugin.budget.estimate import Timing
+from dflash_plugin.budget.plain_decoding import load_of
+from dflash_plugin.budget.policy import Budget
 
 NODES = 31
 GRAPH_DRAFT_LENS = (0, 1, 3, 7, 15, 31)
@@ -49,18 +51,26 @@ class Result(NamedTuple):
     rate: float  # Tokens per second, at the machine's usual pace.
     drafted: np.ndarray  # The share of steps in which each request was in the draft pass.
     draft_lens: np.ndarray  # Their means.
-    estimate: float  # Of the speed-up.
+    estimate: float | None  # Of the speed-up.
+    is_plain: np.ndarray  # For each step.
+    seconds: float
 
 
 class Machine:
-    def __init__(self, by_rows, lags=False, slow_pace=1.0, draft=cheap_draft):
+    """With a scheduler, which learns the budget's wishes a step or two late."""
+
+    def __init__(self, by_rows, lags=False, slow_pace=1.0, draft=cheap_draft, overhead=0.0):
+        """`overhead` is what proposing adds to a step, as a share of a plain step of its size."""
         self.budget = Budget(128, NODES, has_draft=True, has_lookup=False)
         self._by_rows = by_rows
         self._lags = lags
         self._slow_pace = slow_pace
         self._draft = draft
+        self._overhead = overhead
         self._noise = np.random.default_rng(0)
         self._is_slow = False
+        self._wishes = deque([frozenset()] * _LAG)
+        self._in_flight = deque()
 
     def _seconds(self, contexts, draft_lens, is_drafted):
         """Of verifying, and of drafting."""
@@ -69,6 +79,7 @@ class Machine:
         verify += one_row * (0.004 * contexts.sum() + 0.0004 * draft_lens @ contexts)
         if not is_drafted.any():
             return verify, 0.0
+        verify += self._overhead * self._by_rows(len(contexts))
         return verify, self._draft(one_row, contexts[is_drafted])
 
     def _propose(self, first_probs):
@@ -91,41 +102,54 @@ class Machine:
         tokens = len(contexts) * (1 + self._propose(node_probs)[:, :draft_len].sum(1).mean())
         return tokens / sum(self._seconds(np.array(contexts), draft_lens, is_drafted))
 
-    def serve(self, phases, contexts, steps, lifetime=300):
-        """Each of `phases` is the first node's chance, for all requests or for each."""
-        budget, count, in_flight = self.budget, len(contexts), deque()
-        batch = DecodeBatchInfo(
+    def _batch(self, contexts, holds_proposals):
+        count = len(contexts)
+        proposes = load_of(count) in self._wishes.popleft()
+        lens = GRAPH_DRAFT_LENS if self._lags else None
+        return DecodeBatchInfo(
             req_idx=np.arange(count),
             contexts=np.array(contexts),
-            limits=np.full(count, NODES),
-            speculates=np.ones(count, dtype=bool),
-            graph_draft_lens=GRAPH_DRAFT_LENS if self._lags else None,
+            limits=np.full(count, NODES * holds_proposals),
+            speculates=np.full(count, proposes),
+            graph_draft_lens=lens if holds_proposals else lens and lens[:1],
+            num_reserved=NODES * proposes,
+            next_graph_draft_lens=lens,
         )
-        probs = np.zeros((count, NODES))
+
+    def serve(self, phases, contexts, steps, lifetime=300):
+        """Each of `phases` is the first node's chance, for all requests or for each."""
+        budget, count, in_flight = self.budget, len(contexts), self._in_flight
+        probs, holds_proposals, is_plain = np.zeros((count, NODES)), False, []
         tokens = elapsed = clocked = plain = drafted = all_widths = 0
         for step in range(steps):
+            batch = self._batch(contexts, holds_proposals)
             plan = budget.plan(batch, None if self._lags else Proposals(probs, 0 * probs))
             budget.commit(plan)
+            self._wishes.append(budget.loads_to_speculate_at())
             for req_idx in range(count):
                 if step == 0 or (step + 37 * req_idx) % lifetime == 0:
                     budget.add_request(req_idx)
             accepted = probs[np.arange(NODES) < plan.draft_lens[:, None]].sum()
             node_probs = np.broadcast_to(phases[step * len(phases) // steps], count)
             probs = self._propose(node_probs) * plan.is_drafted()[:, None]
+            holds_proposals = batch.num_reserved > 0
             verify, draft = self._seconds(batch.contexts, plan.draft_lens, plan.is_drafted())
             seconds_per_unit = self._clock()
             timing = Timing((verify + draft) * seconds_per_unit, draft * seconds_per_unit)
-            in_flight.append((plan, timing, Proposals(probs, 0 * probs), accepted))
+            is_stalled = seconds_per_unit > 10
+            in_flight.append((plan, timing, Proposals(probs, 0 * probs), accepted, is_stalled))
             if len(in_flight) >= (_LAG if self._lags else 1):
-                done, timing, proposals, its_accepted = in_flight.popleft()
-                times = budget.observe(done, timing)
-                if timing.seconds < 10 * (verify + draft):
+                done, timing, proposals, its_accepted, is_stalled = in_flight.popleft()
+                if (times := budget.observe(done, timing)) and not is_stalled:
                     clocked += timing.seconds
                     plain += times.step_seconds + its_accepted * times.token_seconds
-                if self._lags:
+                if self._lags and budget.has_proposals(done):
                     budget.learn(done, proposals)
             tokens += count + accepted
             elapsed += verify + draft
             drafted += plan.is_drafted()
             all_widths += plan.draft_lens
-        return Result(tokens / elapsed, drafted / steps, all_widths / steps, plain / clocked)
+            is_plain.append(batch.is_plain(plan.draft_lens))
+        estimate = plain / clocked if clocked else None
+        shares = (drafted / steps, all_widths / steps)
+        return Result(tokens / elapsed, *shares, estimate, np.array(is_plain), elapsed)

@@ -89,21 +89,23 @@ class WorkerHooks(ABC):
 
 
 class RunnerHooks(ABC):
-    """With no counts for a step, the scheduler reports every row that it reserved as verified.
+    """vLLM's acceptance rate counts every token proposed, in any branch, and even if it was cut.
 
-    Remove this when it counts only the rows that the runner kept.
+    Remove this when a speculator can say how many tokens it drafted.
     """
 
     @abstractmethod
-    def count_unverified_drafts(self, batch: InputBatch) -> tuple[Tensor, Tensor]:
-        """Each request's drafted and verified tokens, in a step that verifies none."""
+    def count_drafted_tokens(self, batch: InputBatch) -> Tensor | None:
+        """For each request, the most that the step could have accepted. None with no proposal."""
+
+    def count_verified_tokens(self, batch: InputBatch) -> Tensor:
+        return super()._get_num_drafted_and_verified(batch)[1]  # type: ignore[misc]
 
     def _get_num_drafted_and_verified(
         self, input_batch: InputBatch
     ) -> tuple[Tensor | None, Tensor | None]:
-        if input_batch.num_draft_tokens_per_req is None:
-            return self.count_unverified_drafts(input_batch)
-        return super()._get_num_drafted_and_verified(input_batch)  # type: ignore[misc]
+        counts = self.count_drafted_tokens(input_batch)
+        return counts, counts
 
 
 class SpeculatorHooks(ABC):

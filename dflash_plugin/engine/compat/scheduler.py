@@ -68,6 +68,24 @@ def patch_statistics(collector: type, stats: type, make_logger: Callable[..., An
 
 
 @cache
+def patch_reservation(make_reservation: Callable[[Scheduler], Any]) -> None:
+    @Patch(
+        "vllm.v1.core.sched.scheduler.Scheduler.update_from_output",
+        cause="The scheduler's draft tokens for each batch size are fixed at start-up",
+        until="a speculator can tell the scheduler how many draft tokens to reserve",
+    ).wrap
+    def update(
+        original: Callable, scheduler: Scheduler, scheduler_output: Any, model_runner_output: Any
+    ) -> dict:
+        report = getattr(model_runner_output, "dflash", None)
+        if report and report.speculating_loads is not None:
+            if not hasattr(scheduler, "dflash_reservation"):
+                add_fields(scheduler, dflash_reservation=make_reservation(scheduler))
+            scheduler.dflash_reservation.follow(scheduler, report.speculating_loads)
+        return original(scheduler, scheduler_output, model_runner_output)
+
+
+@cache
 def patch_history_feed(make_feed: Callable[[bool], Any]) -> None:
     def feed_of(scheduler: Scheduler) -> Any:
         if not hasattr(scheduler, "dflash_feed"):

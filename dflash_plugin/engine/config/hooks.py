@@ -14,6 +14,7 @@ from dflash_plugin.engine.compat.scheduler import (
     patch_end_of_turn,
     patch_history_feed,
     patch_prompt_chunks,
+    patch_reservation,
     patch_statistics,
 )
 from dflash_plugin.engine.config import batch_schedule, cudagraph_sizes, token_limits
@@ -33,6 +34,7 @@ from dflash_plugin.engine.scheduler import hybrid_cache, turns
 from dflash_plugin.engine.scheduler.history import HistoryFeed
 from dflash_plugin.engine.scheduler.metrics import Metrics
 from dflash_plugin.engine.scheduler.prediction import read_prediction
+from dflash_plugin.engine.scheduler.reservation import Reservation
 from dflash_plugin.engine.scheduler.stats import DFlashSchedulerStats, StatsCollector
 from dflash_plugin.options.presets import count_wanted_spec_tokens, only_prefills
 from dflash_plugin.options.schema import Options, is_resolved
@@ -78,6 +80,7 @@ class SpecConfigHooks:
         # The scheduler's process comes here too, as it starts.
         patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
         patch_history_feed(HistoryFeed)
+        patch_reservation(Reservation)
         patch_predictions(read_prediction)
         patch_connectors(connectors_of(config))
         _keep_draft_in_sleep(config)

@@ -6,7 +6,8 @@ from dflash_kernels.calibration.count_first_token_hits import count_first_token_
 from dflash_kernels.calibration.state import NEVER
 from dflash_plugin.engine.propose.request_tokens import RequestTokens
 
-_WINDOW = 128  # The fewest first tokens in one check.
+_FIRST_WINDOW = 48  # The draft must run until it has predicted so many, whatever that costs.
+_WINDOW = 128  # The fewest first tokens in a later check.
 _LOWEST_RATE = 0.08
 _PAUSE = 512  # Draft passes between checks.
 
@@ -67,7 +68,7 @@ class AcceptanceMonitor:
         self._host_counts.copy_(self._counts, non_blocking=True)
         all_hits, all_predictions = self._host_counts.tolist()
         count = all_predictions - self._checked_predictions
-        if count < _WINDOW:
+        if count < (_WINDOW if self.has_enough_samples else _FIRST_WINDOW):
             return None
         rate = (all_hits - self._checked_hits) / count
         self._checked_hits = all_hits

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionMetadata
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.dp_utils import DPSyncState
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -77,8 +78,16 @@ class DraftSource(Protocol):
     skips_requests: bool  # Whether a pass costs less for each request that it leaves out.
     outputs: DraftOutputs  # The speculator sets this.
 
+    def defer(self, step: VerifiedStep) -> bool:
+        """In a step with no proposal: whether it has put off `update`, until `catch_up`."""
+
+    def must_catch_up(self, step: SchedulerOutput) -> bool:
+        """Asked as each step begins."""
+
+    def catch_up(self) -> None: ...
+
     def update(self, step: VerifiedStep, will_draft: bool) -> None:
-        """In every step: brings the draft's cache up to the text, or leaves that to `draft`."""
+        """In any other step: brings the draft's cache up to the text, unless `draft` will."""
 
     def draft(
         self, step: VerifiedStep, reqs: DraftBatch, timer: AbstractContextManager[None]

@@ -1,7 +1,8 @@
 """Proposes each request's next tree, from a draft's candidates and from lookup."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,8 @@ from dflash_plugin.engine.propose.tree_graphs import TreeGraphs
 from dflash_plugin.engine.ranks import log_once_per_engine
 from dflash_plugin.engine.scheduler.history import PUBLIC_SCOPE, Answer, update_in
 
+Part = Literal["catch_up", "proposing", "draft"]  # Of a step. The draft pass lies within proposing.
+
 
 class StepPlan(NamedTuple):
     """What the budget asks of the proposals with which a step ends."""
@@ -39,8 +42,7 @@ class StepPlan(NamedTuple):
     runs_draft: bool = True
     skipped: frozenset[str] = frozenset()  # Requests that stay out of the draft pass.
     opted_out: frozenset[str] = frozenset()
-    timer: AbstractContextManager[None] = nullcontext()  # For all of `propose`.
-    draft_timer: AbstractContextManager[None] = nullcontext()
+    timing: Callable[[Part], AbstractContextManager[None]] = lambda _: nullcontext()
 
 
 class TreeSpeculator(BaseSpeculator):
@@ -105,8 +107,10 @@ class TreeSpeculator(BaseSpeculator):
             return self._look_up(input_batch, [])
         self._cached_prefixes = []
         drafted, looked_up = self._split([] if num_speculative_tokens == 0 else input_batch.req_ids)
-        with self.plan.timer:
+        with self.plan.timing("proposing"):
             self._copy_sampling_params(temperature, seeds)
+            if self.source and not (drafted or looked_up) and self.source.defer(step):
+                return self._look_up(input_batch, [])
             if self.source:
                 self.source.update(step, will_draft=bool(drafted))
             if not drafted:
@@ -138,7 +142,7 @@ class TreeSpeculator(BaseSpeculator):
 
     def _draft(self, step: VerifiedStep, reqs: DraftBatch) -> torch.Tensor:
         assert self.source and self.monitor
-        tokens = self.source.draft(step, reqs, self.plan.draft_timer)
+        tokens = self.source.draft(step, reqs, self.plan.timing("draft"))
         if self._is_serving and (warning := self.monitor.poll()):
             log_once_per_engine(logger.warning_once, warning)
         return tokens
@@ -173,6 +177,9 @@ class TreeSpeculator(BaseSpeculator):
 
     def update_requests(self, step: SchedulerOutput) -> None:
         """Before vLLM removes the requests that have left, and adds those that arrive."""
+        if self.source and self.source.must_catch_up(step):
+            with self.plan.timing("catch_up"):
+                self.source.catch_up()
         update = update_in(step)
         self._scopes = update.scopes
         if history := self.history:

@@ -24,6 +24,7 @@ class Trees:
             # The rows that the last verification accepted, and how many each source of lookup gave.
             self.paths = torch.arange(nodes + 1, dtype=torch.int32).repeat(max_num_reqs, 1)
             self.num_ngram_accepted = torch.zeros(max_num_reqs, NUM_SOURCES, dtype=torch.int32)
+            self.depths = torch.zeros(max_num_reqs, dtype=torch.int32)  # Of the verified rows.
             self.parents = torch.arange(nodes, dtype=torch.int32).repeat(max_num_reqs, 1)
             self.probs = torch.zeros(max_num_reqs, nodes)
             self.sources = torch.zeros(max_num_reqs, nodes, dtype=torch.int8)

@@ -54,7 +54,6 @@ class TreeRunner(RunnerHooks, PPRunner):
     # One step. The speculator's `propose` follows `sample`.
 
     def follow(self, plan: StepPlan) -> None:
-        self._had_proposals = self.speculator.plan.runs_draft or self.speculator.options.lookup
         self.speculator.follow(plan)
 
     @override
@@ -98,11 +97,14 @@ class TreeRunner(RunnerHooks, PPRunner):
             self._report.idx_mapping = input_batch.idx_mapping_np
         return output, num_sampled, num_rejected
 
-    def count_unverified_drafts(self, batch: InputBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        zeros = self._zeros[: batch.num_reqs]
-        if not self._had_proposals:
-            return zeros, zeros
-        return (self.req_states.draft_tokens[batch.idx_mapping] != -1).sum(1), zeros
+    def count_drafted_tokens(self, batch: InputBatch) -> torch.Tensor | None:
+        if self._report.is_plain:
+            return None
+        if not batch.num_draft_tokens:  # With None, vLLM would count all that it had reserved.
+            return self._zeros[: batch.num_reqs]
+        if self._chain_reason:
+            return self.count_verified_tokens(batch)
+        return self.speculator.trees.depths[batch.idx_mapping]
 
     # Requests that leave and arrive.
 
@@ -158,7 +160,6 @@ class TreeRunner(RunnerHooks, PPRunner):
         self.runtime_pool = runtime_pool
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int64, device=device)
         self._report = WorkerStepStats()
-        self._had_proposals = True
         self._chain_reason: ChainReason | None = None  # For every request.
 
     @override

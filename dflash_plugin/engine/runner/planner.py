@@ -1,10 +1,12 @@
 """Cuts a scheduled step down to the nodes worth verifying, so that cut rows cost nothing.
 
 The scheduler reserves every node, and takes back whatever is not accepted. Nodes come best first,
-so any prefix of a tree may be kept.
+so any prefix of a tree may be kept. At a load where the budget has chosen plain decoding, it
+reserves none, and the step is only timed.
 """
 
 import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -129,7 +131,13 @@ class Planner:
         known = self._req_states.req_id_to_index
         arriving = {request.req_id for request in step.scheduled_new_reqs}
         decoding = [r for r, n in counts.items() if (r in drafts or n == 1) and r not in arriving]
-        batch = self._describe(step, decoding, [known[req_id] for req_id in decoding])
+        req_idx = [known[req_id] for req_id in decoding]
+        report.decoding = [req_id for req_id in decoding if req_id not in self._opted_out]
+        is_stopped = self._is_auto and not step.num_spec_tokens_to_schedule
+        if is_stopped and not drafts and (plan := self._plan_plain_step(step, req_idx, report)):
+            return step, plan
+
+        batch = self._describe(step, decoding, req_idx)
         decision = self._decide(batch, report)
         draft_lens = dict(zip(decoding, decision.draft_lens, strict=True))
         for request in (each for each in step.scheduled_new_reqs if each.req_id in drafts):
@@ -142,18 +150,34 @@ class Planner:
             draft_lens |= dict.fromkeys(opted_out & draft_lens.keys(), 0)
 
         report.opted_out = opted_out
+        report.is_plain = is_stopped and not drafts
         step = _cut(step, draft_lens)
+        if is_stopped and self._rank_sync and self._rank_sync.has_dp_ranks:
+            # Another rank's scheduler may still reserve, and its draft needs this one's experts.
+            set_fields(step, num_spec_tokens_to_schedule=self._config.num_speculative_tokens)
         is_needed = len(decoding) < len(counts) or any(batch.speculates.tolist())
+        is_needed &= not is_stopped
         runs_draft = decision.runs_draft
         if not is_needed or not (runs_draft or self._has_lookup):
             set_fields(step, skip_drafts=True)  # Data-parallel ranks skip only if all want to.
         skipped = frozenset(decoding[place] for place in decision.skipped)
         if self._has_draft and is_needed:
             report.skipped_draft = not runs_draft or counts.keys() <= skipped | opted_out
+        report.skipped_draft |= self._has_draft and is_stopped
         if not (self._rank_sync and self._is_auto):
             return step, StepPlan(runs_draft, skipped, opted_out)
-        timing = self._rank_sync.timer.timing
-        return step, StepPlan(runs_draft, skipped, opted_out, timing("proposing"), timing("draft"))
+        return step, StepPlan(runs_draft, skipped, opted_out, self._rank_sync.timer.timing)
+
+    def _plan_plain_step(
+        self, step: SchedulerOutput, req_idx: list[int], report: WorkerStepStats
+    ) -> StepPlan | None:
+        """None where data-parallel ranks must agree on the step first."""
+        if not (self._rank_sync and self._speculator) or self._rank_sync.has_dp_ranks:
+            return None
+        batch = self._describe_plain_step(step, req_idx)
+        self._rank_sync.time_plain_step(batch, self._speculator.needs_acceptance_samples, report)
+        report.is_plain, report.skipped_draft = True, self._has_draft
+        return StepPlan(False, opted_out=self._opted_out, timing=self._rank_sync.timer.timing)
 
     def _note_opt_outs(self, step: SchedulerOutput) -> None:
         if self._opted_out:
@@ -169,21 +193,32 @@ class Planner:
         rooms = list(map(self._count_room, decoding, req_idx))
         offered = [len(drafts.get(req_id, ())) for req_id in decoding]
         limits = list(map(min, rooms, offered))
-        rows = step.total_num_scheduled_tokens - sum(map(len, drafts.values()))
+        num_reqs = len(step.num_scheduled_tokens)
         if self._max_rows is not None:
-            limits = _share(limits, self._max_rows - len(step.num_scheduled_tokens))
-        num_prefill_tokens = rows - len(decoding)
+            limits = _share(limits, self._max_rows - num_reqs)
+        num_reserved = 0 if step.skip_drafts else step.num_spec_tokens_to_schedule
+        return replace(
+            self._describe_plain_step(step, req_idx),
+            limits=np.array(limits, dtype=np.int64),
+            speculates=np.array([num_reserved > 0 and room > 0 for room in rooms], dtype=bool),
+            graph_draft_lens=self._graph_lens(num_reqs, max(map(len, drafts.values()), default=0)),
+            num_reserved=min(num_reserved, self._max_nodes),
+            next_graph_draft_lens=self._graph_lens(num_reqs, num_reserved),
+        )
+
+    def _describe_plain_step(self, step: SchedulerOutput, req_idx: list[int]) -> DecodeBatchInfo:
+        num_drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        num_prefill_tokens = step.total_num_scheduled_tokens - num_drafts - len(req_idx)
         is_padded = bool(self._graph_draft_lens) and not num_prefill_tokens
-        proposes = not step.skip_drafts and step.num_spec_tokens_to_schedule > 0
         indices = np.array(req_idx, dtype=np.intp)
         return DecodeBatchInfo(
             req_idx=indices,
             contexts=self._req_states.num_computed_tokens_np[indices] / 1000,
-            limits=np.array(limits, dtype=np.int64),
-            speculates=np.array([proposes and room > 0 for room in rooms], dtype=bool),
+            limits=np.zeros(len(req_idx), dtype=np.int64),
+            speculates=np.zeros(len(req_idx), dtype=bool),
             num_prefill_tokens=num_prefill_tokens,
-            graph_draft_lens=self._graph_draft_lens_for(step) if self._graph_draft_lens else None,
-            padding=count_padding(self._config, len(decoding)) if is_padded else 0,
+            padding=count_padding(self._config, len(req_idx)) if is_padded else 0,
+            num_prompts=len(step.num_scheduled_tokens) - len(req_idx),
         )
 
     def _count_room(self, req_id: str, req_idx: int) -> int:
@@ -199,9 +234,9 @@ class Planner:
             return 0
         return max(min(self._max_nodes, ending.max_length - length - 1), 0)
 
-    def _graph_draft_lens_for(self, step: SchedulerOutput) -> tuple[int, ...]:
-        num_reqs = len(step.num_scheduled_tokens)
-        offered = max(map(len, step.scheduled_spec_decode_tokens.values()), default=0)
+    def _graph_lens(self, num_reqs: int, offered: int) -> tuple[int, ...] | None:
+        if not self._graph_draft_lens:
+            return None
         longest = min(offered, self._max_nodes)
         if self._max_rows is not None:
             longest = min(longest, self._max_rows // num_reqs - 1)

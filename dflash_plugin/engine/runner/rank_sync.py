@@ -10,6 +10,7 @@ from vllm.distributed import get_dp_group, get_tp_group
 from vllm.v1.worker.dp_utils import should_skip_dp_coordination
 
 from dflash_plugin.budget.choices import DecodeBatchInfo
+from dflash_plugin.budget.plain_decoding import load_of
 from dflash_plugin.budget.policy import Budget, BudgetPlan, FixedBudget
 from dflash_plugin.engine.config import cudagraph_sizes
 from dflash_plugin.engine.runner.timing import StepTimer
@@ -25,6 +26,7 @@ class DPProposal(NamedTuple):
     num_prefill_tokens: int = 0
     draft_len: int = 0
     runs_draft: int = 0
+    wants_proposals: int = 0  # In the steps to come.
 
 
 def agree_across_data_ranks(own: DPProposal) -> DPProposal:
@@ -39,7 +41,7 @@ def agree_across_data_ranks(own: DPProposal) -> DPProposal:
     table = torch.zeros(group.world_size, len(own), dtype=torch.int32, device="cpu")
     table.numpy()[group.rank_in_group] = own
     proposed = [DPProposal(*row) for row in group.cpu_all_reduce_(table).tolist()]
-    leader = max(proposed, key=lambda rank: (rank.is_busy, rank.speculating))
+    leader = max(proposed, key=lambda rank: (rank.is_busy, rank.speculating, rank.decoding))
     return DPProposal(
         is_busy=leader.is_busy,
         speculating=leader.speculating,
@@ -47,6 +49,7 @@ def agree_across_data_ranks(own: DPProposal) -> DPProposal:
         num_prefill_tokens=max(rank.num_prefill_tokens for rank in proposed),
         draft_len=leader.draft_len,
         runs_draft=leader.runs_draft,
+        wants_proposals=leader.wants_proposals,
     )
 
 
@@ -67,20 +70,25 @@ class RankSync:
         self.budget = budget
         self.timer = timer
         self._plan: BudgetPlan | None = None  # Of this step, if its proposals must be fetched.
-
-    @property
-    def _has_dp_ranks(self) -> bool:
-        return self._config.parallel_config.data_parallel_size > 1
+        self.has_dp_ranks = config.parallel_config.data_parallel_size > 1
+        self._all_loads = frozenset(range(load_of(config.scheduler_config.max_num_seqs) + 1))
 
     def decide(self, batch: DecodeBatchInfo, must_draft: bool, report: WorkerStepStats) -> Decision:
         ranks = get_tp_group()
         own = self._decide(batch, must_draft, report) if ranks.rank_in_group == 0 else None
         return ranks.broadcast_object(own)
 
+    def time_plain_step(
+        self, batch: DecodeBatchInfo, must_draft: bool, report: WorkerStepStats
+    ) -> None:
+        """Every rank knows from the scheduler that the step is plain, so none is told."""
+        if get_tp_group().rank_in_group == 0:
+            self._decide(batch, must_draft, report)
+
     def follow_busy_ranks(self) -> Decision | None:
         """For a step with no real request. None if no rank has one."""
         self.timer.ignore_step()
-        if not self._has_dp_ranks:
+        if not self.has_dp_ranks:
             return None
         ranks, decision = get_tp_group(), None
         if ranks.rank_in_group == 0 and (agreed := agree_across_data_ranks(DPProposal())).is_busy:
@@ -98,18 +106,21 @@ class RankSync:
         budget, timer = self.budget, self.timer
         if isinstance(budget, Budget):
             for earlier, timing in timer.timings():
-                report.add_time(timing.seconds, budget.observe(earlier, timing))
+                if plain := budget.observe(earlier, timing):
+                    report.add_time(timing.seconds, plain)
         for earlier, arrived in timer.earlier_proposals():
             budget.learn(earlier, arrived)
 
         proposals = timer.current_proposals()
         plan = budget.plan(batch, proposals)
-        if must_draft:
+        if must_draft and batch.num_reserved:
             plan.runs_draft = True
             plan.skips_draft[:] = False
         draft_len = max(plan.draft_lens.tolist(), default=0)
-        if self._has_dp_ranks:
-            plan, draft_len = self._agree(plan, draft_len)
+        if isinstance(budget, Budget):
+            report.speculating_loads = budget.loads_to_speculate_at(must_draft)
+        if self.has_dp_ranks:
+            plan, draft_len = self._agree(plan, draft_len, report)
         budget.commit(plan)
         if isinstance(budget, Budget):
             timer.time_step(plan)
@@ -117,7 +128,9 @@ class RankSync:
         skipped = plan.skips_draft.nonzero()[0].tolist()
         return Decision(plan.draft_lens.tolist(), draft_len, plan.runs_draft, skipped)
 
-    def _agree(self, plan: BudgetPlan, draft_len: int) -> tuple[BudgetPlan, int]:
+    def _agree(
+        self, plan: BudgetPlan, draft_len: int, report: WorkerStepStats
+    ) -> tuple[BudgetPlan, int]:
         """This rank's plan, as the step will run beside the other ranks'."""
         batch, count = plan.batch, len(plan.draft_lens)
         own = DPProposal(
@@ -127,8 +140,11 @@ class RankSync:
             num_prefill_tokens=batch.num_prefill_tokens,
             draft_len=draft_len,
             runs_draft=plan.runs_draft,
+            wants_proposals=batch.load in (report.speculating_loads or ()),
         )
         agreed = agree_across_data_ranks(own)
+        if report.speculating_loads is not None:  # Every scheduler must reserve alike.
+            report.speculating_loads = self._all_loads if agreed.wants_proposals else frozenset()
         batch = replace(batch, num_prefill_tokens=agreed.num_prefill_tokens)
         if batch.graph_draft_lens is not None:
             draft_len = min(agreed.draft_len, batch.graph_draft_lens[-1])

@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from dflash_plugin.budget.acceptance import Proposals
-from dflash_plugin.budget.policy import BudgetPlan, Timing
+from dflash_plugin.budget.estimate import Timing
+from dflash_plugin.budget.policy import BudgetPlan
 from dflash_plugin.engine.propose.request_tokens import RequestTokens
+from dflash_plugin.engine.propose.speculator import Part
 
 
 class Event(Protocol):
@@ -37,7 +39,6 @@ class HostEvent:
 
 
 _Span = tuple[Event, Event]
-_Part = Literal["proposing", "draft"]  # The draft pass lies within proposing.
 
 
 def _seconds(span: _Span | None) -> float:
@@ -49,7 +50,7 @@ class _Step:
     plan: BudgetPlan
     start: Event
     planned: Event
-    spans: dict[_Part, _Span] = field(default_factory=dict)
+    spans: dict[Part, _Span] = field(default_factory=dict)
 
 
 def start_copy(tensor: torch.Tensor) -> np.ndarray:
@@ -81,8 +82,9 @@ class StepTimer(ABC):
             planning = _seconds((step.start, step.planned))
             draft = _seconds(step.spans.get("draft"))
             overhead = planning + _seconds(step.spans.get("proposing")) - draft
-            if whole > draft >= 0:  # The fit divides by these.
-                yield step.plan, Timing(whole, draft, overhead)
+            timing = Timing(whole, draft, overhead, _seconds(step.spans.get("catch_up")))
+            if timing.verify_seconds > 0 and draft >= 0:  # The fit divides by these.
+                yield step.plan, timing
 
     def time_step(self, plan: BudgetPlan) -> None:
         assert self._now is not None
@@ -93,7 +95,7 @@ class StepTimer(ABC):
         self._running = None
 
     @contextmanager
-    def timing(self, part: _Part) -> Iterator[None]:
+    def timing(self, part: Part) -> Iterator[None]:
         start = self._mark()
         yield
         if self._running:

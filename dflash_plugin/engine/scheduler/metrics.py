@@ -22,6 +22,8 @@ _COUNTERS = {  # By the field of `Counts`.
     "prediction_tokens": ("accepted_prediction_tokens", "Accepted tokens from a prediction."),
     "steps": ("steps", "Steps of the engine."),
     "rested_steps": ("rested_steps", "Steps in which the budget skipped the draft pass."),
+    "plain_steps": ("plain_steps", "Steps of plain decoding, by the budget's choice."),
+    "request_steps": ("request_steps", "Decoding steps, summed over the requests."),
     "verified_rows": ("verified_rows", "Rows that the target ran for proposals."),
     "seconds": ("step_seconds", "The time of the steps that the budget timed."),
     "plain_seconds": ("plain_seconds", "Its estimate of their time with plain decoding."),
@@ -106,6 +108,7 @@ class Metrics(AggregateStatLoggerBase):
             *(f"From {name}: {count} tokens" for name, count in others.items() if count),
             f"Verified: {sums['verified_rows']} rows",
             f"Draft skipped: {sums['rested_steps']} of {sums['steps']} steps",
+            f"Plain decoding: {sums['plain_steps']} steps",
             *(f"On chains ({reason}): {count} requests" for reason, count in chains.items()),
         ]
         if sums["seconds"]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from dflash_plugin.budget.policy import PlainTime
+    from dflash_plugin.budget.estimate import PlainTime
 
 
 class ChainReason(StrEnum):
@@ -36,10 +36,13 @@ class ChainReason(StrEnum):
 class WorkerStepStats:
     """The worker's. Its times are of earlier steps, as the device reports them."""
 
+    speculating_loads: frozenset[int] | None = None  # For `reservation.py`. None with no budget.
+    is_plain: bool = False
     skipped_draft: bool = False
     verified_rows: int = 0
     chain_reasons: list[str] = field(default_factory=list)  # One for each new request on chains.
     opted_out: frozenset[str] = frozenset()
+    decoding: list[str] = field(default_factory=list)  # The requests that may speculate.
     num_ngram_accepted: np.ndarray | None = None  # By req_idx, and by lookup's source.
     idx_mapping: np.ndarray | None = None
     seconds: float = 0.0
@@ -62,6 +65,8 @@ class Counts:
     prediction_tokens: int = 0
     steps: int = 0
     rested_steps: int = 0
+    plain_steps: int = 0
+    request_steps: int = 0
     verified_rows: int = 0
     seconds: float = 0.0
     plain_seconds: float = 0.0
@@ -99,12 +104,16 @@ class StatsCollector:
         assert output.dflash is not None
         self._report = report = output.dflash
 
-        def is_counted(req_id: str) -> bool:
-            """As vLLM counts its own: a step may run on after its request has ended."""
+        def is_running(req_id: str) -> bool:
+            """A step may run on after its request has ended."""
             request = scheduler.requests.get(req_id)
-            is_running = request is not None and not request.is_finished()
-            return is_running and req_id in step.scheduled_spec_decode_tokens
+            return request is not None and not request.is_finished()
 
+        def is_counted(req_id: str) -> bool:
+            """As vLLM counts its own."""
+            return is_running(req_id) and req_id in step.scheduled_spec_decode_tokens
+
+        self._request_steps = sum(map(is_running, report.decoding))
         self._opted_out = sum(map(is_counted, report.opted_out))
         self._num_ngram = [0] * NUM_SOURCES
         if report.num_ngram_accepted is not None:
@@ -131,6 +140,8 @@ class StatsCollector:
             prediction_tokens=prediction,
             steps=1,
             rested_steps=int(report.skipped_draft),
+            plain_steps=int(report.is_plain),
+            request_steps=self._request_steps,
             verified_rows=report.verified_rows,
             seconds=report.seconds,
             plain_seconds=report.plain_seconds + accepted * report.token_seconds,

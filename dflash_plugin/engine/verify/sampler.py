@@ -92,6 +92,7 @@ class TreeSampler(SamplerHooks, RejectionSampler):
             num_sampled=num_sampled,
             paths=trees.paths,
             num_ngram_accepted=trees.num_ngram_accepted,
+            depths=trees.depths,
             samples=samples,
             positions=positions,
             cu_num_logits=cu_num_logits,

@@ -53,6 +53,9 @@ class TreeBatch:
 
     def lay_out(self, batch: InputBatch) -> None:
         """Call once slots are mapped, since it replaces the positions that they come from."""
+        if batch.num_tokens == batch.num_reqs:  # A lone row is its own root, and sees itself.
+            self._is_laid_out = self.may_branch = False
+            return
         lay_out_tree(
             tree_mask=self.tree_mask,
             positions=batch.positions,

@@ -18,6 +18,7 @@ def reference(
     num_sampled: np.ndarray,  # out [requests]
     paths: np.ndarray,  # out [max_num_reqs, rows of a tree]: the accepted rows; past them, i is i
     num_ngram_accepted: np.ndarray,  # out [max_num_reqs, lookup's sources]: accepted nodes
+    depths: np.ndarray,  # out [max_num_reqs]: the most nodes that could have been accepted
     samples: np.ndarray,  # [rows]: the target's token after each row
     positions: np.ndarray,  # [rows]
     cu_num_logits: np.ndarray,  # [requests + 1]
@@ -36,8 +37,11 @@ def reference(
             paths[req_idx, row] = row
         sampled[request, 0] = samples[start]
         num_ngram_accepted[req_idx] = 0
-        depth = 0
+        depths[req_idx] = depth = 0
         for node in range(nodes):
+            if tokens[req_idx, node] >= 0:
+                node_depth = positions[start + node + 1] - positions[start]
+                depths[req_idx] = max(depths[req_idx], node_depth)
             is_child = parents[req_idx, node] == paths[req_idx, depth]
             if is_child and tokens[req_idx, node] == sampled[request, depth]:
                 depth += 1
@@ -54,6 +58,7 @@ def _kernel(
     num_sampled,
     paths,
     num_ngram_accepted,
+    depths,
     samples,
     positions,
     cu_num_logits,
@@ -70,9 +75,12 @@ def _kernel(
     count = tl.load(cu_num_logits + request + 1) - start
     rows = tl.arange(0, BLOCK)
     is_node = (rows > 0) & (rows < count)
-    is_node &= tl.load(positions + start) >= tl.load(prefill_len + req_idx)
+    root = tl.load(positions + start)
+    is_node &= root >= tl.load(prefill_len + req_idx)
     parent = tl.load(parents + req_idx * (TREE_LEN - 1) + rows - 1, is_node, 0)
     token = tl.load(tokens + req_idx * (TREE_LEN - 1) + rows - 1, is_node, -1)
+    node_depths = tl.where(token >= 0, tl.load(positions + start + rows, is_node, 0) - root, 0)
+    tl.store(depths + req_idx, tl.max(node_depths, 0))
     chosen = is_node & (token == tl.load(samples + start + parent, is_node, 0))
     path, row, length = rows, tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     while row < BLOCK:

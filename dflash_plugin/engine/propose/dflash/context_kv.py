@@ -55,13 +55,15 @@ class ContextWriter:
             self._positions = torch.zeros(max_tokens, dtype=torch.int64)
             self._slot_mapping = torch.full((max(groups) + 1, max_tokens), -1)
 
-    def locate(self, step: VerifiedStep, group_blocks: dict[int, GroupBlocks]) -> None:
+    def locate(
+        self, step: VerifiedStep, group_blocks: dict[int, GroupBlocks], first_row: int = 0
+    ) -> None:
         batch = step.batch
         for group, blocks in group_blocks.items():
             context_inputs(
                 rows=self._rows,
-                positions=self._positions,
-                slot_mapping=self._slot_mapping[group],
+                positions=self._positions[first_row:],
+                slot_mapping=self._slot_mapping[group, first_row:],
                 query_start_loc=batch.query_start_loc,
                 seq_lens=batch.seq_lens,
                 idx_mapping=batch.idx_mapping,

@@ -8,6 +8,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import BatchDescriptor, set_forward_context
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -16,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from dflash_kernels.calibration.state import INDEPENDENT, LATTICE
 from dflash_plugin.engine.compat.runner import share_dp_agreement
+from dflash_plugin.engine.propose.dflash.backlog import ContextBacklog
 from dflash_plugin.engine.propose.dflash.candidates import CandidateSelector
 from dflash_plugin.engine.propose.dflash.context_kv import ContextWriter, order_aux_hidden_states
 from dflash_plugin.engine.propose.dflash.cudagraph import DraftGraphs
@@ -39,6 +41,7 @@ def _public_tokens(step: VerifiedStep) -> torch.Tensor:
 class DFlashSource:
     outputs: DraftOutputs
     skips_requests = True
+    _backlog: ContextBacklog | None = None
 
     def __init__(self, speculator: DraftModelSpeculator, options: Options) -> None:
         self._speculator = speculator
@@ -52,8 +55,21 @@ class DFlashSource:
         self.top_k = self.selector.top_k
         self.form = LATTICE if self.model.spec.dflash2 else INDEPENDENT
 
+    def must_catch_up(self, step: SchedulerOutput) -> bool:
+        return self._backlog is not None and self._backlog.is_due(step)
+
+    def catch_up(self) -> None:
+        if self._backlog:
+            self._backlog.store()
+
+    def defer(self, step: VerifiedStep) -> bool:
+        if self._backlog is None or step.cached_prefixes:
+            return False
+        return self._backlog.add(step, self.layout.group_blocks)
+
     def update(self, step: VerifiedStep, will_draft: bool) -> None:
         batch = step.batch
+        self.catch_up()
         self.context.locate(step, self.layout.group_blocks)
         if shortlist := self.selector.head.shortlist:
             for prefix in step.cached_prefixes:
@@ -171,6 +187,9 @@ class DFlashSource:
         )
         paths, max_num_tokens = self._speculator.trees.paths, self._speculator.max_num_tokens
         self.context = ContextWriter(self.model, paths, cache_config, max_num_tokens)
+        # A connector reads and writes blocks on its own, at times that the backlog cannot know.
+        if self._options.budget == "auto" and self._config.kv_transfer_config is None:
+            self._backlog = ContextBacklog(self._config, self.model, paths, cache_config)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> DraftGraphs:
         mode = CUDAGraphMode.NONE if self._stores_context_only else cudagraph_mode
@@ -182,6 +201,8 @@ class DFlashSource:
 
     def warm_up(self) -> None:
         self.selector.head.warm_up()
+        if self._backlog:
+            self._backlog.warm_up()
 
     def capture(self) -> None:
         def prepare(shape: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:

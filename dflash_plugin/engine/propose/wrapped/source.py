@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from dflash_kernels.tree.move_rows import move_rows
 from dflash_plugin.engine.propose.candidates import Candidates
@@ -26,6 +27,16 @@ class WrappedSource:
         self._reads_hidden_states = speculator.speculative_config.uses_target_hidden_states
         self.form = speculator.form
         self.top_k = speculator.candidates.token_ids.shape[2]
+
+    def defer(self, step: VerifiedStep) -> bool:
+        """vLLM's speculators read a step through its attention metadata, which does not last."""
+        return False
+
+    def must_catch_up(self, step: SchedulerOutput) -> bool:
+        return False
+
+    def catch_up(self) -> None:
+        """It has put off nothing."""
 
     def update(self, step: VerifiedStep, will_draft: bool) -> None:
         if self._speculator.options.tree_nodes and step.batch.num_draft_tokens:

@@ -1,0 +1,88 @@
+"""Whether batches of about one size speculate at all, or are decoded plainly.
+
+A speculative step is rated by its payoff: the time that it saves, in plain steps. Speculation goes
+on while the payoffs' sum is positive, so it never loses more than it has gained. Only running the
+other way shows what that costs, so a probe of a few steps does so now and then.
+"""
+
+import math
+
+_FIRST_PLAIN_STEPS = 4  # Are timed before the first probe.
+_FIRST_PROBE_STEPS = 8
+_LEAST_TIMED_STEPS = 4  # With proposals. Until then, a payoff is a guess.
+_PROBE_STEPS = 2  # That propose, amid plain decoding.
+_PLAIN_PROBE_STEPS = 3  # That do not, amid speculation. The first still verifies.
+_PROBE_SHARE = 0.003  # Of the time, lost to probes.
+_SHORTEST_WAIT = 32
+_LONGEST_WAIT = 4096
+_MOST_CREDIT = 8.0  # So it loses at most this many steps once it has stopped paying.
+_PAYOFF_WEIGHT = 0.05
+
+
+def load_of(num_reqs: int) -> int:
+    """Batches of 1, 2, 3 to 4, 5 to 8 requests and so on are one load each."""
+    return max(num_reqs - 1, 0).bit_length()
+
+
+class PlainDecodingPolicy:
+    """For one load. It starts with plain decoding."""
+
+    def __init__(self) -> None:
+        self.num_plain_timings = 0
+        self._num_other_timings = 0
+        self._credit = 0.0  # The sum of the payoffs since the last probe of speculation began.
+        self._payoff = 0.0  # A moving mean.
+        self._steps_to_probe = math.inf
+        self._wait = _SHORTEST_WAIT
+        self._probe_steps = 0  # That are left.
+        self._probe_proposes = True
+
+    @property
+    def has_started(self) -> bool:
+        return self.num_plain_timings >= _FIRST_PLAIN_STEPS
+
+    @property
+    def wants_proposals(self) -> bool:
+        return self._probe_proposes if self._probe_steps else self._credit > 0
+
+    def count_step(self) -> None:
+        if self._probe_steps:
+            self._probe_steps -= 1
+            return
+        self._steps_to_probe -= 1
+        if self._steps_to_probe > 0:
+            return
+        self._probe_proposes = self._credit <= 0
+        if self._probe_proposes:
+            is_first = self._num_other_timings < _LEAST_TIMED_STEPS
+            self._probe_steps = _FIRST_PROBE_STEPS if is_first else _PROBE_STEPS
+            self._credit = 0.0
+        else:
+            # The first of these come sooner, as the estimate of the speed-up rests on them.
+            payoff = max(self._payoff, 0.0)
+            loss = _PLAIN_PROBE_STEPS * payoff / (1 + payoff)
+            self._wait = min(2 * self._wait, _wait_after(loss))
+            self._probe_steps = _PLAIN_PROBE_STEPS
+        self._steps_to_probe = self._wait
+
+    def count_timing(self, is_plain: bool) -> None:
+        self.num_plain_timings += is_plain
+        self._num_other_timings += not is_plain
+        if is_plain and self.num_plain_timings == _FIRST_PLAIN_STEPS:
+            self._steps_to_probe = 0
+
+    def update(self, payoff: float) -> None:
+        if self._num_other_timings < _LEAST_TIMED_STEPS or not self.has_started:
+            return
+        was_paying = self._credit > 0
+        self._credit = min(self._credit + payoff, _MOST_CREDIT)
+        self._payoff += _PAYOFF_WEIGHT * (payoff - self._payoff)
+        if self._credit <= 0:
+            self._steps_to_probe = self._wait = _wait_after(-self._credit)
+        elif not was_paying:
+            self._steps_to_probe = self._wait = _SHORTEST_WAIT
+            self._payoff = payoff
+
+
+def _wait_after(loss: float) -> int:
+    return min(max(int(loss / _PROBE_SHARE), _SHORTEST_WAIT), _LONGEST_WAIT)
