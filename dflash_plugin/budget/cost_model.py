@@ -18,6 +18,7 @@ from scipy.optimize import nnls
 _KNOTS = np.array(
     [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1 << 20]
 )
+BATCH_SIZES = np.concatenate([[0], _KNOTS])
 _SPANS = np.diff(_KNOTS)
 _STARTS = _KNOTS[:-1].tolist()
 _DECAY = 0.999
@@ -100,9 +101,20 @@ class CostModel:
         cost += coefficients.context * features.context
         if features.has_nodes:
             cost += coefficients.has_nodes + coefficients.attended * features.attended
-        if features.proposes:
-            cost += coefficients.proposes + coefficients.proposing * features.proposing
-        return max(cost + self.of_rows(features.rows), 1e-9)
+        return max(cost + self.of_proposing(features.proposing) + self.of_rows(features.rows), 1e-9)
+
+    def of_proposing(self, requests: int) -> float:
+        coefficients = self.coefficients
+        return coefficients.proposes + coefficients.proposing * requests if requests else 0.0
+
+    def of_plain_steps(self, like: StepFeatures) -> np.ndarray:
+        """For each of `BATCH_SIZES`, with the contexts and the padding of that step."""
+        coefficients = self.coefficients
+        context = like.context / max(like.requests, 1)
+        padding = self.of_rows(like.rows) - self.of_rows(like.requests)
+        costs = (coefficients.request + coefficients.context * context) * BATCH_SIZES
+        costs[1:] += self._at_knots + (coefficients.start + padding)
+        return costs
 
     def seconds_per_unit(self) -> float:
         """Seconds for each unit of cost, at present. A pass must have been observed."""

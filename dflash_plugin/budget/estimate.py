@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dflash_plugin.budget.choices import DecodeBatchInfo
-from dflash_plugin.budget.cost_model import CostModel
+from dflash_plugin.budget.cost_model import BATCH_SIZES, CostModel
 
 _LEAST_PLAIN_STEPS = 8  # With fewer, there is no estimate.
 _SHARE_WEIGHT = 0.05
@@ -16,6 +16,7 @@ class Timing(NamedTuple):
     draft_seconds: float  # Of its draft pass, or 0.
     overhead_seconds: float = 0.0  # Of planning, lookup and the draft's context.
     catch_up_seconds: float = 0.0  # Of the draft's context of earlier steps.
+    is_usual: bool = True  # Not if the step also compiled or recorded something.
 
     @property
     def verify_seconds(self) -> float:
@@ -24,8 +25,11 @@ class Timing(NamedTuple):
 
 
 class PlainTime(NamedTuple):
-    step_seconds: float  # For a step's prompts, and one token for each request.
-    token_seconds: float  # For each further token.
+    prompt_seconds: float  # For a step's prompts.
+    step_seconds: np.ndarray  # For a decoding step of each of `BATCH_SIZES`, at present.
+
+    def of(self, num_reqs: np.ndarray) -> np.ndarray:
+        return np.interp(num_reqs, BATCH_SIZES, self.step_seconds)
 
 
 class PlainTimeEstimator:
@@ -40,21 +44,20 @@ class PlainTimeEstimator:
         """Call for every timed step, once the cost model has seen it."""
         model, seconds = self._cost_model, timing.verify_seconds
         measured = max(seconds - timing.overhead_seconds, 0.0)
-        is_plain = batch.is_plain(draft_lens)
-        if is_plain and len(draft_lens) and not batch.num_prefill_tokens:
+        is_plain, num_reqs = batch.is_plain(draft_lens), len(draft_lens)
+        is_fitted = num_reqs and not batch.num_prefill_tokens and timing.is_usual
+        if is_plain and is_fitted:
             self._num_plain_steps += 1
             weight = max(1 / self._num_plain_steps, _SHARE_WEIGHT)
             self._overhead_share += weight * (1 - measured / seconds - self._overhead_share)
         if self._num_plain_steps < _LEAST_PLAIN_STEPS:
             return None
-        if not len(draft_lens):
-            return PlainTime(measured, 0.0)
 
         cost = model.of(batch.features(draft_lens))
-        plain_cost = model.of(batch.plain_features()) * (1 - self._overhead_share)
-        if batch.num_prefill_tokens:
-            unit = model.seconds_per_unit()
-            for_nodes = unit * (cost - model.of(batch.features_without_nodes()))
-            return PlainTime(max(measured - for_nodes, 0.0), unit * plain_cost / len(draft_lens))
-        plain_seconds = measured if is_plain else seconds * plain_cost / cost
-        return PlainTime(plain_seconds, plain_seconds / len(draft_lens))
+        unit = seconds / cost if is_fitted else model.seconds_per_unit()
+        prompt_seconds = 0.0
+        if batch.num_prefill_tokens or not num_reqs:
+            decoding = unit * (cost - model.of_proposing(batch.speculates.sum())) if num_reqs else 0
+            prompt_seconds = max(measured - decoding, 0.0)
+        costs = model.of_plain_steps(batch.plain_features())
+        return PlainTime(prompt_seconds, costs * (unit * (1 - self._overhead_share)))

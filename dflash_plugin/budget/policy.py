@@ -176,7 +176,7 @@ class Budget(FixedBudget):
     def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime | None:
         """From how long the step of `plan` took. None while too few plain steps have run."""
         batch, model = plan.batch, self._cost_model
-        if len(batch.req_idx) and not batch.num_prefill_tokens:
+        if len(batch.req_idx) and not batch.num_prefill_tokens and timing.is_usual:
             model.observe(batch.features(plan.draft_lens), timing.verify_seconds)
             self._plain_decoding[batch.load].count_timing(batch.is_plain(plan.draft_lens))
             # A pass may also run only for a text that has ended.
@@ -223,7 +223,7 @@ class Budget(FixedBudget):
         best = int(choices.rates(draft_cost)[: self._count_allowed(choices)].argmax())
         cost = choices.costs[best] + draft_cost
         if not any(batch.speculates.tolist()):  # The step before has paid for proposing.
-            cost += model.coefficients.proposes + model.coefficients.proposing * requests
+            cost += model.of_proposing(requests)
         return float(choices.tokens[best] / requests - cost / model.of(batch.plain_features()))
 
     def _evaluate_draft(

@@ -150,7 +150,7 @@ class CpuWorker(CPUWorker, HistoryWorker):
 
     def _on_record(self) -> None:
         if isinstance(self.model_runner, TreeRunner):
-            self.model_runner.planner.ignore_this_step()
+            self.model_runner.planner.note_unusual_step()
 
     def _patience(self, shape: StepShape) -> int:
         """A lone request's shapes must not look costly as they wait, or the budget avoids them."""

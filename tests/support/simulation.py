@@ -142,7 +142,8 @@ class Machine:
                 done, timing, proposals, its_accepted, is_stalled = in_flight.popleft()
                 if (times := budget.observe(done, timing)) and not is_stalled:
                     clocked += timing.seconds
-                    plain += times.step_seconds + its_accepted * times.token_seconds
+                    decoded = len(done.draft_lens)
+                    plain += times.of(decoded) * (1 + its_accepted / decoded)
                 if self._lags and budget.has_proposals(done):
                     budget.learn(done, proposals)
             tokens += count + accepted

@@ -78,16 +78,16 @@ class DraftSource(Protocol):
     skips_requests: bool  # Whether a pass costs less for each request that it leaves out.
     outputs: DraftOutputs  # The speculator sets this.
 
-    def defer(self, step: VerifiedStep) -> bool:
-        """In a step with no proposal: whether it has put off `update`, until `catch_up`."""
+    def update_requests(self, step: SchedulerOutput) -> None:
+        """Before vLLM removes the requests that have left, and adds those that arrive."""
 
-    def must_catch_up(self, step: SchedulerOutput) -> bool:
-        """Asked as each step begins."""
+    def update(
+        self, step: VerifiedStep, will_draft: bool, timer: AbstractContextManager[None]
+    ) -> None:
+        """In every step: sees to the draft's cache, or leaves that to `draft`.
 
-    def catch_up(self) -> None: ...
-
-    def update(self, step: VerifiedStep, will_draft: bool) -> None:
-        """In any other step: brings the draft's cache up to the text, unless `draft` will."""
+        `timer` goes round any work that it had put off in earlier steps.
+        """
 
     def draft(
         self, step: VerifiedStep, reqs: DraftBatch, timer: AbstractContextManager[None]

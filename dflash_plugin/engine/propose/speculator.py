@@ -33,7 +33,7 @@ from dflash_plugin.engine.propose.tree_graphs import TreeGraphs
 from dflash_plugin.engine.ranks import log_once_per_engine
 from dflash_plugin.engine.scheduler.history import PUBLIC_SCOPE, Answer, update_in
 
-Part = Literal["catch_up", "proposing", "draft"]  # Of a step. The draft pass lies within proposing.
+Part = Literal["catch_up", "proposing", "draft"]  # Of a step. The others lie within proposing.
 
 
 class StepPlan(NamedTuple):
@@ -109,10 +109,8 @@ class TreeSpeculator(BaseSpeculator):
         drafted, looked_up = self._split([] if num_speculative_tokens == 0 else input_batch.req_ids)
         with self.plan.timing("proposing"):
             self._copy_sampling_params(temperature, seeds)
-            if self.source and not (drafted or looked_up) and self.source.defer(step):
-                return self._look_up(input_batch, [])
             if self.source:
-                self.source.update(step, will_draft=bool(drafted))
+                self.source.update(step, bool(drafted), self.plan.timing("catch_up"))
             if not drafted:
                 return self._look_up(input_batch, looked_up)
             reqs = DraftBatch.first(input_batch.num_reqs, step)
@@ -177,9 +175,8 @@ class TreeSpeculator(BaseSpeculator):
 
     def update_requests(self, step: SchedulerOutput) -> None:
         """Before vLLM removes the requests that have left, and adds those that arrive."""
-        if self.source and self.source.must_catch_up(step):
-            with self.plan.timing("catch_up"):
-                self.source.catch_up()
+        if self.source:
+            self.source.update_requests(step)
         update = update_in(step)
         self._scopes = update.scopes
         if history := self.history:

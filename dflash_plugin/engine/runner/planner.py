@@ -98,10 +98,10 @@ class Planner:
         if self._rank_sync:
             self._rank_sync.budget.add_request(req_idx)
 
-    def ignore_this_step(self) -> None:
+    def note_unusual_step(self) -> None:
         """Its time is not what such a step costs."""
         if self._rank_sync:
-            self._rank_sync.timer.ignore_step()
+            self._rank_sync.timer.note_unusual_step()
 
     def end_step(self) -> None:
         if self._rank_sync:
@@ -123,7 +123,8 @@ class Planner:
         self._note_opt_outs(step)
         drafts, counts = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
         if not counts:
-            self.ignore_this_step()
+            if self._rank_sync and self._is_auto:  # The engine may now be idle for long.
+                self._rank_sync.timer.end_step()
             return step, StepPlan()
         if any(map(is_warm_up, counts)):
             return step, self.plan_dummy(step)[1]
@@ -132,7 +133,7 @@ class Planner:
         arriving = {request.req_id for request in step.scheduled_new_reqs}
         decoding = [r for r, n in counts.items() if (r in drafts or n == 1) and r not in arriving]
         req_idx = [known[req_id] for req_id in decoding]
-        report.decoding = [req_id for req_id in decoding if req_id not in self._opted_out]
+        report.decoding, report.opted_out = decoding, self._opted_out.intersection(counts)
         is_stopped = self._is_auto and not step.num_spec_tokens_to_schedule
         if is_stopped and not drafts and (plan := self._plan_plain_step(step, req_idx, report)):
             return step, plan
@@ -145,11 +146,10 @@ class Planner:
             # no context: vLLM then reads every row as prompt, into any recurrent state.
             is_padded = self._graph_draft_lens and request.num_computed_tokens
             draft_lens[request.req_id] = decision.draft_len if is_padded else 0
-        opted_out = self._opted_out.intersection(counts)
+        opted_out = report.opted_out
         if opted_out and not self._pads_opted_out(batch, decision.draft_len * len(opted_out)):
             draft_lens |= dict.fromkeys(opted_out & draft_lens.keys(), 0)
 
-        report.opted_out = opted_out
         report.is_plain = is_stopped and not drafts
         step = _cut(step, draft_lens)
         if is_stopped and self._rank_sync and self._rank_sync.has_dp_ranks:

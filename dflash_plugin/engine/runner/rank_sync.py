@@ -10,6 +10,7 @@ from vllm.distributed import get_dp_group, get_tp_group
 from vllm.v1.worker.dp_utils import should_skip_dp_coordination
 
 from dflash_plugin.budget.choices import DecodeBatchInfo
+from dflash_plugin.budget.estimate import PlainTime
 from dflash_plugin.budget.plain_decoding import load_of
 from dflash_plugin.budget.policy import Budget, BudgetPlan, FixedBudget
 from dflash_plugin.engine.config import cudagraph_sizes
@@ -70,6 +71,7 @@ class RankSync:
         self.budget = budget
         self.timer = timer
         self._plan: BudgetPlan | None = None  # Of this step, if its proposals must be fetched.
+        self._plain: PlainTime | None = None
         self.has_dp_ranks = config.parallel_config.data_parallel_size > 1
         self._all_loads = frozenset(range(load_of(config.scheduler_config.max_num_seqs) + 1))
 
@@ -107,7 +109,10 @@ class RankSync:
         if isinstance(budget, Budget):
             for earlier, timing in timer.timings():
                 if plain := budget.observe(earlier, timing):
-                    report.add_time(timing.seconds, plain)
+                    report.seconds += timing.seconds
+                    report.prompt_seconds += plain.prompt_seconds
+                    self._plain = plain
+            report.plain = self._plain
         for earlier, arrived in timer.earlier_proposals():
             budget.learn(earlier, arrived)
 

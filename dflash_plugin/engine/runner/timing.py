@@ -51,6 +51,7 @@ class _Step:
     start: Event
     planned: Event
     spans: dict[Part, _Span] = field(default_factory=dict)
+    is_usual: bool = True
 
 
 def start_copy(tensor: torch.Tensor) -> np.ndarray:
@@ -70,19 +71,23 @@ class StepTimer(ABC):
     def _mark(self) -> Event:
         """The time at which the device gets through all that has been launched."""
 
-    def timings(self) -> Iterator[tuple[BudgetPlan, Timing]]:
-        """Call as a step begins. Those of earlier steps that the device has finished."""
+    def end_step(self) -> None:
         self._now = self._mark()
         if self._running:
             self._ended.append((self._running, self._now))
             self._running = None
+
+    def timings(self) -> Iterator[tuple[BudgetPlan, Timing]]:
+        """Call as a step begins. Those of earlier steps that the device has finished."""
+        self.end_step()
         while self._ended and self._ended[0][1].query():
             step, end = self._ended.popleft()
             whole = _seconds((step.start, end))
             planning = _seconds((step.start, step.planned))
             draft = _seconds(step.spans.get("draft"))
-            overhead = planning + _seconds(step.spans.get("proposing")) - draft
-            timing = Timing(whole, draft, overhead, _seconds(step.spans.get("catch_up")))
+            catch_up = _seconds(step.spans.get("catch_up"))
+            overhead = planning + _seconds(step.spans.get("proposing")) - draft - catch_up
+            timing = Timing(whole, draft, overhead, catch_up, step.is_usual)
             if timing.verify_seconds > 0 and draft >= 0:  # The fit divides by these.
                 yield step.plan, timing
 
@@ -91,8 +96,13 @@ class StepTimer(ABC):
         self._running = _Step(plan, self._now, self._mark())
 
     def ignore_step(self) -> None:
-        """Its time is not what such a step costs."""
+        """Its end is not known."""
         self._running = None
+
+    def note_unusual_step(self) -> None:
+        """Its time counts, but is not what such a step costs."""
+        if self._running:
+            self._running.is_usual = False
 
     @contextmanager
     def timing(self, part: Part) -> Iterator[None]:

@@ -13,7 +13,8 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
 from dflash_kernels.matches.branches import NUM_SOURCES
-from dflash_plugin.engine.compat.patch import set_fields
+from dflash_plugin.engine.compat.patch import add_fields, set_fields
+from dflash_plugin.engine.scheduler.plain_time import PlainSchedule
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -42,17 +43,12 @@ class WorkerStepStats:
     verified_rows: int = 0
     chain_reasons: list[str] = field(default_factory=list)  # One for each new request on chains.
     opted_out: frozenset[str] = frozenset()
-    decoding: list[str] = field(default_factory=list)  # The requests that may speculate.
+    decoding: list[str] = field(default_factory=list)
     num_ngram_accepted: np.ndarray | None = None  # By req_idx, and by lookup's source.
     idx_mapping: np.ndarray | None = None
     seconds: float = 0.0
-    plain_seconds: float = 0.0
-    token_seconds: float = 0.0
-
-    def add_time(self, seconds: float, plain: PlainTime) -> None:
-        self.seconds += seconds
-        self.plain_seconds += plain.step_seconds
-        self.token_seconds = plain.token_seconds
+    prompt_seconds: float = 0.0
+    plain: PlainTime | None = None  # The latest.
 
 
 @dataclass
@@ -95,6 +91,16 @@ def extend(original: object, kind: type[_Extended], ours: WorkerStepStats | Coun
     return kind(*_VLLM_FIELDS[kind](original), ours)
 
 
+def _advance_plain_schedule(
+    scheduler: Scheduler, output: DFlashRunnerOutput, report: WorkerStepStats
+) -> float:
+    if not hasattr(scheduler, "dflash_plain_schedule"):
+        add_fields(scheduler, dflash_plain_schedule=PlainSchedule())
+    sampled = dict(zip(output.req_ids, map(len, output.sampled_token_ids), strict=True))
+    num_tokens = {req_id: sampled[req_id] for req_id in report.decoding}
+    return scheduler.dflash_plain_schedule.advance(num_tokens, report.plain)
+
+
 class StatsCollector:
     """Made before the scheduler takes in a step's output, since requests then finish."""
 
@@ -113,7 +119,12 @@ class StatsCollector:
             """As vLLM counts its own."""
             return is_running(req_id) and req_id in step.scheduled_spec_decode_tokens
 
-        self._request_steps = sum(map(is_running, report.decoding))
+        self._request_steps = sum(
+            is_running(r) for r in report.decoding if r not in report.opted_out
+        )
+        self._plain_seconds = 0.0
+        if report.speculating_loads is not None:
+            self._plain_seconds = _advance_plain_schedule(scheduler, output, report)
         self._opted_out = sum(map(is_counted, report.opted_out))
         self._num_ngram = [0] * NUM_SOURCES
         if report.num_ngram_accepted is not None:
@@ -144,7 +155,7 @@ class StatsCollector:
             request_steps=self._request_steps,
             verified_rows=report.verified_rows,
             seconds=report.seconds,
-            plain_seconds=report.plain_seconds + accepted * report.token_seconds,
+            plain_seconds=report.prompt_seconds + self._plain_seconds,
             chain_requests=dict(Counter(report.chain_reasons)) if report.chain_reasons else {},
         )
         return extend(stats, DFlashSchedulerStats, counts)

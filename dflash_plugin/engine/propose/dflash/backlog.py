@@ -1,11 +1,14 @@
-"""Keeps the hidden states of plain steps, from which the draft's context is stored later, at once.
+"""The draft's context in steps with no draft pass: zeros, until the draft returns.
 
-So the context never has a gap, in a request or in the prefix cache.
+Then each running request's latest tokens are stored from their hidden states, which wait here.
+Older ones stay zeros, which costs the draft little, and is never another request's text.
 """
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.utils.math_utils import round_up
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from dflash_plugin.engine.propose.dflash.context_kv import (
@@ -16,14 +19,14 @@ from dflash_plugin.engine.propose.dflash.context_kv import (
 from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.source import VerifiedStep
 
-_ROWS = 256  # With so many, storing no longer waits for the draft's weights.
+_LEAST_ROWS = 512
+_MOST_STEPS = 32  # That the draft catches up on. More have not shown a gain.
+_ALIGNMENT = 16  # Triton would compile again for an address or a stride that is no multiple of it.
+_NOBODY = -1
 
 
-class ContextBacklog:
-    """A row's slot is found when the row is kept, so it must be stored before its block is reused.
-
-    A block is freed when its request leaves, or when it falls out of a sliding window.
-    """
+class ContextBacklog(ContextWriter):
+    """A ring of rows. Each keeps its slot, so it must be forgotten before its block is freed."""
 
     def __init__(
         self,
@@ -32,51 +35,63 @@ class ContextBacklog:
         paths: torch.Tensor,
         cache_config: KVCacheConfig,
     ) -> None:
-        rows = min(_ROWS, config.scheduler_config.max_num_batched_tokens)
-        self._draft = draft
-        self._writer = ContextWriter(draft, paths, cache_config, rows)
+        rows = round_up(max(_LEAST_ROWS, config.scheduler_config.max_num_seqs), _ALIGNMENT)
+        super().__init__(draft, paths, cache_config, rows + _ALIGNMENT)  # The last have no slot.
         width = len(draft.spec.aux_layer_ids or ()) * draft.spec.aux_hidden_size
-        dtype = config.model_config.dtype
-        self._features = torch.zeros(rows, width, dtype=dtype, device=draft.device)
+        self._features = paths.new_zeros(rows + 1, width, dtype=config.model_config.dtype)
+        self._zeros = torch.zeros_like(draft.project_context(self._features[:rows]))
+        self._owners = np.full(rows, _NOBODY)  # Each row's req_idx.
+        self._added_at = np.zeros(rows, dtype=np.int64)
+        self._step = self._next_row = 0
+        # A sliding layer's blocks are freed as they leave its window.
         windows = [each.attn.sliding_window for each in draft.attentions]
-        self._max_steps = min((window // 2 for window in windows if window), default=rows)
-        self._num_rows = self._num_steps = 0
-        self._has_freed_blocks = False
+        tree_len = paths.shape[1]
+        self._most_steps = min([_MOST_STEPS, *(size // tree_len - 2 for size in windows if size)])
+        self.is_empty = True
 
-    def _has_room(self, num_rows: int) -> bool:
-        fits = self._num_rows + num_rows <= len(self._features)
-        return fits and self._num_steps < self._max_steps
-
-    def add(self, step: VerifiedStep, group_blocks: dict[int, GroupBlocks]) -> bool:
-        """False if it cannot keep this step."""
-        batch, first = step.batch, self._num_rows
-        if batch.has_prefill or batch.num_draft_tokens or not self._has_room(batch.num_tokens):
+    def add(self, step: VerifiedStep, group_blocks: dict[int, GroupBlocks], is_tree: bool) -> bool:
+        """Call in every step with no pass. False if the step's context must be stored now."""
+        batch, count = step.batch, step.batch.num_tokens
+        self._step += 1
+        if batch.has_prefill or count > len(self._owners):
             return False
-        self._writer.locate(step, group_blocks, first)
-        rows = self._features[first : first + batch.num_tokens]
-        torch.cat(order_aux_hidden_states(self._draft, step), 1, out=rows)
-        # Triton would compile again for an address that is not a multiple of 16.
-        self._num_rows = min(first + len(rows) + len(rows) % 2, len(self._features))
-        self._num_steps += 1
+        first = self._next_row if self._next_row + count <= len(self._owners) else 0
+        rows = slice(first, first + count)
+        self._next_row = round_up(rows.stop, _ALIGNMENT // self._positions.element_size())
+        self._owners[rows] = batch.idx_mapping_np.repeat(batch.num_scheduled_tokens)
+        self._added_at[rows] = self._step
+        self.is_empty = False
+
+        self.locate(step, group_blocks, first)
+        hidden = order_aux_hidden_states(self._draft, step)
+        if is_tree:
+            joined = torch.cat(hidden, 1)
+            torch.index_select(joined, 0, self._rows[:count], out=self._features[rows])
+        else:
+            torch.cat(hidden, 1, out=self._features[rows])
+        store = self._draft.context_store.store
+        store(self._zeros[:count], self._positions[rows], self._slot_mapping[:, first:])
         return True
 
-    def is_due(self, step: SchedulerOutput) -> bool:
-        """Call as each step begins, empty ones too. They write no block, and may come in sleep."""
-        if not self._num_rows:
-            return False
-        self._has_freed_blocks |= bool(step.finished_req_ids or step.preempted_req_ids)
-        if not (num_rows := step.total_num_scheduled_tokens):
-            return False
-        proposes = step.num_spec_tokens_to_schedule and not step.skip_drafts
-        shares_blocks = step.scheduled_new_reqs or step.kv_cache_block_copies
-        is_kept = num_rows == len(step.num_scheduled_tokens) and self._has_room(num_rows)
-        return bool(self._has_freed_blocks or proposes or shares_blocks or not is_kept)
+    def forget_request(self, req_idx: int) -> None:
+        self._owners[self._owners == req_idx] = _NOBODY
 
-    def store(self) -> None:
-        if self._num_rows:
-            self._writer.write(self._features, self._num_rows, follows_paths=False)
-        self._num_rows = self._num_steps = 0
-        self._has_freed_blocks = False
+    def clear(self) -> None:
+        self._owners[:] = _NOBODY
+        self.is_empty = True
+
+    def catch_up(self) -> None:
+        is_recent = self._added_at > self._step - self._most_steps
+        if rows := np.flatnonzero(is_recent & (self._owners != _NOBODY)).tolist():
+            self._store(rows)
+        self.clear()
 
     def warm_up(self) -> None:
-        self._writer.write(self._features, len(self._features), follows_paths=False)
+        self._store([len(self._owners)])
+
+    def _store(self, rows: list[int]) -> None:
+        padding = [len(self._owners)] * (-len(rows) % _ALIGNMENT)
+        index = async_tensor_h2d(rows + padding, self._features.device, torch.int64)
+        projected = self._draft.project_context(self._features[index])
+        slots = self._slot_mapping.index_select(1, index)
+        self._draft.context_store.store(projected, self._positions[index], slots)

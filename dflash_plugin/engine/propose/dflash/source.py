@@ -55,29 +55,34 @@ class DFlashSource:
         self.top_k = self.selector.top_k
         self.form = LATTICE if self.model.spec.dflash2 else INDEPENDENT
 
-    def must_catch_up(self, step: SchedulerOutput) -> bool:
-        return self._backlog is not None and self._backlog.is_due(step)
+    def update_requests(self, step: SchedulerOutput) -> None:
+        if self._backlog is None or self._backlog.is_empty:
+            return
+        if step.kv_cache_block_copies:  # A request may have left the block that it had.
+            self._backlog.clear()
+        resumed = (request.req_id for request in step.scheduled_new_reqs)
+        for req_id in step.finished_req_ids.union(step.preempted_req_ids or (), resumed):
+            if (req_idx := self._speculator.req_states.req_id_to_index.get(req_id)) is not None:
+                self._backlog.forget_request(req_idx)
 
-    def catch_up(self) -> None:
-        if self._backlog:
-            self._backlog.store()
-
-    def defer(self, step: VerifiedStep) -> bool:
-        if self._backlog is None or step.cached_prefixes:
-            return False
-        return self._backlog.add(step, self.layout.group_blocks)
-
-    def update(self, step: VerifiedStep, will_draft: bool) -> None:
-        batch = step.batch
-        self.catch_up()
-        self.context.locate(step, self.layout.group_blocks)
+    def update(
+        self, step: VerifiedStep, will_draft: bool, timer: AbstractContextManager[None]
+    ) -> None:
+        batch, backlog, blocks = step.batch, self._backlog, self.layout.group_blocks
         if shortlist := self.selector.head.shortlist:
             for prefix in step.cached_prefixes:
                 shortlist.admit(prefix)
             if will_draft or batch.has_prefill:
                 shortlist.admit(_public_tokens(step))
-        if not will_draft:
-            with transferring_layers(self.model, step.attn_metadata):
+        if will_draft:
+            if backlog and not backlog.is_empty:
+                with timer:
+                    backlog.catch_up()
+            self.context.locate(step, blocks)
+            return
+        with transferring_layers(self.model, step.attn_metadata):
+            if not (backlog and backlog.add(step, blocks, self._follows_paths(step))):
+                self.context.locate(step, blocks)
                 self._write_context(step)
 
     def draft(
@@ -125,10 +130,12 @@ class DFlashSource:
         )
         return shape if shape.cg_mode == CUDAGraphMode.FULL else None
 
+    def _follows_paths(self, step: VerifiedStep) -> bool:
+        return self._options.tree_nodes > 0 and step.batch.num_draft_tokens > 0
+
     def _write_context(self, step: VerifiedStep) -> None:
-        follows_paths = self._options.tree_nodes > 0 and step.batch.num_draft_tokens > 0
         features = torch.cat(order_aux_hidden_states(self.model, step), 1)
-        self.context.write(features, step.batch.num_tokens, follows_paths)
+        self.context.write(features, step.batch.num_tokens, self._follows_paths(step))
 
     def _run_pass(
         self,
@@ -140,12 +147,12 @@ class DFlashSource:
         """Stores the whole batch's context, and drafts for `reqs`."""
         num_reqs, num_tokens = len(reqs.idx_mapping), step.batch.num_tokens
         padded = num_reqs if graph is None else graph.num_reqs
-        if graph is not None and num_tokens <= self.graphs.count_context_rows(padded):
-            features = self.graphs.features[:num_tokens]
-            torch.cat(order_aux_hidden_states(self.model, step), 1, out=features)
-        else:
-            self._write_context(step)
         with timer:
+            if graph is not None and num_tokens <= self.graphs.count_context_rows(padded):
+                features = self.graphs.features[:num_tokens]
+                torch.cat(order_aux_hidden_states(self.model, step), 1, out=features)
+            else:
+                self._write_context(step)
             self.layout.fill(reqs, padded, step.last_sampled, self.context.max_position)
             if graph is None:
                 metadata = self.layout.metadata_after(reqs, padded)
@@ -187,8 +194,7 @@ class DFlashSource:
         )
         paths, max_num_tokens = self._speculator.trees.paths, self._speculator.max_num_tokens
         self.context = ContextWriter(self.model, paths, cache_config, max_num_tokens)
-        # A connector reads and writes blocks on its own, at times that the backlog cannot know.
-        if self._options.budget == "auto" and self._config.kv_transfer_config is None:
+        if self._options.budget == "auto":
             self._backlog = ContextBacklog(self._config, self.model, paths, cache_config)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> DraftGraphs:

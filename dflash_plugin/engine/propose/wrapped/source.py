@@ -28,17 +28,13 @@ class WrappedSource:
         self.form = speculator.form
         self.top_k = speculator.candidates.token_ids.shape[2]
 
-    def defer(self, step: VerifiedStep) -> bool:
-        """vLLM's speculators read a step through its attention metadata, which does not last."""
-        return False
+    def update_requests(self, step: SchedulerOutput) -> None:
+        """vLLM tells its speculator all that it needs."""
 
-    def must_catch_up(self, step: SchedulerOutput) -> bool:
-        return False
-
-    def catch_up(self) -> None:
-        """It has put off nothing."""
-
-    def update(self, step: VerifiedStep, will_draft: bool) -> None:
+    def update(
+        self, step: VerifiedStep, will_draft: bool, timer: AbstractContextManager[None]
+    ) -> None:
+        """vLLM's draft reads a step through its attention metadata, so that cannot be put off."""
         if self._speculator.options.tree_nodes and step.batch.num_draft_tokens:
             self._move_accepted_rows(step)
         if not will_draft:  # Another rank's draft may still need this one's experts.
