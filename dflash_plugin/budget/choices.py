@@ -59,15 +59,14 @@ class DecodeBatchInfo:
         return np.where(np.arange(probs.shape[1]) < self.limits[:, None], probs, 0)
 
     def features_without_nodes(self) -> StepFeatures:
-        return self._features_of_roots(proposing=sum(self.speculates.tolist()))
+        return self._features_of_roots(proposes=any(self.speculates.tolist()))
 
     def plain_features(self) -> StepFeatures:
-        return self._features_of_roots(proposing=0)
+        return self._features_of_roots(proposes=False)
 
-    def _features_of_roots(self, proposing: int) -> StepFeatures:
+    def _features_of_roots(self, proposes: bool) -> StepFeatures:
         requests, context = len(self.contexts), sum(self.contexts.tolist())
-        rows = requests + self.padding
-        return StepFeatures(requests, context, 0.0, False, proposing > 0, proposing, rows)
+        return StepFeatures(requests, context, 0.0, False, proposes, requests + self.padding)
 
 
 class DraftLenChoices(ABC):

@@ -36,7 +36,6 @@ class StepFeatures(NamedTuple):
     attended: float = 0.0  # The same, summed over the nodes.
     has_nodes: bool = False
     proposes: bool = False
-    proposing: int = 0  # Requests.
     rows: int = 1  # With a graph's padding.
 
 
@@ -49,7 +48,6 @@ class _Coefficients(NamedTuple):
     attended: float = 0.0
     has_nodes: float = 0.0
     proposes: float = 0.0
-    proposing: float = 0.0
 
 
 _NUM_COEFFICIENTS = len(_Coefficients._fields)
@@ -101,11 +99,9 @@ class CostModel:
         cost += coefficients.context * features.context
         if features.has_nodes:
             cost += coefficients.has_nodes + coefficients.attended * features.attended
-        return max(cost + self.of_proposing(features.proposing) + self.of_rows(features.rows), 1e-9)
-
-    def of_proposing(self, requests: int) -> float:
-        coefficients = self.coefficients
-        return coefficients.proposes + coefficients.proposing * requests if requests else 0.0
+        if features.proposes:
+            cost += coefficients.proposes
+        return max(cost + self.of_rows(features.rows), 1e-9)
 
     def of_plain_steps(self, like: StepFeatures) -> np.ndarray:
         """For each of `BATCH_SIZES`, with the contexts and the padding of that step."""

@@ -22,6 +22,10 @@ from dflash_plugin.budget.plain_decoding import PlainDecodingPolicy
 
 _LEAST_PASSES = 4  # Before the draft is rated. Until then, the cost of rows is unknown.
 _FEW_ROWS = 8
+_OVERHEAD_WEIGHT = 0.1
+# Speculation must beat plain decoding by this much. It spreads the requests' ends, and the last
+# ones then run in a smaller batch.
+_MARGIN = 0.04
 
 
 @dataclass(slots=True)
@@ -129,6 +133,8 @@ class Budget(FixedBudget):
         self._skips_requests = skips_requests
         self._cost_model = CostModel()
         self._draft_cost_model = CostModel()  # In the units of `_cost_model`.
+        # By load, and by whether the step proposes. In the same units.
+        self._overheads: dict[tuple[int, bool], float] = {}
         self._estimator = PlainTimeEstimator(self._cost_model)
         self._explorers: dict[int, Explorer] = defaultdict(Explorer)  # These three by load.
         self._batch_skips: dict[int, BatchSkipPolicy] = defaultdict(BatchSkipPolicy)
@@ -153,7 +159,7 @@ class Budget(FixedBudget):
         draft_lens = np.zeros(len(batch.req_idx), dtype=np.int64)
         is_drafted = self._holds_draft[batch.req_idx]
         if any(batch.limits.tolist()) and (self._has_lookup or any(is_drafted.tolist())):
-            choices = list_choices(self._expect(batch, proposals), batch, self._cost_model)
+            choices = self._list_choices(self._expect(batch, proposals), batch)
             rates = choices.rates(self._draft_cost(batch.contexts[is_drafted]))
             rates = rates[: self._count_allowed(choices)]
             if batch.num_prefill_tokens:
@@ -170,7 +176,7 @@ class Budget(FixedBudget):
     def learn(self, plan: BudgetPlan, proposals: Proposals) -> None:
         super().learn(plan, proposals)
         batch, is_drafted = plan.batch.with_next_limits(), plan.is_drafted()
-        choices = list_choices(self._mix(batch.req_idx, is_drafted, None), batch, self._cost_model)
+        choices = self._list_choices(self._mix(batch.req_idx, is_drafted, None), batch)
         self._evaluate(batch, is_drafted, None, choices)
 
     def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime | None:
@@ -179,11 +185,20 @@ class Budget(FixedBudget):
         if len(batch.req_idx) and not batch.num_prefill_tokens and timing.is_usual:
             model.observe(batch.features(plan.draft_lens), timing.verify_seconds)
             self._plain_decoding[batch.load].count_timing(batch.is_plain(plan.draft_lens))
+            unit, key = model.seconds_per_unit(), (batch.load, any(batch.speculates.tolist()))
+            overhead = timing.overhead_seconds / unit
+            mean = self._overheads.get(key, overhead)
+            self._overheads[key] = mean + _OVERHEAD_WEIGHT * (overhead - mean)
             # A pass may also run only for a text that has ended.
             if timing.draft_seconds and len(contexts := batch.contexts[plan.is_drafted()]):
-                cost = timing.draft_seconds / model.seconds_per_unit()
-                self._draft_cost_model.observe(_draft_features(contexts), cost)
+                features = _draft_features(contexts)
+                self._draft_cost_model.observe(features, timing.draft_seconds / unit)
         return self._estimator.estimate(batch, plan.draft_lens, timing)
+
+    def _list_choices(self, probs: np.ndarray, batch: DecodeBatchInfo) -> DraftLenChoices:
+        choices = list_choices(probs, batch, self._cost_model)
+        choices.costs += self._overheads.get((batch.load, True), 0.0)
+        return choices
 
     def _count_allowed(self, choices: DraftLenChoices) -> int:
         """The cost of far more rows than were ever timed is unknown, and may be high."""
@@ -223,8 +238,10 @@ class Budget(FixedBudget):
         best = int(choices.rates(draft_cost)[: self._count_allowed(choices)].argmax())
         cost = choices.costs[best] + draft_cost
         if not any(batch.speculates.tolist()):  # The step before has paid for proposing.
-            cost += model.of_proposing(requests)
-        return float(choices.tokens[best] / requests - cost / model.of(batch.plain_features()))
+            cost += model.coefficients.proposes
+        plain = model.of(batch.plain_features()) + self._overheads.get((batch.load, False), 0.0)
+        margin = _MARGIN * (1 - 1 / requests)
+        return float(choices.tokens[best] / requests - (1 + margin) * cost / plain)
 
     def _evaluate_draft(
         self,
@@ -238,7 +255,7 @@ class Budget(FixedBudget):
         cost = self._draft_cost(contexts)
         rates = choices.rates(cost)
         looked_up = self._mix(batch.req_idx, np.zeros_like(is_drafted), proposals)
-        without = list_choices(looked_up, batch, self._cost_model)
+        without = self._list_choices(looked_up, batch)
         best, best_without = int(rates.argmax()), int(without.rates(0).argmax())
         rate_without = without.tokens[best_without] / without.costs[best_without]
         time_saved = choices.tokens[best] / rate_without - choices.costs[best]
