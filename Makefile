@@ -7,6 +7,8 @@ RECORDS := $(sort $(basename $(notdir $(wildcard dflash_plugin/porting/records/*
 NEWER_VLLM := $(lastword $(RECORDS))
 OLDER_VLLM := $(firstword $(RECORDS))
 OLDER := .venv-$(OLDER_VLLM)
+PROMETHEUS := $(CURDIR)/.venv/prometheus
+APT := apt-get -qq -o Dir::State::lists=$(PROMETHEUS)/lists -o Dir::Cache=$(PROMETHEUS)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: setup demo bench lint test test-all records soak gpu-check
@@ -30,6 +32,11 @@ $(OLDER)/ready: .venv/ready
 	$(PYTHON) -m venv --without-pip $(OLDER)
 	$(call install,$(OLDER),$(OLDER_VLLM))
 
+# Debian's, unpacked with no root. Where this fails, its tests use one on the PATH, or are skipped.
+$(PROMETHEUS)/usr: | .venv/ready
+	mkdir -p $(PROMETHEUS)/lists/partial
+	-cd $(PROMETHEUS) && $(APT) update && $(APT) download prometheus && dpkg --extract *.deb .
+
 demo: setup
 	$(BIN)/dflash-plugin demo
 
@@ -47,12 +54,12 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint $(OLDER)/ready
+test: lint $(OLDER)/ready $(PROMETHEUS)/usr
 	$(BIN)/python $(PYTEST) -m 'not slow'
 	$(OLDER)/bin/python $(PYTEST) -m 'not slow and not newer_only' \
 	  tests/engine tests/porting tests/recipes/test_recipes.py tests/cpu/test_native_options.py
 
-test-all: lint $(OLDER)/ready
+test-all: lint $(OLDER)/ready $(PROMETHEUS)/usr
 	$(BIN)/python $(PYTEST)
 	$(OLDER)/bin/python $(PYTEST)
 

@@ -11,7 +11,8 @@ import uuid
 
 import openai
 
-from dflash_plugin.cli.server import Server, StepCounter
+from dflash_plugin.cli.client import StepCounter
+from dflash_plugin.cli.server import Server
 from harness.engine import no_draft
 from harness.pairs import SMOL, real_prompts
 

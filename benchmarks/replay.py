@@ -19,7 +19,7 @@ from dflash_plugin.cli.arguments import positive
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts.files import read_records
 from dflash_plugin.cli.prompts.messages import read_messages
-from dflash_plugin.cli.prompts.requests import key_of
+from dflash_plugin.cli.prompts.nested import key_of
 from harness.lookup import LookupTrees, Suffix, use_this_devices_kernels
 from harness.pairs import SMOL
 
@@ -48,6 +48,8 @@ def read_turns(
 ) -> Iterator[Turn]:
     """In ChatML."""
     for place, record in read_records(path, None):
+        if isinstance(record, CommandError):
+            raise record
         fields = {key_of(k): v for k, v in record.items()} if isinstance(record, dict) else {}
         turns = next((fields[key] for key in _KEYS if isinstance(fields.get(key), list)), None)
         if turns is None:

@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["tokens", "times"])
     arguments = parser.parse_args()
     sets = read_sets(arguments.dataset_path, arguments.num_prompts)
-    prompts = [request["messages"] for each in sets.values() for request in each]
+    prompts = [record.request["messages"] for each in sets.values() for record in each]
     if arguments.only != "times":
         print_tokens_per_step(arguments.draft, prompts)
     if arguments.only != "tokens":

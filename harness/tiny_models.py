@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from dflash_plugin.checkpoint.spec import DraftSpec, Layer
 from dflash_plugin.distill.run import distill
-from dflash_plugin.distill.settings import Settings
+from dflash_plugin.distill.settings import Conversations, Settings
 
 VOCAB, MASK, END, FIRST_WORD, WORDS = 128, 1, 2, 8, 40
 DEPTH, MAX_LENGTH = 4, 256
@@ -187,7 +187,8 @@ def train_draft(target_folder, folder, config=None, steps=300, **more):
         kind="dflash", draft_config=DRAFT_CONFIG | (config or {}), steps=steps, output_len=32,
         max_num_seqs=128, batch_size=12, anchors=8,
     )  # fmt: skip
-    distill(Settings(str(target_folder), folder, **settings | more), conversations(160))
+    asked = Conversations(conversations(160), skip=print)
+    distill(Settings(str(target_folder), folder, **settings | more), asked)
 
 
 def wrap_as_kimi(text_folder, folder):

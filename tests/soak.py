@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from dflash_plugin.cli.client import StepCounter
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.server import StepCounter
 from harness.engine import PLAIN, TREES, dflash
 from harness.pairs import tiny_pair
 from harness.tiny_models import prompts

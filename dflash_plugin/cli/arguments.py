@@ -42,9 +42,9 @@ not_negative = number(float, lambda value: value >= 0, "a number of 0 or more")
 share = number(float, lambda value: 0 < value <= 1, "a number above 0 and up to 1")
 
 
-def add_deployment(parser: argparse.ArgumentParser) -> None:
+def add_deployment(parser: argparse.ArgumentParser, needs_target: bool = True) -> None:
     """A target and any draft, how to serve them, and what to ask."""
-    parser.add_argument("target", metavar="TARGET")
+    parser.add_argument("target", metavar="TARGET", nargs=None if needs_target else "?")
     parser.add_argument("draft", metavar="DRAFT", nargs="?", help="default: lookup, with no draft")
     parser.add_argument(
         "--num-speculative-tokens",

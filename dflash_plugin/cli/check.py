@@ -17,9 +17,11 @@ from dflash_plugin.cli.arguments import (
     not_negative,
     plugin_config,
 )
-from dflash_plugin.cli.prompts import Request, read_sets
-from dflash_plugin.cli.replay import BenchLoad, flags_for_tools
-from dflash_plugin.cli.server import Server, StepCounter
+from dflash_plugin.cli.client import Refusal, StepCounts
+from dflash_plugin.cli.errors import CommandError
+from dflash_plugin.cli.prompts import Record, Request, SkippedRecords, read_sets
+from dflash_plugin.cli.replay import BenchLoad, after_answer, flags_for_tools
+from dflash_plugin.cli.server import Server
 
 # Margins in log-probability that rounding can overturn: four steps of a logit between 16 and 32.
 _NEAR_TIE = {"bfloat16": 0.5, "float16": 0.0625, "float32": 0.001}
@@ -65,23 +67,51 @@ def _shown(entry: dict[str, Any]) -> str:
     return repr(bytes(entry.get("bytes") or ()).decode(errors="replace"))
 
 
-def _tokens_of(server: Server, body: Request) -> Tokens:
+class _Asked(NamedTuple):
+    place: str  # Of its record.
+    body: Request
+
+
+def _ask(server: Server, body: Request) -> tuple[Tokens, str]:
     asked = {"logprobs": True, "top_logprobs": 20, "return_tokens_as_token_ids": True}
     (choice,) = server.post("/v1/chat/completions", body | asked)["choices"]
-    return choice["logprobs"]["content"]
+    return choice["logprobs"]["content"], choice["message"]["content"] or ""
 
 
-def _bodies(arguments: argparse.Namespace) -> dict[str, Request]:
+def _ask_plainly(
+    server: Server, sets: dict[str, list[Record]], load: BenchLoad, skipped: SkippedRecords
+) -> Iterator[tuple[str, _Asked, Tokens]]:
     """A sampled request is also sent greedily, as only then does a margin show a fault."""
-    sets = read_sets(arguments.dataset_path, arguments.num_prompts, arguments.prompt_column)
-    bodies = {}
-    for name, requests in sets.items():
-        for place, request in enumerate(requests):
-            body = BenchLoad(length=arguments.output_len).body_of(request, place)
-            bodies[f"{name} #{place + 1}"] = body
-            if body["temperature"]:
-                bodies[f"{name} #{place + 1}, greedy"] = body | {"temperature": 0.0}
-    return bodies
+    for set_name, records in sets.items():
+        for place, record in enumerate(records):
+            body, answer = load.body_of(record.request, place), ""
+            try:
+                for number, turn in enumerate((None, *record.next_turns), 1):
+                    name = f"{set_name} #{place + 1}" + (f", turn {number}" if turn else "")
+                    body = after_answer(body, answer, turn) if turn else body
+                    tokens, answer = _ask(server, body)
+                    yield name, _Asked(record.place, body), tokens
+                    if body["temperature"]:
+                        greedy = body | {"temperature": 0.0}
+                        yield (
+                            f"{name}, greedy",
+                            _Asked(record.place, greedy),
+                            _ask(server, greedy)[0],
+                        )
+            except Refusal as error:
+                server.list_models(seconds=60)  # Raises if the server itself has failed.
+                skipped.add(record.place, str(error))
+
+
+def _ask_again(
+    server: Server, asked: dict[str, _Asked], system: str, skipped: SkippedRecords
+) -> Iterator[tuple[str, Tokens]]:
+    for name, (place, body) in asked.items():
+        try:
+            yield name, _ask(server, body)[0]
+        except Refusal as error:
+            server.list_models(seconds=60)
+            skipped.add(place, f"({system}) {error}")
 
 
 def near_tie_of(log: str, quantization: dict[str, Any]) -> tuple[str, float]:
@@ -108,17 +138,17 @@ def _verdict(body: Request, departure: Departure, margin: float) -> str:
 
 
 def _judge(
-    bodies: dict[str, Request], plain: list[Tokens], drafted: list[Tokens], margin: float
+    asked: dict[str, _Asked], plain: dict[str, Tokens], drafted: dict[str, Tokens], margin: float
 ) -> Iterator[tuple[str, str]]:
     """Each departure's verdict, and its description."""
-    for (name, body), expected, found in zip(bodies.items(), plain, drafted, strict=True):
-        if departure := first_departure(expected, found):
+    for name, found in drafted.items():
+        if departure := first_departure(plain[name], found):
             description = (
                 f"{name}, token {departure.position}: "
                 f"{departure.found} in place of {departure.expected}, "
                 f"which the target preferred by {departure.margin:.4f}"
             )
-            yield _verdict(body, departure, margin), description
+            yield _verdict(asked[name].body, departure, margin), description
 
 
 def _summarise(count: int, departures: list[tuple[str, str]]) -> str:
@@ -131,36 +161,49 @@ def _summarise(count: int, departures: list[tuple[str, str]]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    bodies, builtin = _bodies(arguments), builtin_config(arguments)
+    skipped = SkippedRecords()
+    sets = read_sets(
+        arguments.dataset_path, arguments.num_prompts, arguments.prompt_column, skipped
+    )
+    builtin = builtin_config(arguments)
     systems = {"plain": None, "plugin": for_plugin(plugin_config(arguments, builtin))}
     check_system(arguments.target, systems["plugin"] or {})
     if is_wrapped(builtin):
         systems["built-in"] = builtin
+    records = [record for each in sets.values() for record in each]
     # A margin must count a request's penalties and its grammar.
     flags = ["--logprobs-mode", "processed_logprobs", *arguments.serve_args]
-    flags += flags_for_tools(bodies.values(), flags)
+    flags += flags_for_tools(records, flags)
     answers, tokens_per_step = {}, {}
     for name, speculative in systems.items():
         server = Server(arguments.target, speculative, flags)
-        print(f"Running {len(bodies)} prompts on: {server.command}", flush=True)
+        print(f"Running {len(records)} prompts on: {server.command}", flush=True)
         with server:
-            counter = StepCounter(server) if "built-in" in systems else None
-            answers[name] = [_tokens_of(server, body) for body in bodies.values()]
-            tokens_per_step[name] = counter and counter.tokens_per_step()
+            if name == "plain":
+                load = BenchLoad(length=arguments.output_len)
+                found = list(_ask_plainly(server, sets, load, skipped))
+                asked = {key: each for key, each, _ in found}
+                answers[name] = {key: tokens for key, _, tokens in found}
+            else:
+                answers[name] = dict(_ask_again(server, asked, name, skipped))
+            if name != "built-in" and not answers[name]:
+                raise CommandError("Every record was refused. The reasons are above.")
+            tokens_per_step[name] = StepCounts.of(server).tokens_per_step
             dtype, margin = near_tie_of(server.log, read_quantization(arguments.target))
+    skipped.tell_count()
     margin = margin if arguments.margin is None else arguments.margin
     if "built-in" in systems:
-        own = list(_judge(bodies, answers["plain"], answers["built-in"], margin))
+        own = list(_judge(asked, answers["plain"], answers["built-in"], margin))
         print(
-            f"vLLM's own {builtin['method']}: {_summarise(len(bodies), own)}, at "
+            f"vLLM's own {builtin['method']}: {_summarise(len(answers['built-in']), own)}, at "
             f"{tokens_per_step['built-in']:.2f} tokens per step. The plugin, at "
             f"{tokens_per_step['plugin']:.2f}:"
         )
-    departures = list(_judge(bodies, answers["plain"], answers["plugin"], margin))
+    departures = list(_judge(asked, answers["plain"], answers["plugin"], margin))
     for verdict, description in departures:
         print(f"{verdict:9}{description}")
     print(
-        f"{_summarise(len(bodies), departures)}. "
+        f"{_summarise(len(answers['plugin']), departures)}. "
         f"In {dtype}, a margin up to {margin} counts as rounding."
     )
     return int(any(verdict == "FAULT" for verdict, _ in departures))

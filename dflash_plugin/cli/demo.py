@@ -4,8 +4,9 @@ import argparse
 import time
 from pathlib import Path
 
+from dflash_plugin.cli.client import StepCounter
 from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, Messages, read_prompts
-from dflash_plugin.cli.server import Server, StepCounter
+from dflash_plugin.cli.server import Server
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFT = Path(__file__).parents[1] / "bundled_draft"

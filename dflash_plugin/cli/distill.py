@@ -1,8 +1,8 @@
 """Train a draft for a target, or fine-tune one."""
 
 import argparse
-import itertools
 import json
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ from typing import Any
 
 from dflash_plugin.cli.arguments import add_prompt_files, not_negative, number, positive
 from dflash_plugin.cli.errors import UsageError
-from dflash_plugin.cli.prompts import Request, find_files, stream_requests
-from dflash_plugin.distill.settings import Settings
+from dflash_plugin.cli.prompts import Request, SkippedRecords, find_files, stream_records
+from dflash_plugin.distill.settings import Conversations, Settings
 
 _above_zero = number(float, lambda value: value > 0, "a number above 0")
 _two_or_more = number(int, lambda value: value > 1, "a whole number of 2 or more")
@@ -71,8 +71,8 @@ def _add_answers(group: argparse._ArgumentGroup) -> None:
     _add(group, "--output-len", "the most tokens in an answer", type=_two_or_more, metavar="N")
     text = "the most tokens in a prompt with its answer"
     _add(group, "--max-model-len", text, type=positive, metavar="N")
-    text = "leave out prompts that are too long, and do not stop"
-    _add(group, "--skip-overlong", text, action="store_true")
+    text = "leave out prompts that are too long; with --no-, stop at the first"
+    _add(group, "--skip-overlong", text, action=argparse.BooleanOptionalAction)
     text = "as you serve, such as enable_thinking"
     _add(group, "--chat-template-kwargs", text, type=_json_object, metavar="JSON")
     _add(group, "--max-num-seqs", "prompts answered at once", type=positive, metavar="N")
@@ -108,13 +108,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_draft(parser.add_argument_group("the draft"))
 
 
-def _read_requests(paths: list[Path], column: str | None) -> Iterator[tuple[str, Request]]:
+def _read_requests(
+    paths: list[Path], column: str | None, skipped: SkippedRecords
+) -> Iterator[tuple[str, Request]]:
     files = find_files(paths)
     for path in files:
-        # Name a bad line before the slow imports. A pipe can be read only once.
+        # Name a bad file before the slow imports. A pipe can be read only once.
         if path.is_file() or not path.exists():
-            deque(stream_requests(path, column, tells_skipped=False), maxlen=0)
-    return itertools.chain.from_iterable(stream_requests(path, column) for path in files)
+            deque(stream_records(path, column, SkippedRecords(is_quiet=True)), maxlen=0)
+    return _first_turns(files, column, skipped)
+
+
+def _first_turns(
+    files: list[Path], column: str | None, skipped: SkippedRecords
+) -> Iterator[tuple[str, Request]]:
+    for path in files:
+        count = 0
+        for record in stream_records(path, column, skipped):
+            count += bool(record.next_turns)
+            yield record.place, record.request
+        if count:
+            skipped.tell(
+                f"{path}: {count} records have turns with no answer. Only the first is used."
+            )
+    skipped.tell_count()
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -125,7 +142,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--init keeps its draft's shape. Leave out --kind and --draft-config.")
     conversations = None
     if arguments.dataset_path:
-        conversations = _read_requests(arguments.dataset_path, arguments.prompt_column)
+        skipped = SkippedRecords(is_quiet=os.environ.get("RANK", "0") != "0")  # Under torchrun.
+        requests = _read_requests(arguments.dataset_path, arguments.prompt_column, skipped)
+        conversations = Conversations(requests, skipped.add)
 
     from dflash_plugin.distill.run import distill
 

@@ -55,7 +55,7 @@ def _as_text(name: str) -> str:
 
 
 class Report:
-    def __init__(self, folder: Path, target: str) -> None:
+    def __init__(self, folder: Path, target: str, baseline: str = "plain") -> None:
         if (folder / "bench.json").exists():
             raise CommandError(f"{folder} holds results already. Choose another --result-dir.")
         self._files = OwnFiles(folder, "choose another --result-dir")
@@ -66,6 +66,9 @@ class Report:
             raise CommandError(f"You cannot write in {folder}. Choose another --result-dir.")
         self.folder = folder
         self.runs: list[dict[str, Any]] = []
+        self._baseline = baseline
+        self.notes: list[str] = []  # What a reader of the table must know.
+        self.skipped_records: dict[str, str] = {}
         self._content = {
             "version": VERSION,
             "command": shlex.join(["dflash-plugin", *sys.argv[1:]]),
@@ -75,6 +78,7 @@ class Report:
                 name: metadata.version(name) for name in ("dflash-plugin", "vllm", "torch")
             },
             "runs": self.runs,
+            "notes": self.notes,
         }
 
     def add(
@@ -89,8 +93,15 @@ class Report:
         """Saves at once, so that a killed run keeps what it finished."""
         run = {"system": system, "speculative_config": speculative, "server_command": command}
         self.runs.append(run | {"concurrency": concurrency, "temperature": temperature} | figures)
-        self._files.write("bench.json", f"{json.dumps(self._content, indent=2)}\n".encode())
-        self._files.write("bench.md", f"{self.table()}\n".encode())
+        self._save()
+
+    def _save(self) -> None:
+        content = self._content | {"skipped_records": self.skipped_records}
+        self._files.write("bench.json", f"{json.dumps(content, indent=2)}\n".encode())
+        count = len(self.skipped_records)
+        skipped = [f"Skipped {count} of the records: see bench.json."] if count else []
+        parts = [self.table(), *map(_as_text, [*self.notes, *skipped])]
+        self._files.write("bench.md", "\n\n".join(parts).encode() + b"\n")
 
     def rows(self) -> list[Row]:
         groups = defaultdict(list)
@@ -108,7 +119,7 @@ class Report:
 
     def table(self) -> str:
         rows = self.rows()
-        plain = {row[1:3]: row.tokens_per_second for row in rows if row.system == "plain"}
+        plain = {row[1:3]: row.tokens_per_second for row in rows if row.system == self._baseline}
         lines = [
             "| Concurrency | Temperature | System | Tokens/s | Speed-up "
             "| First token, ms | Per token, ms | Tokens per step | Budget's estimate |",
@@ -138,6 +149,7 @@ class Report:
     def finish(self) -> None:
         from matplotlib.figure import Figure
 
+        self._save()
         by_load = defaultdict(list)
         for row in self.rows():
             by_load[row.concurrency, row.temperature].append(row)
@@ -146,7 +158,9 @@ class Report:
         panels = figure.subplots(len(by_load), squeeze=False, height_ratios=heights)[:, 0]
         for axes, ((concurrency, temperature), rows) in zip(panels, by_load.items(), strict=True):
             colours = [
-                "#8c8c8c" if re.match("plain$|ngram|suffix|built-in", r.system) else "#2468b4"
+                "#8c8c8c"
+                if re.match("plain$|speculation off$|ngram|suffix|built-in", r.system)
+                else "#2468b4"
                 for r in rows
             ]
             speeds = [row.tokens_per_second for row in rows]

@@ -3,7 +3,6 @@
 import hashlib
 import random
 from array import array
-from collections.abc import Iterable
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -12,9 +11,7 @@ from jinja2 import TemplateError
 from dflash_plugin.distill.answering import Prompt
 from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.errors import DistillError
-from dflash_plugin.distill.settings import Settings
-
-Conversations = Iterable[tuple[str, dict[str, Any]]]  # Chat requests, each with its file and line.
+from dflash_plugin.distill.settings import Conversations, Settings
 
 _LEAST_ANSWER = 2
 _SORTED_BATCHES = 8  # Prompts of like length share a batch, within runs of this many batches.
@@ -69,22 +66,27 @@ class GivenQuestions:
         max_length: int,
         store: IO[bytes],
     ) -> None:
-        self._store, self._ends, self.skipped = store, array("q", [0]), 0
+        self._store, self._ends = store, array("q", [0])
         hashes, digest = array("q"), hashlib.sha256()
-        for place, request in conversations:
-            tokens = _encode(chat, request, place)
+        for place, request in conversations.requests:
+            try:
+                tokens = _encode(chat, request)
+            except DistillError as error:
+                conversations.skip(place, str(error))
+                continue
             if len(tokens) + _LEAST_ANSWER <= max_length:
                 data = array("i", tokens).tobytes()
                 self._ends.append(self._ends[-1] + store.write(data))
                 hashes.frombytes(hashlib.blake2b(data, digest_size=8).digest())
                 digest.update(data)
             elif settings.skip_overlong:
-                self.skipped += 1
+                reason = f"its {len(tokens)} tokens leave no room for an answer in {max_length}."
+                conversations.skip(place, reason)
             else:
                 raise DistillError(
                     f"{place} has {len(tokens)} tokens, which leaves no room for an answer in "
-                    f"{max_length}. Shorten it, pass --skip-overlong, or raise --max-model-len "
-                    "if the target takes more."
+                    f"{max_length}. Shorten it, leave out --no-skip-overlong, or raise "
+                    "--max-model-len if the target takes more."
                 )
         distinct = np.sort(np.unique(hashes, return_index=True)[1])
         self._order = np.random.default_rng(settings.seed).permutation(distinct)[
@@ -112,16 +114,16 @@ class GivenQuestions:
         return prompts
 
 
-def _encode(chat: Chat, request: dict[str, Any], place: str) -> list[int]:
+def _encode(chat: Chat, request: dict[str, Any]) -> list[int]:
     try:
         tokens = chat.encode(
             request["messages"], request.get("tools"), request.get("chat_template_kwargs")
         )
-    except (TemplateError, TypeError, ValueError, KeyError) as error:
+    except (TemplateError, TypeError, ValueError, KeyError, AttributeError) as error:
         raise DistillError(
-            f"{place} does not pass the target's chat template ({error}). "
+            f"it does not pass the target's chat template ({error}). "
             "Give each message a role that the target knows, and text as its content."
         ) from None
     if not tokens:
-        raise DistillError(f"{place} has no tokens. Give it some text, or remove it.")
+        raise DistillError("it has no tokens.")
     return tokens

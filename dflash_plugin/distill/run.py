@@ -23,13 +23,12 @@ from dflash_plugin.distill.evaluation import measure
 from dflash_plugin.distill.progress import AnsweringProgress
 from dflash_plugin.distill.questions import (
     ENDLESS,
-    Conversations,
     GivenQuestions,
     Questions,
     WrittenQuestions,
 )
 from dflash_plugin.distill.ranks import Ranks, join_ranks
-from dflash_plugin.distill.settings import Settings
+from dflash_plugin.distill.settings import Conversations, Settings
 from dflash_plugin.distill.shape import draft_spec
 from dflash_plugin.distill.student import Student
 from dflash_plugin.distill.teacher import Teacher, read_config
@@ -122,8 +121,6 @@ class _Run:
         settings, questions = self._settings, None
         if conversations is not None:
             questions = GivenQuestions(conversations, self._chat, settings, self._max_length, store)
-            if questions.skipped and self._ranks.leads:
-                print(f"Skipped {questions.skipped} overlong prompts.", flush=True)
         asked = questions or WrittenQuestions(self._chat, settings, self._max_length)
         self._facts["prompts"] = asked.origin
         return asked

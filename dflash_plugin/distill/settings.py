@@ -1,8 +1,9 @@
 """What a run is asked to do. Each field is a flag of `dflash-plugin distill`."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Messages = list[dict[str, Any]]  # A conversation, in OpenAI's form.
 
@@ -25,7 +26,7 @@ class Settings:
     num_prompts: int | None = None
     output_len: int = 512
     max_model_len: int = 4096
-    skip_overlong: bool = False
+    skip_overlong: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_num_seqs: int = 64
     cache_gb: float = 16
@@ -45,3 +46,8 @@ class Settings:
 
     def chosen(self, *names: str) -> dict[str, Any]:
         return {"--" + name.replace("_", "-"): getattr(self, name) for name in names}
+
+
+class Conversations(NamedTuple):
+    requests: Iterable[tuple[str, dict[str, Any]]]  # Each with its file and line.
+    skip: Callable[[str, str], None]  # Takes that place, and the reason.

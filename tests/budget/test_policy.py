@@ -52,25 +52,67 @@ def test_it_estimates_its_speed_up(requests, draft, lags):
     machine, contexts = Machine(dense, lags), [0.5] * requests
     result = machine.serve(DRAFTS[draft], contexts, 600)
     speed_up = result.rate / machine.fixed_rate(DRAFTS[draft], contexts, 0)
-    assert result.estimate == pytest.approx(speed_up, rel=0.15)
+    assert result.estimate == pytest.approx(speed_up, rel=0.05)
 
 
 def test_its_own_overhead_is_no_part_of_plain_decoding():
     budget = Budget(1, NODES, has_draft=False, has_lookup=True)
     batch = DecodeBatchInfo(np.arange(1), np.ones(1), np.zeros(1, int), np.zeros(1, bool))
     nothing = np.zeros((1, NODES))
-    for _ in range(10):
-        plan = budget.plan(batch, Proposals(nothing, nothing))
-        plain = budget.observe(plan, Timing(0.010, draft_seconds=0, overhead_seconds=0.002))
-    assert plain == pytest.approx((0.008, 0.008))
+    timing = Timing(0.010, draft_seconds=0, overhead_seconds=0.002)
+    estimates = [
+        budget.observe(budget.plan(batch, Proposals(nothing, nothing)), timing) for _ in range(10)
+    ]
+    assert estimates[:7] == [None] * 7  # There is too little to go on.
+    assert estimates[-1].prompt_seconds == 0 and estimates[-1].of(1) == pytest.approx(0.008)
 
 
 @on_both_devices
 def test_drafting_stops_under_load_is_retried_and_comes_back(lags):
     machine = cpu_like(lags=lags)
-    assert machine.serve([GOOD], [0.2], 400).drafted == 1
-    assert 0.002 < machine.serve([GOOD], [0.2] * 64, 1000).drafted.mean() < 0.03
-    assert machine.serve([GOOD], [0.2], 400).drafted == 1
+    assert machine.serve([GOOD], [0.2], 400).drafted > 0.95  # The others time plain decoding.
+    loaded = machine.serve([GOOD], [0.2] * 64, 1000)
+    assert 0.002 < loaded.drafted.mean() < 0.03 and loaded.is_plain.mean() > 0.96
+    assert not loaded.is_plain[100:].all()
+    after = machine.serve([GOOD], [0.2], 400)
+    assert after.drafted > 0.98 and not after.is_plain[3:10].any()
+
+
+@on_both_devices
+def test_a_new_load_starts_with_plain_decoding_and_widens(lags):
+    machine = Machine(dense, lags)
+    machine.serve([GOOD], [0.5], 200)
+    is_plain = machine.serve([GOOD], [0.5] * 8, 30).is_plain
+    assert is_plain[:4].all() and not is_plain[10:].any()
+
+
+@on_both_devices
+@pytest.mark.parametrize("draft", ["good", "weak", "useless"])
+@pytest.mark.parametrize("costs", ["dense", "experts", "stepped"])
+def test_it_follows_a_load_that_rises_and_falls(costs, draft, lags):
+    """The fixed choice is the best for each load, with plain decoding among them."""
+    machine = Machine(getattr(simulation, costs), lags, overhead=0.05)
+    phases = {"weak": [0.35], **DRAFTS}[draft]
+    seconds = plain_seconds = best_seconds = 0
+    for requests in (1, 4, 16, 64, 128, 48, 12, 2, 128, 1):
+        contexts = [0.5] * requests
+        result = machine.serve(phases, contexts, 400)
+        tokens = result.rate * result.seconds
+        seconds += result.seconds
+        plain_seconds += tokens / machine.fixed_rate(phases, contexts, 0)
+        best_seconds += tokens / best_fixed_rate(machine, phases, contexts, lags)
+    print(f"{plain_seconds / seconds:.3f}x plain, {best_seconds / seconds:.1%} of the best")
+    assert plain_seconds / seconds >= 0.99 and best_seconds / seconds >= 0.95
+
+
+@on_both_devices
+def test_the_estimate_reads_below_1_where_speculation_is_forced_at_a_loss(lags, monkeypatch):
+    machine = Machine(dense, lags, overhead=0.1)
+    machine.serve([GOOD], [0.5], 200)
+    monkeypatch.setattr(machine.budget, "loads_to_speculate_at", lambda: frozenset([0]))
+    result = machine.serve([USELESS], [0.5], 400)
+    speed_up = result.rate / machine.fixed_rate([USELESS], [0.5], 0)
+    assert speed_up < 0.9 and result.estimate == pytest.approx(speed_up, rel=0.05)
 
 
 @on_both_devices

@@ -12,6 +12,7 @@ import pytest
 
 from dflash_plugin.cli import main
 from dflash_plugin.cli.server import Server
+from harness.engine import TREES, dflash
 from harness.pairs import tiny_pair, wrapped_pair
 from tests.support.serving import TINY_FLAGS, WarmServer
 from tests.support.warm import ENV
@@ -75,9 +76,11 @@ def requests_file(folder):
     requests = [
         {"prompt": "abcde", "tools": [tool]},
         {"prompt": "fghABC", "temperature": 0.6, "presence_penalty": 0.5},
+        {"prompt": "a" * 300},  # Too long.
+        {"turns": ["abc", "MNk"], "max_tokens": 9},
         {"prompt": "MNk", "structured_outputs": {"regex": "[a-zA-N]{150}"}},
     ]
-    (folder / "requests.json").write_text(json.dumps(requests))
+    (folder / "requests.json").write_text(json.dumps(requests, indent=0))
     return folder / "requests.json"
 
 
@@ -99,12 +102,17 @@ def test_an_interrupted_bench_keeps_its_finished_rows(deployment, tmp_path):
     assert "| 1 | 0 | plugin |" in output and (tmp_path / "bench.png").exists()
 
 
-def test_bench_with_no_draft_reports_the_budgets_estimate(deployment, tmp_path):
+def test_bench_gives_the_estimate_and_outlasts_a_bad_peer_and_record(deployment, tmp_path, capsys):
     target, _, *flags = deployment
-    flags += ["--skip", "plain", "ngram", "--result-dir", str(tmp_path), "--repeats", "1"]
+    flags += ["--skip", "plain", "--result-dir", str(tmp_path), "--repeats", "1"]
     flags += ["--dataset-path", str(requests_file(tmp_path))]
-    assert main(["bench", target, *flags, "--output-len", "150", "--top-p", "0.9"]) == 0
-    (run,) = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    flags += ["--add", 'ngram={"prompt_lookup_min": 9}']  # Above its most, so it will not start.
+    assert main(["bench", target, *flags, "--output-len", "100", "--top-p", "0.9"]) == 0
+    report, said = json.loads((tmp_path / "bench.json").read_text()), capsys.readouterr().err
+    (run,), (note,), (place,) = report["runs"], report["notes"], report["skipped_records"]
+    assert "Going on without ngram" in said and "prompt_lookup_min" in note
+    assert re.search(rf"Skipping {place}: .* 256 tokens", said) and "Skipped 1 of the" in said
+    assert re.search(r"requests.json, line \d+$", place) and run["requests"] == 5
     assert run["system"] == "plugin" and "model" not in run["speculative_config"]
     assert run["tokens_per_step"] > 1.2 and run["top_p"] == 0.9
     assert f"| {run['estimated_speed_up']:.2f}x |" in (tmp_path / "bench.md").read_text()
@@ -131,8 +139,57 @@ def test_check_replays_whole_requests_with_no_draft(deployment, capsys, tmp_path
     target, _, *flags = deployment
     flags += ["--dataset-path", str(requests_file(tmp_path)), "--margin", "0.0002"]
     assert main(["check", target, *flags]) == 0
-    output = capsys.readouterr().out
-    assert "4 identical, 0 near-ties, 0 faults." in output and "a margin up to 0.0002" in output
+    output, said = capsys.readouterr()
+    assert "6 identical, 0 near-ties, 0 faults." in output and "a margin up to 0.0002" in output
+    assert re.search(r"Skipping .*json, line \d+: .* 256 tokens", said) and "Skipped 1 of" in said
+
+
+def test_a_running_server_is_measured_by_turn_and_takes_what_a_dry_run_passes(
+    deployment, capsys, tmp_path, monkeypatch
+):
+    target, draft, serve_args, *_ = deployment
+    talk = [{"role": role, "content": "abcdefgh" * 4} for role in ("user", "assistant") * 3]
+    records = [
+        {"messages": talk},
+        {"prompt": "abc", "max_tokens": 999},
+        {"prompt": "abc", "structured_outputs": {"regex": "(a"}},
+        {"prompt": "abc", "logit_bias": {"999999": 1}},
+        {"messages": [{"role": "user", "content": [{"type": "hologram"}]}]},
+        {"turns": ["abc", "MNk"]},
+    ]
+    lines = (json.dumps({"max_tokens": 20} | record) for record in records)
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    flags = ["--dataset-path", str(tmp_path / "a.jsonl"), "--turn-by-turn"]
+    assert main(["bench", target, serve_args, *flags, "--dry-run"]) == 0
+    output, said = capsys.readouterr()
+    assert [len(json.loads(line)["messages"]) for line in output.splitlines()] == [1, 3, 5, 1, 3]
+    assert re.findall(r"Skipping .*, line (\d)", said) == list("2345")
+
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    monkeypatch.setenv("OPENAI_API_KEY", "another service's")
+    with Server(target, dflash(draft, TREES), shlex.split(serve_args.partition("=")[2])) as server:
+        flags += [
+            "--base-url",
+            f"{server.url}/v1/",
+            "--result-dir",
+            str(tmp_path),
+            "--repeats",
+            "2",
+        ]
+        assert main(["bench", "other", *flags]) == 2
+        assert "does not serve 'other'" in capsys.readouterr().err
+        assert main(["bench", *flags]) == 0
+        hits, drafts = server.metrics("prefix_cache_hits_total", "spec_decode_num_drafts_total")
+    output, said = capsys.readouterr()
+    assert re.findall(r"Skipping .*, line (\d)", said) == list("2345")
+    saved = (tmp_path / "bench.json").read_text()
+    off, on = json.loads(saved)["runs"][:2]
+    assert off["requests"] == on["requests"] == 5 and "secret" not in saved
+    assert off["tokens_per_step"] == 1 and on["tokens_per_step"] > 1.5 and drafts
+    # Each of the four runs hits only what its own earlier turns have left.
+    assert 0 < hits <= 4 * (32 + 96 + 64)
+    assert "not quite plain decoding" in output and "may not run the plugin" not in output
+    assert re.search(r"\| speculation off \| [^|]+ \| 1.00x", output)
 
 
 def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):

@@ -67,3 +67,17 @@ def test_a_departures_position_and_margin():
     assert first_departure(plain, [step("a"), step("c")]) == (1, "'b'", "'c'", 0.125)
     assert first_departure(plain, [step("a"), step("z")]).margin == 4
     assert first_departure(plain, plain[:1]) == (1, "'b'", "the end", float("inf"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "Give a TARGET to serve, or the --base-url"),
+        (["--base-url", "localhost:8000"], "Give one such as http://localhost:8000"),
+        (["--base-url", "http://me:secret@127.0.0.1"], "Put a key in VLLM_API_KEY"),
+        (["--base-url", "http://127.0.0.1", "--serve-args=-tp 2"], "Leave out --serve-args"),
+    ],
+)
+def test_a_base_url_is_checked_before_anything_is_sent(flags, message, capsys):
+    assert main(["bench", *flags]) == 2
+    assert message in capsys.readouterr().err

@@ -10,9 +10,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from dflash_plugin.cli import main
+from dflash_plugin.cli.dry_run import bodies_of
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts import read_prompts, read_sets
+from dflash_plugin.cli.replay import BenchLoad
 
 ASKED = [[{"role": "user", "content": text}] for text in ("Où est $HOME?", "Two\u2028parts")]
 LINES = [json.dumps({"prompt": messages[0]["content"]}, ensure_ascii=False) for messages in ASKED]
@@ -59,8 +60,8 @@ def test_prompts_as_people_save_them(name, text, encoding, tmp_path):
     ("content", "message"),
     [
         (b"\n \n", "has no prompts"),
-        (b'{"prompt": "a"}\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
-        (b'{"prompt": "a"}\n{"answer": "b"}\n', "line 2 has no prompt among 'answer'"),
+        (b'\n\n{"prompt": oops}\n', "line 3 is not valid JSON"),
+        (b'\n{"answer": "b"}\n{"answer": "c"}', "line 2 has no prompt among 'answer'"),
         (b'"a"\n{"prompt": "caf\xe9"}', "is not UTF-8 text. Save it as UTF-8"),
         (b'[\n"a",\n"b"\n', "line 3 is not valid JSON"),
     ],
@@ -71,11 +72,11 @@ def test_bad_prompts_name_the_line(content, message, tmp_path):
         read_sets([tmp_path], None)
 
 
-def sent(capsys, path, *flags):
+def sent(capsys, path, column=None, **load):
     """The requests that `bench` would send, and what it says beside them."""
-    assert main(["bench", "no/such-model", "--dry-run", "--dataset-path", str(path), *flags]) == 0
-    printed = capsys.readouterr()
-    return [json.loads(line) for line in printed.out.splitlines()], printed.err
+    (records,) = read_sets([path], None, column).values()
+    bodies = [bodies_of(record, place, BenchLoad(**load)) for place, record in enumerate(records)]
+    return [body for each in bodies for body in each], capsys.readouterr().err
 
 
 def as_lines(path, *records):
@@ -153,7 +154,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, content, message, tmp_
 )
 def test_a_column_can_be_picked(name, content, tmp_path, capsys):
     (tmp_path / name).write_text(content)
-    (request,), _ = sent(capsys, tmp_path / name, "--prompt-column", "problem")
+    (request,), _ = sent(capsys, tmp_path / name, "problem")
     assert request["messages"] == [user("Why?")]
     with pytest.raises(CommandError, match="has no column 'task' among 'text'"):
         read_sets([tmp_path / name], None, "task")
@@ -210,7 +211,7 @@ def test_flags_replace_a_requests_settings_and_defaults_do_not(tmp_path, capsys)
     path = as_lines(tmp_path / "a.jsonl", WHOLE, "Why?")
     defaults = {"temperature": 0, "max_tokens": 128, "seed": 1}
     assert sent(capsys, path)[0] == [WHOLE, {"messages": [user("Why?")], **defaults}]
-    first, _ = sent(capsys, path, "--temperature", "0", "--output-len", "9")[0]
+    first, _ = sent(capsys, path, temperature=0, length=9)[0]
     assert first == WHOLE | {"temperature": 0, "max_tokens": 9}
 
 
@@ -227,7 +228,24 @@ def test_records_that_ask_nothing_are_counted(tmp_path, capsys):
     path.write_text(json.dumps([{"id": 1, "conversations": each} for each in turns], indent=1))
     (request,), said = sent(capsys, path)
     assert request["messages"] == [user("Why?")]
-    assert "Skipped 2 of the records" in said and "line 2" in said
+    assert said.count("it asks nothing") == 2 and "a.json, line 2:" in said
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ('{"prompt": "cut o', "it is not valid JSON"),
+        ('{"answer": "b"}', "it has no prompt among 'answer'"),
+        ("7", "it has no prompt"),
+        ('{"prompt": "b", "temperature": "hot"}', "temperature is 'hot'"),
+        ('{"conversations": [{"from": "hen", "value": "a"}]}', "conversations cannot be read"),
+    ],
+)
+def test_a_bad_record_is_named_and_the_others_are_read(line, reason, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(f'"a"\n\n{line}\n"c"\n')
+    requests, said = sent(capsys, tmp_path / "a.jsonl")
+    assert [each["messages"] for each in requests] == [[user("a")], [user("c")]]
+    assert f"Skipping {tmp_path / 'a.jsonl'}, line 3: {reason}" in said
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
@@ -254,8 +272,8 @@ def test_a_row_that_holds_a_columns_name_is_no_header(ids, separator, tmp_path):
     (path := tmp_path / "a.csv").write_text("\n".join(map(separator.join, rows)))
     with pytest.raises(CommandError, match="has no prompt among 'id', 'category', 'query'"):
         read_prompts(path)
-    requests = read_sets([path], None, "query")["a"]
-    assert [request["messages"] for request in requests] == [[user(row[2])] for row in rows[1:]]
+    records = read_sets([path], None, "query")["a"]
+    assert [each.request["messages"] for each in records] == [[user(row[2])] for row in rows[1:]]
 
 
 @pytest.mark.parametrize(
@@ -313,7 +331,7 @@ def test_a_record_that_is_too_deep_is_refused(form, depth, tmp_path):
             csv.writer(file).writerows([["prompt", "response_format"], ["Why?", nested]])
     else:
         gap = "\n" * (form == "lines")
-        path.write_text(f'"a"\n{{"prompt": "Why?", "response_format": {nested}{gap}}}')
+        path.write_text(f'\n{{"prompt": "Why?", "response_format": {nested}{gap}}}')
     with pytest.raises(CommandError, match=r"line 2.* is nested more than 100 deep"):
         read_prompts(path)
 
@@ -321,8 +339,8 @@ def test_a_record_that_is_too_deep_is_refused(form, depth, tmp_path):
 def test_a_long_and_deep_record_within_the_limits_is_read(tmp_path):
     schema = json.loads('{"a": ' * 90 + "1" + "}" * 90)
     record = {"prompt": "word " * 2_000_000, "response_format": schema}
-    (request,) = read_sets([as_lines(tmp_path / "a.jsonl", record)], None)["a"]
-    assert request == {"messages": [user(record["prompt"])], "response_format": schema}
+    (read,) = read_sets([as_lines(tmp_path / "a.jsonl", record)], None)["a"]
+    assert read.request == {"messages": [user(record["prompt"])], "response_format": schema}
 
 
 @pytest.mark.parametrize("indent", [None, 1])

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from dflash_plugin.cli.prompts import stream_requests
+from dflash_plugin.cli.prompts import stream_records
 from dflash_plugin.distill.answering import Answerer, Ending, Prompt
 from dflash_plugin.distill.chat import Chat
 from dflash_plugin.distill.corpus import Corpus, save_texts
@@ -92,7 +92,7 @@ def test_a_large_file_is_read_in_little_memory(form, tmp_path):
     (tmp_path / "a.json").write_text(form.format(records))
     tracemalloc.start()
     try:
-        places = sum(1 for _ in stream_requests(tmp_path / "a.json"))
+        places = sum(1 for _ in stream_records(tmp_path / "a.json"))
         assert places == 5000 and tracemalloc.get_traced_memory()[1] < 500_000
     finally:
         tracemalloc.stop()

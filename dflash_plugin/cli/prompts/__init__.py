@@ -1,25 +1,29 @@
 """Reads prompt files as people save them, into the chat requests that they hold."""
 
 import itertools
-import sys
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts.files import SUFFIXES, read_records, suffix_of
-from dflash_plugin.cli.prompts.requests import Messages, Request, request_of
+from dflash_plugin.cli.prompts.messages import Messages
+from dflash_plugin.cli.prompts.requests import Record, Request, read_record
+from dflash_plugin.cli.prompts.skipped import SkippedRecords
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+_MOST_FAULTS = 100  # If so many records come before a good one, the file is at fault.
 
 __all__ = [
     "DEFAULT_PROMPTS",
     "Messages",
+    "Record",
     "Request",
+    "SkippedRecords",
     "find_files",
     "read_prompts",
     "read_sets",
-    "stream_requests",
+    "stream_records",
 ]
 
 
@@ -36,8 +40,11 @@ def find_files(paths: list[Path]) -> list[Path]:
 
 
 def read_sets(
-    paths: list[Path] | None, most: int | None, column: str | None = None
-) -> dict[str, list[Request]]:
+    paths: list[Path] | None,
+    most: int | None,
+    column: str | None = None,
+    skipped: SkippedRecords | None = None,
+) -> dict[str, list[Record]]:
     """Each file is one set, named after it. It is read no further than its first `most`."""
     files = find_files(paths or [DEFAULT_PROMPTS])
     names = [Path(path.name.removesuffix(".gz")).stem for path in files]
@@ -45,34 +52,50 @@ def read_sets(
         names = list(map(str, files))
     sets = {}
     for name, path in zip(names, files, strict=True):
-        with closing(stream_requests(path, column)) as requests:
-            sets[name] = [request for _, request in itertools.islice(requests, most)]
+        with closing(stream_records(path, column, skipped)) as records:
+            sets[name] = list(itertools.islice(records, most))
     return sets
 
 
 def read_prompts(path: Path) -> list[Messages]:
-    return [request["messages"] for _, request in stream_requests(path)]
+    return [record.request["messages"] for record in stream_records(path)]
 
 
-def stream_requests(
-    path: Path, column: str | None = None, tells_skipped: bool = True
-) -> Generator[tuple[str, Request], None, None]:
-    """Each comes with its place, for messages."""
-    has_any, skipped, first_skipped = False, 0, ""
+def stream_records(
+    path: Path, column: str | None = None, skipped: SkippedRecords | None = None
+) -> Generator[Record, None, None]:
+    """A bad record is skipped. A file with no good one raises the first's error."""
+    skipped = skipped or SkippedRecords()
+    faults: dict[str, CommandError | None] = {}  # By place. None for one that asks nothing.
+    has_any, unused_keys = False, set[str]()
     try:
-        for place, record in read_records(path, column):
-            if request := request_of(record, place, column):
-                has_any = True
-                yield place, request
-            else:
-                skipped += 1
-                first_skipped = first_skipped or place
+        for place, value in read_records(path, column):
+            try:
+                if isinstance(value, CommandError):
+                    raise value
+                record = read_record(value, place, column)
+            except CommandError as error:
+                record, faults[place] = None, error
+            if record is None:
+                faults.setdefault(place, None)
+            has_any |= record is not None
+            if has_any:
+                _skip_all(faults, skipped)
+            elif sum(map(bool, faults.values())) >= _MOST_FAULTS:
+                break
+            if record:
+                unused_keys |= record.unused_keys
+                yield record
     finally:
-        if skipped and tells_skipped:
-            print(
-                f"Skipped {skipped} of the records, as they ask nothing. The first is "
-                f"{first_skipped}.",
-                file=sys.stderr,
-            )
+        if unused_keys:
+            skipped.tell(f"{path}: these fields are not sent: {', '.join(sorted(unused_keys))}.")
     if not has_any:
-        raise CommandError(f"{path} has no prompts, on line 1 or after it. Put one on each line.")
+        nothing = f"{path} has no prompts, on line 1 or after it. Put one on each line."
+        raise next(filter(None, faults.values()), CommandError(nothing))
+
+
+def _skip_all(faults: dict[str, CommandError | None], skipped: SkippedRecords) -> None:
+    for place, error in faults.items():
+        reason = str(error or f"{place} asks nothing.").removeprefix(place)
+        skipped.add(place, reason.removeprefix(":") if reason[0] == ":" else f"it{reason}")
+    faults.clear()

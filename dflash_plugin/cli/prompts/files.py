@@ -12,13 +12,12 @@ from typing import Any
 
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts.json_values import Pieces, read_json_values
-from dflash_plugin.cli.prompts.limits import MAX_RECORD, is_too_deep, too_deep, too_large
+from dflash_plugin.cli.prompts.limits import MAX_RECORD, PIECE, is_too_deep, too_deep, too_large
 from dflash_plugin.cli.prompts.tables import HEADER_LINES, read_table, starts_with_header
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".txt")
 _STARTS_JSON = re.compile(r"""\s*(\[\s*(["{]|$)|\{\s*("|$))""")
-_PIECE = 1 << 20  # Characters. A JSON list may be one line of any length.
 _PARQUET_ROWS = 64
 
 
@@ -28,7 +27,7 @@ def suffix_of(path: Path) -> str:
 
 
 def read_records(path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
-    """Each comes with its place, for messages."""
+    """Each comes with its place, for messages. One that cannot be read comes as its error."""
     suffix = suffix_of(path)
     if suffix == ".parquet":
         yield from _read_parquet(path)
@@ -41,10 +40,12 @@ def read_records(path: Path, column: str | None) -> Iterator[tuple[str, Any]]:
         records = read_json_values(path, rest, column)
     else:
         records = _read_text(path, _join_lines(path, rest), column)
+    last_number = repeats = 0
     for number, record in records:
-        if is_too_deep(record):
-            raise too_deep(f"{path}, line {number}")
-        yield f"{path}, line {number}", record
+        repeats = repeats + 1 if number == last_number else 1
+        place, last_number = f"{path}, line {number}", number
+        place += f", record {repeats}" if repeats > 1 else ""
+        yield place, too_deep(place) if is_too_deep(record) else record
 
 
 def _read_text(path: Path, lines: Pieces, column: str | None) -> Iterator[tuple[int, Any]]:
@@ -57,7 +58,7 @@ def _read_text(path: Path, lines: Pieces, column: str | None) -> Iterator[tuple[
 
 def _join_lines(path: Path, pieces: Pieces) -> Pieces:
     for number, parts in itertools.groupby(pieces, key=lambda piece: piece[0]):
-        line = "".join(part for _, part in itertools.islice(parts, MAX_RECORD // _PIECE + 1))
+        line = "".join(part for _, part in itertools.islice(parts, MAX_RECORD // PIECE + 1))
         if len(line) > MAX_RECORD:
             raise too_large(f"{path}, line {number}")
         yield number, line
@@ -69,7 +70,7 @@ def _read_pieces(path: Path) -> Pieces:
     try:
         with opener(path, "rb") as file:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-            while piece := text.readline(_PIECE):
+            while piece := text.readline(PIECE):
                 yield number, piece.removeprefix("\ufeff")  # Joined files have several marks.
                 number += piece.count("\n")
     except UnicodeError:
@@ -86,7 +87,7 @@ def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     from pyarrow import parquet
 
     try:
-        with parquet.ParquetFile(path, buffer_size=_PIECE, pre_buffer=False) as file:
+        with parquet.ParquetFile(path, buffer_size=PIECE, pre_buffer=False) as file:
             batches = file.iter_batches(_PARQUET_ROWS)
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):

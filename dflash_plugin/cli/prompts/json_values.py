@@ -10,37 +10,53 @@ from typing import Any
 import ijson
 
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.prompts.limits import MAX_DEPTH, MAX_RECORD, too_deep, too_large
-from dflash_plugin.cli.prompts.requests import has_prompt, key_of
+from dflash_plugin.cli.prompts.limits import MAX_DEPTH, MAX_RECORD, PIECE, too_deep, too_large
+from dflash_plugin.cli.prompts.nested import has_prompt, key_of
 
 _DEPTHS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-_WRAPPED = "data"
+_WRAPPED = ("data", "requests")  # The second is in Anthropic's batches.
 _SURELY_WRAPPED = 1 << 16  # Characters. In a smaller object, a prompt's key may still follow.
 
 Pieces = Iterator[tuple[int, str]]  # Each with the number of its line.
 
 
 def read_json_values(path: Path, pieces: Pieces, column: str | None) -> Iterator[tuple[int, Any]]:
-    """Each comes with the line on which it starts."""
+    """Each comes with the line on which it starts. A broken line of JSONL comes as its error."""
+    is_by_line = False
     for number, piece in pieces:
         if not piece.strip():
             continue
         try:
             value = json.loads(piece)
-        except (ValueError, RecursionError):  # It may go on in the next line.
+        except (ValueError, RecursionError) as error:
+            if is_by_line and len(piece) < PIECE and piece.strip() not in ("{", "["):
+                yield number, _error_of(f"{path}, line {number}", error)
+                continue
+            # It may go on in the next line.
             yield from _read_across_lines(path, itertools.chain([(number, piece)], pieces), column)
             return
-        if _is_wrapper(value, column):
-            value = value[_WRAPPED]
+        is_by_line = True
+        if key := _wrapper_key(value, column):
+            value = value[key]
         for record in value if isinstance(value, list) else [value]:
             yield number, record
 
 
-def _is_wrapper(value: Any, column: str | None) -> bool:
+def _error_of(place: str, error: Exception) -> CommandError:
+    if isinstance(error, json.JSONDecodeError):
+        return CommandError(f"{place} is not valid JSON: {error.msg.removesuffix(' at')}.")
+    return (
+        too_deep(place) if isinstance(error, RecursionError) else CommandError(f"{place}: {error}")
+    )
+
+
+def _wrapper_key(value: Any, column: str | None) -> str | None:
     """As in {"data": [...]}, where it holds the records and is none itself."""
-    if not (isinstance(value, dict) and isinstance(value.get(_WRAPPED), list)):
-        return False
-    return {key_of(column)}.isdisjoint(map(key_of, value)) if column else not has_prompt(value)
+    if not isinstance(value, dict):
+        return None
+    key = next((key for key in _WRAPPED if isinstance(value.get(key), list)), None)
+    is_record = key and (key_of(column) in map(key_of, value) if column else has_prompt(value))
+    return None if is_record else key
 
 
 def _read_across_lines(path: Path, pieces: Pieces, column: str | None) -> Iterator[tuple[int, Any]]:
@@ -56,10 +72,10 @@ def _read_across_lines(path: Path, pieces: Pieces, column: str | None) -> Iterat
             held += len(piece)
             yield number, piece
 
-    def take_items() -> Iterator[tuple[int, Any]]:
-        yield from zip(item_lines, builder.value[_WRAPPED], strict=False)
+    def take_items(wrapped: list[Any]) -> Iterator[tuple[int, Any]]:
+        yield from zip(item_lines, wrapped, strict=False)
         item_lines.clear()
-        builder.value[_WRAPPED].clear()
+        wrapped.clear()
 
     for number, event, value in _read_events(path, counted()):
         if depth == 0:
@@ -69,15 +85,15 @@ def _read_across_lines(path: Path, pieces: Pieces, column: str | None) -> Iterat
             item_lines.clear()
         elif depth == 1 and event == "map_key":
             key = value
-        elif depth == 2 and key == _WRAPPED and event != "end_array":
+        elif depth == 2 and key in _WRAPPED and event != "end_array":
             item_lines.append(number)
         builder.event(event, float(value) if isinstance(value, Decimal) else value)
         depth += _DEPTHS.get(event, 0)
         if depth > MAX_DEPTH + 2:  # A wrapper has two levels of its own.
             raise too_deep(f"{path}, line {number}")
-        has_items = depth == 2 and key == _WRAPPED and held > _SURELY_WRAPPED
-        if (depth == 0 or has_items) and _is_wrapper(builder.value, column):
-            yield from take_items()
+        has_items = depth == 2 and key in _WRAPPED and held > _SURELY_WRAPPED
+        if (depth == 0 or has_items) and (name := _wrapper_key(builder.value, column)):
+            yield from take_items(builder.value[name])
             held = 0
         elif depth == 0:
             yield first_line, builder.value

@@ -6,6 +6,7 @@ from typing import Any
 from dflash_plugin.cli.errors import CommandError
 
 MAX_RECORD = 32 << 20  # Characters. A million tokens of text take about five million.
+PIECE = 1 << 20  # Characters that are read at a time. A JSON list may be one line of any length.
 MAX_DEPTH = 100  # Of lists and objects. A tool's schema seldom reaches 20.
 
 

@@ -1,34 +1,37 @@
 """Turns a record, in any of the usual shapes, into the body of a chat completion."""
 
 import json
-import re
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.prompts.limits import load_json
 from dflash_plugin.cli.prompts.messages import Messages, read_messages, up_to_the_answer
+from dflash_plugin.cli.prompts.nested import (
+    CONVERSATION_KEYS,
+    PROMPT_KEYS,
+    Fields,
+    decoded,
+    find_request,
+)
+from dflash_plugin.cli.prompts.other_apis import as_chat_fields
 
 Request = dict[str, Any]
 
-__all__ = ["PROMPT_KEYS", "Messages", "Request", "has_prompt", "key_of", "no_column", "request_of"]
-
-_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-# A `text` beside any of the others tends to hold the answer too.
-PROMPT_KEYS = (*_CONVERSATION_KEYS, "prompt", "question", "instruction", "turns", "text")
-_WRAPPERS = ("body", "request")  # OpenAI's batch files, and logs.
-_STARTS_JSON = re.compile(r"""\s*(\[\s*[\]"{]|\{\s*["}])""")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_NEVER_SENT = ("model", "stream", "stream_options")  # They do not bear on the answer.
 
 
-def _decoded(value: Any) -> Any:
-    """A table's cell, or a field of ShareGPT's, holds JSON as text."""
-    return load_json(value) if isinstance(value, str) and _STARTS_JSON.match(value) else value
+class Record(NamedTuple):
+    place: str  # For messages.
+    request: Request
+    next_turns: tuple[dict[str, Any], ...] = ()  # The user's. Each follows the server's answer.
+    unused_keys: frozenset[str] = frozenset()
 
 
 def _as_tools(value: Any) -> Any:
     """Some list the bare functions."""
-    tools = _decoded(value)
+    tools = decoded(value)
     if not isinstance(tools, list):
         return tools
     return [
@@ -39,8 +42,8 @@ def _as_tools(value: Any) -> Any:
     ]
 
 
-_Object = Annotated[dict[str, Any], BeforeValidator(_decoded)]
-_List = Annotated[list[Any], BeforeValidator(_decoded)]
+_Object = Annotated[dict[str, Any], BeforeValidator(decoded)]
+_List = Annotated[list[Any], BeforeValidator(decoded)]
 
 
 class _Settings(BaseModel):
@@ -49,7 +52,7 @@ class _Settings(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     tools: Annotated[list[dict[str, Any]], BeforeValidator(_as_tools)] | None = None
-    tool_choice: Annotated[str | dict[str, Any], BeforeValidator(_decoded)] | None = None
+    tool_choice: Annotated[str | dict[str, Any], BeforeValidator(decoded)] | None = None
     parallel_tool_calls: bool | None = None
     documents: _List | None = None
     response_format: _Object | None = None
@@ -69,7 +72,7 @@ class _Settings(BaseModel):
     logit_bias: _Object | None = None
     bad_words: _List | None = None
     seed: int | None = None
-    stop: Annotated[str | list[str], BeforeValidator(_decoded)] | None = None
+    stop: Annotated[str | list[str], BeforeValidator(decoded)] | None = None
     stop_token_ids: _List | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
@@ -80,59 +83,57 @@ class _Settings(BaseModel):
     prediction: _Object | None = None
 
 
-def key_of(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def has_prompt(record: dict[str, Any]) -> bool:
-    return not _fields_of(record).keys().isdisjoint(PROMPT_KEYS)
-
-
 def no_column(place: str, names: list[str], column: str | None) -> CommandError:
     wanted = f"column {column!r}" if column else "prompt"
     listed = ", ".join(map(repr, names))
     return CommandError(f"{place} has no {wanted} among {listed}. Name one with --prompt-column.")
 
 
-def request_of(record: Any, place: str, column: str | None) -> Request | None:
+def read_record(value: Any, place: str, column: str | None) -> Record | None:
     """None if it asks nothing: it is empty, or has no turn but the assistant's."""
-    if isinstance(record, str):
-        record, column = {"prompt": record}, None
-    if not isinstance(record, dict):
+    if isinstance(value, str):
+        value, column = {"prompt": value}, None
+    if not isinstance(value, dict):
         raise CommandError(
             f'{place} has no prompt. Write {{"prompt": "..."}} or {{"messages": [...]}}.'
         )
-    fields = _fields_of(record)
-    keys = [key for key in ([key_of(column)] if column else PROMPT_KEYS) if key in fields]
-    if fields and not keys:
+    fields, column_key = find_request(value, column)
+    wanted = [column_key] if column_key else PROMPT_KEYS
+    if fields and fields.keys().isdisjoint(wanted):
         raise no_column(place, list(fields), column)
-    fields = {key: value for key, value in fields.items() if value not in (None, "", [])}
-    key = next((key for key in keys if key in fields), None)
+    fields = {key: x for key, x in fields.items() if x not in (None, "", [])}
+    key = next((key for key in wanted if key in fields), None)
     if key is None:
         return None
-    settings = _settings_of(fields, place)
     try:
-        messages = _messages_of(fields, key)
-    except ValueError as error:
+        if column_key in (None, "messages", "input"):
+            fields = as_chat_fields(fields)
+            key = column_key if column_key in fields else next(filter(fields.get, PROMPT_KEYS), key)
+        messages, used = _messages_of(fields, key)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = ".".join(map(str, fault["loc"][:3]))
+        raise CommandError(f"{place}: vLLM refuses its {name}: {fault['msg']}.") from None
+    except Exception as error:  # vLLM's converters raise errors of several kinds.
         raise CommandError(f"{place}: {key} cannot be read: {error}.") from None
+    settings = _settings_of(fields, place)
+    # The user's turns alone are several requests. But one that was really sent names its model.
+    is_several = all(message["role"] in ("system", "user") for message in messages)
+    is_several &= key == "turns" or "model" not in fields
     if not settings.get("continue_final_message"):
         messages = up_to_the_answer(messages)
     if not messages:
         return None
-    system = fields.get("system") or fields.get("system_prompt")
+    system = next(filter(None, map(fields.get, _SYSTEM_KEYS)), None)
     if isinstance(system, str | list) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    return {"messages": messages, **settings}
-
-
-def _fields_of(record: dict[str, Any]) -> dict[str, Any]:
-    fields = {key_of(name): value for name, value in record.items()}
-    for wrapper in _WRAPPERS:
-        if isinstance(fields.get(wrapper), dict) and fields.keys().isdisjoint(PROMPT_KEYS):
-            return _fields_of(fields[wrapper])
-    if isinstance(fields.get("extra_body"), dict):
-        return fields["extra_body"] | fields
-    return fields
+        used += _SYSTEM_KEYS
+    roles = [message["role"] for message in messages]
+    is_several &= "user" in roles and "system" not in roles[1:]
+    end = roles.index("user") + 1 if is_several else len(messages)
+    unused = fields.keys() - {*used, *settings, *_NEVER_SENT, "max_completion_tokens"}
+    request = {"messages": messages[:end], **settings}
+    return Record(place, request, tuple(messages[end:]), frozenset(unused))
 
 
 def _settings_of(fields: dict[str, Any], place: str) -> Request:
@@ -156,16 +157,18 @@ def _settings_of(fields: dict[str, Any], place: str) -> Request:
     return {key: value for key, value in settings.items() if value != []}
 
 
-def _messages_of(fields: dict[str, Any], key: str) -> Messages:
-    asked = _decoded(fields[key]) if key in _CONVERSATION_KEYS else fields[key]
+def _messages_of(fields: Fields, key: str) -> tuple[Messages, list[str]]:
+    """And the keys that they come from."""
+    asked = decoded(fields[key]) if key in CONVERSATION_KEYS else fields[key]
     if isinstance(asked, list) and all(isinstance(turn, dict) for turn in asked):
-        return read_messages(asked)
-    text = asked[0] if isinstance(asked, list) else asked
-    if not isinstance(text, str) or key in _CONVERSATION_KEYS:
-        raise ValueError(f"{text!r:.60} is neither a prompt's text nor a list of messages")
-    beside = ("input", "context") if key == "instruction" else ("context",)
-    parts = [text, *(_as_text(fields[name]) for name in beside if name in fields and name != key)]
-    return [{"role": "user", "content": "\n\n".join(parts)}]
+        return read_messages(asked), [key]
+    texts = list(asked) if isinstance(asked, list) else [asked]
+    if key in CONVERSATION_KEYS or not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"{asked!r:.60} is neither a prompt's text nor a list of messages")
+    names = ("input", "context") if key == "instruction" else ("context",)
+    beside = [name for name in names if name in fields and name != key]
+    texts[0] = "\n\n".join([texts[0], *(_as_text(fields[name]) for name in beside)])
+    return [{"role": "user", "content": text} for text in texts], [key, *beside]
 
 
 def _as_text(context: Any) -> str:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from dflash_plugin.cli.errors import CommandError
 from dflash_plugin.cli.prompts.limits import MAX_RECORD, too_large
-from dflash_plugin.cli.prompts.requests import PROMPT_KEYS, key_of, no_column
+from dflash_plugin.cli.prompts.nested import PROMPT_KEYS, key_of
+from dflash_plugin.cli.prompts.requests import no_column
 
 HEADER_LINES = 12  # It may come after a title and some empty rows.
 _MOST_TITLES = 3  # Above a table of one column, where any row looks like a title.

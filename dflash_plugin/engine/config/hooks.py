@@ -32,7 +32,7 @@ from dflash_plugin.engine.config.resolved import (
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.scheduler import hybrid_cache, turns
 from dflash_plugin.engine.scheduler.history import HistoryFeed
-from dflash_plugin.engine.scheduler.metrics import Metrics
+from dflash_plugin.engine.scheduler.metrics import Metrics, warn_if_unreported
 from dflash_plugin.engine.scheduler.prediction import read_prediction
 from dflash_plugin.engine.scheduler.reservation import Reservation
 from dflash_plugin.engine.scheduler.stats import DFlashSchedulerStats, StatsCollector
@@ -79,6 +79,7 @@ class SpecConfigHooks:
         set_fields(spec, speculator_options=asdict(options))
         # The scheduler's process comes here too, as it starts.
         patch_statistics(StatsCollector, DFlashSchedulerStats, Metrics)
+        warn_if_unreported()
         patch_history_feed(HistoryFeed)
         patch_reservation(Reservation)
         patch_predictions(read_prediction)

@@ -163,6 +163,7 @@ class Planner:
         skipped = frozenset(decoding[place] for place in decision.skipped)
         if self._has_draft and is_needed:
             report.skipped_draft = not runs_draft or counts.keys() <= skipped | opted_out
+            report.ran_draft = not report.skipped_draft
         report.skipped_draft |= self._has_draft and is_stopped
         if not (self._rank_sync and self._is_auto):
             return step, StepPlan(runs_draft, skipped, opted_out)

@@ -6,6 +6,7 @@ from functools import cache
 
 from prometheus_client import Counter, Gauge
 from typing_extensions import override
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, SchedulerStats
@@ -15,12 +16,14 @@ from dflash_plugin.engine.scheduler.stats import ChainReason, Counts
 
 _LABELS = ("model_name", "engine")
 _RECENT_SECONDS = 60.0  # Of steps, that the gauge follows.
+_LEAST_SECONDS = 1.0  # With fewer, there is no estimate.
 _COUNTERS = {  # By the field of `Counts`.
     "draft_tokens": ("accepted_draft_tokens", "Accepted tokens that only the draft offered."),
     "lookup_tokens": ("accepted_lookup_tokens", "Accepted tokens from a request's own text."),
     "history_tokens": ("accepted_history_tokens", "Accepted tokens from earlier answers."),
     "prediction_tokens": ("accepted_prediction_tokens", "Accepted tokens from a prediction."),
     "steps": ("steps", "Steps of the engine."),
+    "draft_passes": ("draft_passes", "Steps in which the draft ran."),
     "rested_steps": ("rested_steps", "Steps in which the budget skipped the draft pass."),
     "plain_steps": ("plain_steps", "Steps of plain decoding, by the budget's choice."),
     "request_steps": ("request_steps", "Decoding steps, summed over the requests."),
@@ -46,6 +49,15 @@ def _register() -> tuple[dict[str, Counter], Counter, Gauge]:
     return counters, chains, speed_up
 
 
+def warn_if_unreported() -> None:
+    if envs.VLLM_USE_RUST_FRONTEND:
+        logger.warning_once(
+            "dflash-plugin has no dflash: metrics or log line with the Rust frontend, which loads "
+            "no Python plugin. vLLM's spec_decode metrics are still right. For the plugin's, set "
+            "VLLM_USE_RUST_FRONTEND=0."
+        )
+
+
 class _EngineMetrics:
     def __init__(self, model_name: str, index: int) -> None:
         self._labels = (model_name, str(index))
@@ -65,7 +77,7 @@ class _EngineMetrics:
         kept = math.exp(-counts.seconds / _RECENT_SECONDS)
         self._recent_seconds = kept * self._recent_seconds + counts.seconds
         self._recent_plain_seconds = kept * self._recent_plain_seconds + counts.plain_seconds
-        if counts.seconds:
+        if counts.seconds and self._recent_seconds >= _LEAST_SECONDS:
             speed_up = self._recent_plain_seconds / self._recent_seconds
             self._speed_up.labels(*self._labels).set(speed_up)
 
@@ -111,7 +123,7 @@ class Metrics(AggregateStatLoggerBase):
             f"Plain decoding: {sums['plain_steps']} steps",
             *(f"On chains ({reason}): {count} requests" for reason, count in chains.items()),
         ]
-        if sums["seconds"]:
+        if sums["seconds"] >= _LEAST_SECONDS:
             parts.append(f"Estimated speed-up: {sums['plain_seconds'] / sums['seconds']:.2f}x")
         logger.info("dflash: %s", ", ".join(parts))
 

@@ -39,6 +39,7 @@ class WorkerStepStats:
 
     speculating_loads: frozenset[int] | None = None  # For `reservation.py`. None with no budget.
     is_plain: bool = False
+    ran_draft: bool = False
     skipped_draft: bool = False
     verified_rows: int = 0
     chain_reasons: list[str] = field(default_factory=list)  # One for each new request on chains.
@@ -60,6 +61,7 @@ class Counts:
     history_tokens: int = 0
     prediction_tokens: int = 0
     steps: int = 0
+    draft_passes: int = 0
     rested_steps: int = 0
     plain_steps: int = 0
     request_steps: int = 0
@@ -150,6 +152,7 @@ class StatsCollector:
             history_tokens=history,
             prediction_tokens=prediction,
             steps=1,
+            draft_passes=int(report.ran_draft),
             rested_steps=int(report.skipped_draft),
             plain_steps=int(report.is_plain),
             request_steps=self._request_steps,

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from dflash_kernels import checks
-from dflash_plugin.cli.server import StepCounter
+from dflash_plugin.cli.client import StepCounter
 from dflash_plugin.engine.scheduler.prediction import count_accepted
 from harness.engine import TREES, dflash, engine, greedy, no_draft
 from harness.lookup import LookupTrees, use_this_devices_kernels

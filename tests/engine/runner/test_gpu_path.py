@@ -9,8 +9,8 @@ import pytest
 
 from dflash_plugin.checkpoint.spec import DFlash2, Layer
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
+from dflash_plugin.cli.client import StepCounter
 from dflash_plugin.cli.prompts import DEFAULT_PROMPTS, read_prompts
-from dflash_plugin.cli.server import StepCounter
 from dflash_plugin.cpu.activation import uses_native_kernels
 from harness.checkpoints import random_tensors
 from harness.engine import PLAIN, TREES, dflash, engine, greedy, keep_the_drafts_probabilities

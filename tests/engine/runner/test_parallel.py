@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from dflash_plugin.cli.client import StepCounter
 from dflash_plugin.cli.errors import CommandError
-from dflash_plugin.cli.server import StepCounter
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, TorchOracle, assert_greedy
 from harness.pairs import mla_draft, tiny_pair, wrapped_pair

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from dflash_plugin.checkpoint.stored import StoredDraft, write_draft
-from dflash_plugin.cli.server import StepCounter
+from dflash_plugin.cli.client import StepCounter
 from harness.checkpoints import random_tensors
 from harness.engine import PLAIN, configure, dflash, engine, greedy, no_draft
 from harness.oracles import AuthorsOracle, assert_greedy

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
+from harness.engine import PLAIN, TREES, configure, dflash, engine, greedy, no_draft, vllm_log
 from harness.pairs import tiny_pair
 from harness.tiny_models import prompts
 from tests.support.clocks import price_steps
@@ -65,3 +65,29 @@ def test_the_estimated_speed_up_is_that_of_the_machine(on_gpu, monkeypatch):
         e.llm.llm_engine.do_log_stats()
         (line,) = e.said("dflash: ")
         assert float(re.search(r"Estimated speed-up: ([\d.]+)x", line)[1]) == wanted
+
+
+@pytest.mark.parametrize("options", [PLAIN, TREES], ids=["a chain", "trees"])
+def test_the_acceptance_rate_is_over_the_most_that_a_step_could_accept(options):
+    def depth_of(tree):
+        depths = [0]
+        for parent in tree.parents[: len(tree.tokens)]:
+            depths.append(depths[parent] + 1)
+        return max(depths)
+
+    pair = tiny_pair("dense")
+    with engine(pair.target, dflash(pair.draft, options), async_scheduling=False) as e:
+        (output,) = e.generate(prompts(9), greedy(60))
+        verified = list(e.trees(output).values())[: len(e.step_lengths(output))]
+        assert e.metric("spec_decode_num_draft_tokens") == sum(map(depth_of, verified))
+        has_branches = e.own_metric("verified_rows") > 1.3 * sum(map(depth_of, verified))
+        assert has_branches == (options == TREES)
+
+
+def test_the_log_says_that_the_rust_frontend_has_none_of_our_metrics(monkeypatch):
+    pair = tiny_pair("dense")
+    for is_rust in (0, 1):
+        monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", str(is_rust))
+        with vllm_log() as log:
+            configure(pair, dflash(pair.draft, TREES))
+        assert sum("no dflash: metrics" in line for line in log) == is_rust
