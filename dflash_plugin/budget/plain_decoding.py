@@ -31,7 +31,8 @@ class PlainDecodingPolicy:
         self.num_plain_timings = 0
         self._num_other_timings = 0
         self._credit = 0.0  # The sum of the payoffs since the last probe of speculation began.
-        self._payoff = 0.0  # A moving mean.
+        self._payoff = 0.0  # Their moving mean.
+        self._num_payoffs = 0
         self._steps_to_probe = math.inf
         self._wait = _SHORTEST_WAIT
         self._probe_steps = 0  # That are left.
@@ -56,7 +57,7 @@ class PlainDecodingPolicy:
         if self._probe_proposes:
             is_first = self._num_other_timings < _LEAST_TIMED_STEPS
             self._probe_steps = _FIRST_PROBE_STEPS if is_first else _PROBE_STEPS
-            self._credit = 0.0
+            self._credit, self._num_payoffs = 0.0, 0
         else:
             # The first of these come sooner, as the estimate of the speed-up rests on them.
             payoff = max(self._payoff, 0.0)
@@ -76,12 +77,12 @@ class PlainDecodingPolicy:
             return
         was_paying = self._credit > 0
         self._credit = min(self._credit + payoff, _MOST_CREDIT)
-        self._payoff += _PAYOFF_WEIGHT * (payoff - self._payoff)
+        self._num_payoffs += 1
+        self._payoff += max(1 / self._num_payoffs, _PAYOFF_WEIGHT) * (payoff - self._payoff)
         if self._credit <= 0:
-            self._steps_to_probe = self._wait = _wait_after(-self._credit)
+            self._steps_to_probe = self._wait = _wait_after(-_PROBE_STEPS * self._payoff)
         elif not was_paying:
             self._steps_to_probe = self._wait = _SHORTEST_WAIT
-            self._payoff = payoff
 
 
 def _wait_after(loss: float) -> int:

@@ -227,8 +227,9 @@ class Budget(FixedBudget):
         payoff = self._payoff_over_plain(batch, choices, self._draft_cost(contexts))
         if len(contexts) and skip_policy.is_due():
             without = self._evaluate_draft(batch, is_drafted, proposals, choices)
-            if skip_policy.is_skipping:  # Lookup would go on alone, so it is what counts.
-                payoff = self._payoff_over_plain(batch, without, 0.0)
+            if self._has_lookup:  # A draft that does not pay will rest, and lookup go on alone.
+                alone = self._payoff_over_plain(batch, without, 0.0)
+                payoff = alone if skip_policy.is_skipping else max(payoff, alone)
         self._plain_decoding[batch.load].update(payoff)
 
     def _payoff_over_plain(

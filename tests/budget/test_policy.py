@@ -128,8 +128,9 @@ def test_a_load_that_returns_is_not_learnt_again():
     assert np.mean(shares[3::2]) < 0.07
 
 
-def test_a_prompt_in_the_step_does_not_make_nodes_look_cheap():
+def test_a_prompt_in_the_step_does_not_make_nodes_look_cheap(monkeypatch):
     machine, contexts = Machine(simulation.few_free_rows), np.full(8, 0.2)
+    monkeypatch.setattr(machine.budget, "loads_to_speculate_at", lambda: frozenset([3]))
     machine.serve([0.95], contexts, 400)
     probs = np.tile(0.95 * 0.9 ** np.arange(NODES), (8, 1))
 

@@ -201,7 +201,7 @@ def test_check_catches_a_verifier_that_accepts_anything(deployment, capsys):
 def test_check_compares_a_wrapped_draft_with_vllms_own(deployment, capsys, tmp_path):
     """vLLM tells the method from the draft, and so does the command."""
     (target, _, *flags), config = deployment, wrapped_pair("eagle3", "dense").config
-    flags += ["--speculative-config", json.dumps(config | {"method": None})]
+    flags += ["--speculative-config", json.dumps(config | {"method": None}), "--output-len", "100"]
     assert main(["check", target, *flags]) == 0
     output = capsys.readouterr().out
     own, ours = map(float, re.search(r"at (\S+) tokens per step.*at (\S+):", output).groups())

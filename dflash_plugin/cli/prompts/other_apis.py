@@ -123,4 +123,4 @@ def _from_responses(fields: Fields) -> Fields:
     if shape := own.get("text", {}).get("format"):
         schema = {key: x for key, x in shape.items() if key != "type"}
         chat["response_format"] = {"type": shape["type"]} | (schema and {"json_schema": schema})
-    return to_jsonable_python(chat, exclude_none=True)
+    return to_jsonable_python({k: x for k, x in chat.items() if x is not None}, exclude_none=True)

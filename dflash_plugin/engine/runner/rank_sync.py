@@ -109,7 +109,7 @@ class RankSync:
         if isinstance(budget, Budget):
             for earlier, timing in timer.timings():
                 if plain := budget.observe(earlier, timing):
-                    report.seconds += timing.seconds
+                    report.seconds += float(timing.seconds)
                     report.prompt_seconds += plain.prompt_seconds
                     self._plain = plain
             report.plain = self._plain

@@ -211,7 +211,7 @@ def test_the_gpus_budget_on_two_data_ranks_with_skewed_timings(method, tmp_path)
         for prompt in PROMPTS * 2:  # The draft always runs until the monitor has rated it.
             assert_greedy(pair.text_model, on_rank(server, 1, prompt, 200))
         assert_greedy(pair.text_model, on_rank(server, 0, PROMPTS[2], 60))
-        assert server.metrics("dflash:rested_steps_total")[0] > 10
+        assert min(server.metrics("dflash:rested_steps_total", "dflash:plain_steps_total")) > 10
         run_uneven_loads(server, pair)
     steps = list(zip(steps_of(tmp_path, "0-0"), steps_of(tmp_path, "1-0"), strict=False))
     steps = [step for step in steps if not all(rank["idle"] for rank in step)]

@@ -38,12 +38,15 @@ def test_it_moves_between_graphs_as_rows_cost_more_and_skips_the_draft(family, m
     pair, prices = tiny_pair(family), price_steps(monkeypatch, free_rows=12, row=0.5, draft=0.1)
     with engine(pair.target, dflash(pair.draft, AUTO)) as e:
         off_graphs = count_steps_off_graphs(e)
+        for count in (1, 2, 4):  # Each load starts with plain decoding.
+            e.generate(prompts(*[9] * count, seed=5), greedy(120))
+        first_rests, first_steps = e.own_metric("rested_steps"), e.own_metric("steps")
         alone = e.generate(prompts(9), greedy(120))
         assert usual_width(e, alone) >= 7 and e.tokens_per_step(alone) > 2.5
         large = e.generate(prompts(7, 14, 30, 11), greedy(120))
         assert usual_width(e, large) in (1, 3)
         rests = e.own_metric("rested_steps")  # Lookup alone is at times as good.
-        assert rests < e.own_metric("steps") / 5
+        assert rests - first_rests < (e.own_metric("steps") - first_steps) / 5
 
         prices.draft = 8
         rested = e.generate(prompts(8, 15, 31, 12), greedy(200))

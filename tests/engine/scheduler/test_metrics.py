@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from harness.engine import PLAIN, TREES, configure, dflash, engine, greedy, no_draft, vllm_log
@@ -59,11 +60,21 @@ def test_the_estimated_speed_up_is_that_of_the_machine(on_gpu, monkeypatch):
         emulate_gpu(monkeypatch)
     pair, prices = tiny_pair("dense"), price_steps(monkeypatch, free_rows=99, row=0, draft=0.4)
     with engine(pair.target, dflash(pair.draft, TREES | {"budget": "auto"})) as e:
-        outputs = e.generate(prompts(9), greedy(240))
-        wanted = pytest.approx(e.tokens_per_step(outputs) / (1 + prices.draft), rel=0.1)
-        assert e.own_metric("plain_seconds") / e.own_metric("step_seconds") == wanted
+        e.generate(prompts(9), greedy(30))
+        assert not e.own_metric("step_seconds")  # Too few plain steps have been timed.
+        for prompt in prompts(10, 11):
+            e.generate([prompt], greedy(240))
         e.llm.llm_engine.do_log_stats()
-        (line,) = e.said("dflash: ")
+        names = ("plain_seconds", "step_seconds", "draft_passes", "steps")
+        before = np.array([e.own_metric(name) for name in names])
+        outputs = [e.generate([prompt], greedy(240))[0] for prompt in prompts(9, 12, 13)]
+        plain_seconds, seconds, passes, steps = [e.own_metric(name) for name in names] - before
+        wanted = pytest.approx(
+            e.tokens_per_step(outputs) / (1 + prices.draft * passes / steps), rel=0.05
+        )
+        assert plain_seconds / seconds == wanted
+        e.llm.llm_engine.do_log_stats()
+        line = e.said("dflash: ")[-1]
         assert float(re.search(r"Estimated speed-up: ([\d.]+)x", line)[1]) == wanted
 
 
