@@ -73,11 +73,17 @@ class DraftLenChoices(ABC):
     tokens: np.ndarray  # Expected, by choice.
     costs: np.ndarray
     rows: np.ndarray  # With a graph's padding.
+    probs: np.ndarray  # [requests, nodes]
     stride: int  # Choices this far apart differ enough in cost to be measured.
 
     @abstractmethod
     def draft_lens(self, choice: int) -> np.ndarray:
         """Each request's nodes."""
+
+    def count_accepted(self, choice: int) -> np.ndarray:
+        """Expected, for each request."""
+        is_verified = np.arange(self.probs.shape[1]) < self.draft_lens(choice)[:, None]
+        return (self.probs * is_verified).sum(1)
 
     def rates(self, draft_cost: float) -> np.ndarray:
         return self.tokens / (self.costs + draft_cost)
@@ -87,7 +93,7 @@ class PerRequestChoices(DraftLenChoices):
     """Choice n is the n nodes of the best value, whichever requests they belong to."""
 
     def __init__(self, probs: np.ndarray, batch: DecodeBatchInfo, costs: CostModel) -> None:
-        self._requests = len(probs)
+        self.probs, self._requests = probs, len(probs)
         owners, nodes = (probs >= MIN_PROB).nonzero()
         node_probs = probs[owners, nodes]
         first_row = self._requests + batch.num_prefill_tokens
@@ -116,7 +122,7 @@ class UniformChoices(DraftLenChoices):
 
     def __init__(self, probs: np.ndarray, batch: DecodeBatchInfo, costs: CostModel) -> None:
         assert batch.graph_draft_lens is not None
-        self._requests = len(probs)
+        self.probs, self._requests = probs, len(probs)
         by_node = np.where(probs >= MIN_PROB, probs, 0).sum(0)
         longest_useful = np.searchsorted(batch.graph_draft_lens, np.count_nonzero(by_node))
         self._graph_lens = graph_lens = np.array(batch.graph_draft_lens[: longest_useful + 1])

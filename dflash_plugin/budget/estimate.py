@@ -15,7 +15,7 @@ class Timing(NamedTuple):
     draft_seconds: float  # Of its draft pass, or 0.
     overhead_seconds: float = 0.0  # Of planning, lookup and a resting draft.
     catch_up_seconds: float = 0.0  # Of the draft's context of earlier steps.
-    is_usual: bool = True  # Not if the step also compiled or recorded something.
+    is_usual: bool = True  # If not, its time counts, but is not what such a step costs.
 
     @property
     def verify_seconds(self) -> float:

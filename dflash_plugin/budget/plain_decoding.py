@@ -7,15 +7,20 @@ other way shows what that costs, so a probe of a few steps does so now and then.
 
 import math
 
+import numpy as np
+
+# Are not timed, as the host is still at work on the longer outputs of the steps before them.
+SETTLING_STEPS = 3
 _FIRST_PLAIN_STEPS = 4  # Are timed before the first probe.
 _FIRST_PROBE_STEPS = 8
 _LEAST_TIMED_STEPS = 4  # With proposals. Until then, a payoff is a guess.
 _PROBE_STEPS = 2  # That propose, amid plain decoding.
-_PLAIN_PROBE_STEPS = 3  # That do not, amid speculation. The first still verifies.
+_PLAIN_PROBE_STEPS = 1 + SETTLING_STEPS + 4  # That do not. The first still verifies.
 _PROBE_SHARE = 0.003  # Of the time, lost to probes.
 _SHORTEST_WAIT = 32
 _LONGEST_WAIT = 4096
-_MOST_CREDIT = 8.0  # So it loses at most this many steps once it has stopped paying.
+# It loses at most this many steps once it has stopped paying. A batch's payoffs vary less.
+_MOST_CREDIT, _MOST_CREDIT_OF_A_BATCH = 8.0, 0.5
 _PAYOFF_WEIGHT = 0.05
 
 
@@ -59,10 +64,9 @@ class PlainDecodingPolicy:
             self._probe_steps = _FIRST_PROBE_STEPS if is_first else _PROBE_STEPS
             self._credit, self._num_payoffs = 0.0, 0
         else:
-            # The first of these come sooner, as the estimate of the speed-up rests on them.
             payoff = max(self._payoff, 0.0)
             loss = _PLAIN_PROBE_STEPS * payoff / (1 + payoff)
-            self._wait = min(2 * self._wait, _wait_after(loss))
+            self._wait = min(8 * self._wait, _wait_after(loss))
             self._probe_steps = _PLAIN_PROBE_STEPS
         self._steps_to_probe = self._wait
 
@@ -72,17 +76,42 @@ class PlainDecodingPolicy:
         if is_plain and self.num_plain_timings == _FIRST_PLAIN_STEPS:
             self._steps_to_probe = 0
 
-    def update(self, payoff: float) -> None:
+    def update(self, payoff: float, requests: int) -> None:
         if self._num_other_timings < _LEAST_TIMED_STEPS or not self.has_started:
             return
         was_paying = self._credit > 0
-        self._credit = min(self._credit + payoff, _MOST_CREDIT)
+        most = max(_MOST_CREDIT / requests, _MOST_CREDIT_OF_A_BATCH)
+        self._credit = min(self._credit + payoff, most)
         self._num_payoffs += 1
         self._payoff += max(1 / self._num_payoffs, _PAYOFF_WEIGHT) * (payoff - self._payoff)
         if self._credit <= 0:
             self._steps_to_probe = self._wait = _wait_after(-_PROBE_STEPS * self._payoff)
         elif not was_paying:
-            self._steps_to_probe = self._wait = _SHORTEST_WAIT
+            # The estimate of the speed-up needs plain steps.
+            is_known = self.num_plain_timings > 4 * _FIRST_PLAIN_STEPS
+            self._steps_to_probe = self._wait = _SHORTEST_WAIT * (16 if is_known else 2)
+
+
+class RequestRates:
+    """Each request's mean tokens in a speculative step."""
+
+    def __init__(self, max_num_reqs: int) -> None:
+        self._means = np.zeros(max_num_reqs)
+        self._num_samples = np.zeros(max_num_reqs)
+
+    def add_request(self, req_idx: int) -> None:
+        self._num_samples[req_idx] = 0
+
+    def update(self, req_idx: np.ndarray, tokens: np.ndarray) -> float:
+        """Returns the harmonic mean of the requests' rates, as a share of their plain mean.
+
+        A batch lasts until its slow requests end. So only that share of its tokens saves steps.
+        """
+        num_samples = self._num_samples[req_idx]
+        means = np.where(num_samples > 0, self._means[req_idx], tokens.mean())
+        means += np.maximum(1 / (num_samples + 3), _PAYOFF_WEIGHT) * (tokens - means)
+        self._means[req_idx], self._num_samples[req_idx] = means, num_samples + 1
+        return float(1 / ((1 / means).mean() * means.mean()))
 
 
 def _wait_after(loss: float) -> int:

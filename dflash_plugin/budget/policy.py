@@ -18,14 +18,12 @@ from dflash_plugin.budget.cost_model import CostModel, StepFeatures
 from dflash_plugin.budget.draft_skipping import BatchSkipPolicy, RequestSkipPolicy
 from dflash_plugin.budget.estimate import PlainTime, PlainTimeEstimator, Timing
 from dflash_plugin.budget.exploration import Explorer
-from dflash_plugin.budget.plain_decoding import PlainDecodingPolicy
+from dflash_plugin.budget.plain_decoding import SETTLING_STEPS, PlainDecodingPolicy, RequestRates
 
 _LEAST_PASSES = 4  # Before the draft is rated. Until then, the cost of rows is unknown.
 _FEW_ROWS = 8
 _OVERHEAD_WEIGHT = 0.1
-# Speculation must beat plain decoding by this much. It spreads the requests' ends, and the last
-# ones then run in a smaller batch.
-_MARGIN = 0.04
+_MARGIN = 0.04  # By which a batch must beat plain decoding, as its gain is measured roughly.
 
 
 @dataclass(slots=True)
@@ -140,10 +138,13 @@ class Budget(FixedBudget):
         self._batch_skips: dict[int, BatchSkipPolicy] = defaultdict(BatchSkipPolicy)
         self._plain_decoding: dict[int, PlainDecodingPolicy] = defaultdict(PlainDecodingPolicy)
         self._request_skips = RequestSkipPolicy(max_num_reqs)
+        self._request_rates = RequestRates(max_num_reqs)
+        self._plain_run = SETTLING_STEPS  # Timed steps since the last one that was not plain.
 
     def add_request(self, req_idx: int) -> None:
         super().add_request(req_idx)
         self._request_skips.add_request(req_idx)
+        self._request_rates.add_request(req_idx)
 
     def loads_to_speculate_at(self, must_draft: bool = False) -> frozenset[int]:
         """At any other, the scheduler is to reserve nothing."""
@@ -182,9 +183,13 @@ class Budget(FixedBudget):
     def observe(self, plan: BudgetPlan, timing: Timing) -> PlainTime | None:
         """From how long the step of `plan` took. None while too few plain steps have run."""
         batch, model = plan.batch, self._cost_model
+        is_plain = batch.is_plain(plan.draft_lens)
+        self._plain_run = self._plain_run + 1 if is_plain else 0
+        if 0 < self._plain_run <= SETTLING_STEPS:
+            timing = timing._replace(is_usual=False)
         if len(batch.req_idx) and not batch.num_prefill_tokens and timing.is_usual:
             model.observe(batch.features(plan.draft_lens), timing.verify_seconds)
-            self._plain_decoding[batch.load].count_timing(batch.is_plain(plan.draft_lens))
+            self._plain_decoding[batch.load].count_timing(is_plain)
             unit, key = model.seconds_per_unit(), (batch.load, any(batch.speculates.tolist()))
             overhead = timing.overhead_seconds / unit
             mean = self._overheads.get(key, overhead)
@@ -224,25 +229,34 @@ class Budget(FixedBudget):
             return
         if len(contexts) and self._draft_cost_model.observations < _LEAST_PASSES:
             return
-        payoff = self._payoff_over_plain(batch, choices, self._draft_cost(contexts))
+        draft_cost = self._draft_cost(contexts)
+        evenness = 1.0
+        if len(batch.req_idx) > 1:
+            accepted = choices.count_accepted(self._choose_best(choices, draft_cost))
+            evenness = self._request_rates.update(batch.req_idx, 1 + accepted)
+        payoff = self._payoff_over_plain(batch, choices, draft_cost, evenness)
         if len(contexts) and skip_policy.is_due():
             without = self._evaluate_draft(batch, is_drafted, proposals, choices)
             if self._has_lookup:  # A draft that does not pay will rest, and lookup go on alone.
-                alone = self._payoff_over_plain(batch, without, 0.0)
+                alone = self._payoff_over_plain(batch, without, 0.0, evenness)
                 payoff = alone if skip_policy.is_skipping else max(payoff, alone)
-        self._plain_decoding[batch.load].update(payoff)
+        self._plain_decoding[batch.load].update(payoff, len(batch.req_idx))
+
+    def _choose_best(self, choices: DraftLenChoices, draft_cost: float) -> int:
+        return int(choices.rates(draft_cost)[: self._count_allowed(choices)].argmax())
 
     def _payoff_over_plain(
-        self, batch: DecodeBatchInfo, choices: DraftLenChoices, draft_cost: float
+        self, batch: DecodeBatchInfo, choices: DraftLenChoices, draft_cost: float, evenness: float
     ) -> float:
         model, requests = self._cost_model, len(batch.req_idx)
-        best = int(choices.rates(draft_cost)[: self._count_allowed(choices)].argmax())
+        best = self._choose_best(choices, draft_cost)
         cost = choices.costs[best] + draft_cost
         if not any(batch.speculates.tolist()):  # The step before has paid for proposing.
             cost += model.coefficients.proposes
         plain = model.of(batch.plain_features()) + self._overheads.get((batch.load, False), 0.0)
-        margin = _MARGIN * (1 - 1 / requests)
-        return float(choices.tokens[best] / requests - (1 + margin) * cost / plain)
+        fixed_share = min(model.of(StepFeatures(1, 0.0)) / plain, 1.0)  # Saved only with a step.
+        saved = choices.tokens[best] / requests * (1 - fixed_share * (1 - evenness))
+        return float(saved - (1 + _MARGIN * (1 - 1 / requests)) * cost / plain)
 
     def _evaluate_draft(
         self,

@@ -50,6 +50,7 @@ def test_it_finds_the_few_rows_that_a_cpu_runs_for_free(requests, draft, slow_pa
 @pytest.mark.parametrize("requests", [1, 48])
 def test_it_estimates_its_speed_up(requests, draft, lags):
     machine, contexts = Machine(dense, lags), [0.5] * requests
+    machine.serve([GOOD], contexts, 100)  # There is none at first.
     result = machine.serve(DRAFTS[draft], contexts, 600)
     speed_up = result.rate / machine.fixed_rate(DRAFTS[draft], contexts, 0)
     assert result.estimate == pytest.approx(speed_up, rel=0.05)
@@ -75,7 +76,7 @@ def test_drafting_stops_under_load_is_retried_and_comes_back(lags):
     assert 0.002 < loaded.drafted.mean() < 0.03 and loaded.is_plain.mean() > 0.96
     assert not loaded.is_plain[100:].all()
     after = machine.serve([GOOD], [0.2], 400)
-    assert after.drafted > 0.98 and not after.is_plain[3:10].any()
+    assert after.drafted >= 0.98 and not after.is_plain[3:10].any()
 
 
 @on_both_devices
@@ -108,7 +109,7 @@ def test_it_follows_a_load_that_rises_and_falls(costs, draft, lags):
 @on_both_devices
 def test_the_estimate_reads_below_1_where_speculation_is_forced_at_a_loss(lags, monkeypatch):
     machine = Machine(dense, lags, overhead=0.1)
-    machine.serve([GOOD], [0.5], 200)
+    machine.serve([GOOD], [0.5], 1500)
     monkeypatch.setattr(machine.budget, "loads_to_speculate_at", lambda: frozenset([0]))
     result = machine.serve([USELESS], [0.5], 400)
     speed_up = result.rate / machine.fixed_rate([USELESS], [0.5], 0)
