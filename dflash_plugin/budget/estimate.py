@@ -27,7 +27,7 @@ class PlainTime(NamedTuple):
     prompt_seconds: float  # For a step's prompts.
     step_seconds: np.ndarray  # For a decoding step of each of `BATCH_SIZES`, at present.
 
-    def of(self, num_reqs: np.ndarray) -> np.ndarray:
+    def of(self, num_reqs: np.ndarray | int) -> np.ndarray:
         return np.interp(num_reqs, BATCH_SIZES, self.step_seconds)
 
 
@@ -35,6 +35,8 @@ class PlainTimeEstimator:
     def __init__(self, cost_model: CostModel) -> None:
         self._cost_model = cost_model
         self._num_plain_steps = 0
+        self._latest: PlainTime | None = None
+        self._latest_seconds = 0.0
 
     def estimate(
         self, batch: DecodeBatchInfo, draft_lens: np.ndarray, timing: Timing
@@ -49,4 +51,15 @@ class PlainTimeEstimator:
         unit = seconds / cost if is_fitted else model.seconds_per_unit()
         has_prompts = batch.num_prefill_tokens > 0
         prompt_seconds = max(float(seconds - unit * cost), 0.0) if has_prompts else 0.0
-        return PlainTime(prompt_seconds, unit * model.of_plain_steps(batch.plain_features()))
+        self._latest = PlainTime(
+            prompt_seconds, unit * model.of_plain_steps(batch.plain_features())
+        )
+        self._latest_seconds = seconds
+        return self._latest
+
+    def repeat(self, timing: Timing) -> PlainTime | None:
+        """The same at less cost, for a plain step of the size of the last one."""
+        if self._latest is None:
+            return None
+        scale = timing.verify_seconds / self._latest_seconds
+        return PlainTime(0.0, self._latest.step_seconds * scale)

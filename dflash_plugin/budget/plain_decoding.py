@@ -16,7 +16,7 @@ _FIRST_PROBE_STEPS = 8
 _LEAST_TIMED_STEPS = 4  # With proposals. Until then, a payoff is a guess.
 _PROBE_STEPS = 2  # That propose, amid plain decoding.
 _PLAIN_PROBE_STEPS = 1 + SETTLING_STEPS + 4  # That do not. The first still verifies.
-_PROBE_SHARE = 0.003  # Of the time, lost to probes.
+_PROBE_SHARE = 0.004  # Of the time, lost to probes.
 _SHORTEST_WAIT = 32
 _LONGEST_WAIT = 4096
 # It loses at most this many steps once it has stopped paying. A batch's payoffs vary less.

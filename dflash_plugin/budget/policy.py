@@ -22,6 +22,7 @@ from dflash_plugin.budget.plain_decoding import SETTLING_STEPS, PlainDecodingPol
 
 _LEAST_PASSES = 4  # Before the draft is rated. Until then, the cost of rows is unknown.
 _FEW_ROWS = 8
+_LONG_RUN = 12  # After so many plain steps, only one in so many is fitted.
 _OVERHEAD_WEIGHT = 0.1
 _MARGIN = 0.04  # By which a batch must beat plain decoding, as its gain is measured roughly.
 
@@ -139,6 +140,7 @@ class Budget(FixedBudget):
         self._plain_decoding: dict[int, PlainDecodingPolicy] = defaultdict(PlainDecodingPolicy)
         self._request_skips = RequestSkipPolicy(max_num_reqs)
         self._request_rates = RequestRates(max_num_reqs)
+        self._last_size: int | None = None  # Of the last timed step, if it had no prompt.
         self._plain_run = SETTLING_STEPS  # Timed steps since the last one that was not plain.
 
     def add_request(self, req_idx: int) -> None:
@@ -187,7 +189,12 @@ class Budget(FixedBudget):
         self._plain_run = self._plain_run + 1 if is_plain else 0
         if 0 < self._plain_run <= SETTLING_STEPS:
             timing = timing._replace(is_usual=False)
-        if len(batch.req_idx) and not batch.num_prefill_tokens and timing.is_usual:
+        is_fitted = len(batch.req_idx) and not batch.num_prefill_tokens and timing.is_usual
+        size, self._last_size = self._last_size, len(batch.req_idx) if is_fitted else None
+        is_passed_over = self._plain_run > _LONG_RUN and self._plain_run % _LONG_RUN
+        if is_passed_over and is_fitted and size == self._last_size:
+            return self._estimator.repeat(timing)
+        if is_fitted:
             model.observe(batch.features(plan.draft_lens), timing.verify_seconds)
             self._plain_decoding[batch.load].count_timing(is_plain)
             unit, key = model.seconds_per_unit(), (batch.load, any(batch.speculates.tolist()))

@@ -49,7 +49,7 @@ class ReplayedTarget:
         self._recordings: list[_Recording] = []
         self._unchecked = set(range(len(self._lengths)))
         self._is_on = True
-        self._cut = lru_cache(128)(self._cut_to)
+        self._cut = lru_cache(512)(self._cut_to)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         context = get_forward_context()

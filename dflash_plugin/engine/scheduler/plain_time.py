@@ -7,6 +7,7 @@ that has ended still shares the steps of those that are behind it, until another
 
 from __future__ import annotations
 
+from operator import add
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,11 +38,13 @@ class PlainSchedule:
             running[req_id] if req_id in running else ended.pop() if ended else slowest
             for req_id in num_tokens
         ]
-        counts = np.array(list(num_tokens.values()), dtype=np.int64)
-        self._running = dict(zip(num_tokens, (reached + counts).tolist(), strict=True))
+        counts = list(num_tokens.values())
+        self._running = dict(zip(num_tokens, map(add, reached, counts), strict=True))
         self._ended = ended
         if plain is None or not num_tokens:
             return 0.0
+        if not ended:
+            return sum(counts) * float(plain.of(len(counts))) / len(counts)
         num_ahead = len(ended) - np.searchsorted(sorted(ended), reached, "right")
         batch_sizes = len(counts) + num_ahead
         return float(counts @ (plain.of(batch_sizes) / batch_sizes))
