@@ -184,7 +184,7 @@ def test_with_no_data_it_stops_at_the_time_limit_and_writes_a_card(tmp_path, cap
     [
         ("", [], "has no prompts"),
         ('"abc"\n{"problem": "a"}\n', [], "line 2: it has no prompt among 'problem'"),
-        ('"abc"\n\n{"prompt": "a\n"b"\n', [], "line 3: it is not valid JSON"),
+        ('"abc"\n\n{"prompt": "a\n', [], "line 3: it is not valid JSON"),
         ('[\n"abc",\n 7]', [], "line 3: it has no prompt"),
         ('"abc"\n"%s"\n' % ("a" * 255), ["--no-skip-overlong"], "line 2 has 255 tokens"),
         ('"abc"\n"%s"\n' % ("a" * 255), ["--skip-overlong"], r"Too few different prompts \(1\)"),

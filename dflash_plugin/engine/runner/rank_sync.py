@@ -16,6 +16,7 @@ from dflash_plugin.budget.policy import Budget, BudgetPlan, FixedBudget
 from dflash_plugin.engine.config import cudagraph_sizes
 from dflash_plugin.engine.runner.timing import StepTimer
 from dflash_plugin.engine.scheduler.stats import WorkerStepStats
+from dflash_plugin.options.schema import MAX_NODES
 
 
 class DPProposal(NamedTuple):
@@ -28,6 +29,7 @@ class DPProposal(NamedTuple):
     draft_len: int = 0
     runs_draft: int = 0
     wants_proposals: int = 0  # In the steps to come.
+    longest_offered: int = 0  # By its scheduler, which may have stopped reserving before another.
 
 
 def agree_across_data_ranks(own: DPProposal) -> DPProposal:
@@ -48,7 +50,7 @@ def agree_across_data_ranks(own: DPProposal) -> DPProposal:
         speculating=leader.speculating,
         decoding=max(rank.decoding for rank in proposed),
         num_prefill_tokens=max(rank.num_prefill_tokens for rank in proposed),
-        draft_len=leader.draft_len,
+        draft_len=min([leader.draft_len, *(r.longest_offered for r in proposed if r.decoding)]),
         runs_draft=leader.runs_draft,
         wants_proposals=leader.wants_proposals,
     )
@@ -145,6 +147,7 @@ class RankSync:
             num_prefill_tokens=batch.num_prefill_tokens,
             draft_len=draft_len,
             runs_draft=plan.runs_draft,
+            longest_offered=batch.graph_draft_lens[-1] if batch.graph_draft_lens else MAX_NODES,
             wants_proposals=batch.load in (report.speculating_loads or ()),
         )
         agreed = agree_across_data_ranks(own)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -102,7 +102,7 @@ class StepTimer(ABC):
     def note_unusual_step(self) -> None:
         """Its time counts, but is not what such a step costs."""
         if self._running:
-            self._running.is_usual = False
+            self._running = replace(self._running, is_usual=False)
 
     @contextmanager
     def timing(self, part: Part) -> Iterator[None]:

@@ -34,7 +34,9 @@ class KnownTextSource:
     def _nothing(self, *_, **__):
         """It has no cache, graphs or state."""
 
-    update = dummy_draft = init_cudagraph_manager = warm_up = capture = reset_state = _nothing
+    update_requests = update = dummy_draft = init_cudagraph_manager = warm_up = capture = (
+        reset_state
+    ) = _nothing
 
 
 class KnownTextSpeculator(TreeSpeculator):

@@ -260,7 +260,8 @@ def test_mtp_reads_an_image_beside_its_trees(tmp_path):
     picture = {"image": Image.radial_gradient("L").resize((16, 16)).convert("RGB")}
     text = "ab<|vision_start|><|image_pad|><|vision_end|>cdef"
     request, noted, answers = {"prompt": text, "multi_modal_data": picture}, [], []
-    for speculative in (pair.config, pair.with_key(FULL)):
+    # Where all is accepted, steps of 4 and of 11 tokens keep meeting. Those of 4 and 12 may never.
+    for speculative in (pair.config, pair.with_key(FULL | {"tree_nodes": 10})):
         with engine(target, speculative, limit_mm_per_prompt={"image": 1, "video": 0}) as e:
             noted.append(note_draft_logits(e))
             answers += e.generate([request], greedy(80))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from dflash_plugin.cli.client import StepCounter
+from dflash_plugin.cli.client import StepCounter, StepCounts
 from dflash_plugin.cli.errors import CommandError
 from harness.engine import PLAIN, TREES, dflash, engine, greedy
 from harness.oracles import AuthorsOracle, TorchOracle, assert_greedy
@@ -188,11 +188,13 @@ def test_the_gpus_budget_and_routes_on_two_tensor_ranks_with_skewed_timings(meth
     pair, speculative = with_the_budget(method, "dense")
     flags, environment = ("-tp", "2", "--max-num-seqs", "4"), graph_environment(tmp_path)
     with serve(pair.target, speculative, *flags, **environment) as server:
-        counter = StepCounter(server)
-        outputs = together(*(partial(complete, server, prompt, 100) for prompt in PROMPTS))
-        for output in (*outputs, complete(server, PROMPTS[0], 100)):
-            assert_greedy(pair.target, output)
-        assert counter.tokens_per_step() > 2 and counter.estimated_speed_up() > 1.5
+        for _ in range(2):  # Each load starts with plain decoding.
+            before = StepCounts.of(server)
+            outputs = together(*(partial(complete, server, prompt, 100) for prompt in PROMPTS))
+            for output in (*outputs, complete(server, PROMPTS[0], 100)):
+                assert_greedy(pair.target, output)
+        counts = StepCounts().plus(before, StepCounts.of(server))
+        assert counts.tokens_per_step > 2 and counts.estimated_speed_up > 1.5
     first, second = steps_of(tmp_path, "0-0"), steps_of(tmp_path, "0-1")
     assert [step["rows"] for step in first] == [step["rows"] for step in second]
     assert_budgeted_on_graphs(list(zip(first, second, strict=True)))

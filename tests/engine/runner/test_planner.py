@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 
 from dflash_kernels.matches.lookup import lookup
@@ -40,13 +41,17 @@ def test_it_moves_between_graphs_as_rows_cost_more_and_skips_the_draft(family, m
         off_graphs = count_steps_off_graphs(e)
         for count in (1, 2, 4):  # Each load starts with plain decoding.
             e.generate(prompts(*[9] * count, seed=5), greedy(120))
-        first_rests, first_steps = e.own_metric("rested_steps"), e.own_metric("steps")
+        names = ("steps", "rested_steps", "plain_steps")
+        before = np.array([e.own_metric(name) for name in names])
         alone = e.generate(prompts(9), greedy(120))
         assert usual_width(e, alone) >= 7 and e.tokens_per_step(alone) > 2.5
-        large = e.generate(prompts(7, 14, 30, 11), greedy(120))
+        steps, rested_steps, plain_steps = [e.own_metric(name) for name in names] - before
+        assert rested_steps - plain_steps < steps / 5
+        large = e.generate(prompts(7, 14, 30, 11), greedy(120))  # Lookup alone may be as good.
         assert usual_width(e, large) in (1, 3)
-        rests = e.own_metric("rested_steps")  # Lookup alone is at times as good.
-        assert rests - first_rests < (e.own_metric("steps") - first_steps) / 5
+        steps, _, plain_steps = [e.own_metric(name) for name in names] - before
+        assert plain_steps < steps / 4
+        rests = e.own_metric("rested_steps")
 
         prices.draft = 8
         rested = e.generate(prompts(8, 15, 31, 12), greedy(200))

@@ -236,6 +236,7 @@ def test_vllms_sampler_verifies_sampled_drafts_on_one_state():
     speculative = dflash(pair.draft, {}, draft_sample_method="probabilistic")
     with engine(pair.target, speculative) as e:
         assert_one_state(e)
+        e.generate(PROMPTS[:2], greedy(30))  # The budget starts with plain decoding.
         outputs = e.generate(PROMPTS[:2], greedy(30))
         assert e.tokens_per_step(outputs) > 2
     for output in outputs:

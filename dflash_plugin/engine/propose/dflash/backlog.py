@@ -80,9 +80,10 @@ class ContextBacklog(ContextWriter):
         self._owners[:] = _NOBODY
         self.is_empty = True
 
-    def catch_up(self) -> None:
+    def catch_up(self, req_idx: np.ndarray) -> None:
+        """For the step's requests alone. The scheduler may have freed another's blocks by now."""
         is_recent = self._added_at > self._step - self._most_steps
-        if rows := np.flatnonzero(is_recent & (self._owners != _NOBODY)).tolist():
+        if rows := np.flatnonzero(is_recent & np.isin(self._owners, req_idx)).tolist():
             self._store(rows)
         self.clear()
 

@@ -77,7 +77,7 @@ class DFlashSource:
         if will_draft:
             if backlog and not backlog.is_empty:
                 with timer:
-                    backlog.catch_up()
+                    backlog.catch_up(batch.idx_mapping_np)
             self.context.locate(step, blocks)
             return
         with transferring_layers(self.model, step.attn_metadata):
