@@ -29,6 +29,14 @@ def without_our_drafting() -> dict[str, str]:
     return {"VLLM_PLUGINS": ",".join(sorted(set(allowed) - {"dflash"}))}
 
 
+def reserve_port() -> socket.socket:
+    """While it is open, Linux gives its port to no other socket, but a server may listen on it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
 class Server(Client):
     """A context manager. `builtin` leaves DFlash to vLLM's own."""
 
@@ -43,8 +51,8 @@ class Server(Client):
         environment: Mapping[str, str] | None = None,
         start_seconds: float = 3600,
     ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        self._reservation = reserve_port()
+        port = self._reservation.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{port}")
         self._start_seconds = start_seconds
         address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -116,4 +124,5 @@ class Server(Client):
         finally:
             kill_session(self.process)
             self._log.close()
+            self._reservation.close()
             self.close()

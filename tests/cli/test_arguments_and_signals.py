@@ -1,7 +1,8 @@
-"""Bad arguments, `--version` and signals."""
+"""Bad arguments, `--version`, signals and ports."""
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from dflash_plugin.cli import main
+from dflash_plugin.cli.server import reserve_port
 from dflash_plugin.cli.speculative import speculative_settings
 from harness.pairs import tiny_pair
 
@@ -104,3 +106,12 @@ def test_under_nohup_a_server_outlives_a_hang_up_and_still_ends_with_its_command
         finally:
             process.terminate()
     assert process.returncode == 130 and not servers[0].is_running()
+
+
+def test_a_reserved_port_is_taken_until_its_server_listens():
+    with reserve_port() as reservation:
+        address = reservation.getsockname()
+        with socket.socket() as client, pytest.raises(OSError, match="already in use"):
+            client.bind(address)
+        with socket.create_server(address), socket.create_connection(address) as client:
+            assert client.getpeername() == address

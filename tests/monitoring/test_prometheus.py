@@ -6,7 +6,6 @@ import math
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ import yaml
 from harness.engine import TREES, dflash
 from harness.pairs import tiny_pair
 from harness.tiny_models import prompts
-from tests.support.serving import complete, serve, together
+from tests.support.serving import complete, free_port, serve, together
 
 MONITORING = Path(__file__).parents[2] / "monitoring"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yml")
@@ -50,8 +49,7 @@ def prometheus(server, folder):
     job = {"job_name": "vllm", "static_configs": [{"targets": [server.url.rpartition("/")[2]]}]}
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (folder / "config.yml").write_text(yaml.safe_dump(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     flags = [
         "--config.file=config.yml",
         "--storage.tsdb.path=data",

@@ -20,8 +20,8 @@ from harness.pairs import mla_draft, tiny_pair, wrapped_pair
 from harness.tiny_models import DEPTH, VOCAB, prompts
 from tests.support.marks import slow
 from tests.support.recipes import RECIPES, dry_run, flags_for_full, header_lines, vllms_parser
-from tests.support.serving import TINY_FLAGS, complete
-from tests.support.split import Proxy, free_port
+from tests.support.serving import TINY_FLAGS, complete, free_port
+from tests.support.split import Proxy
 from tests.support.warm import ENV, WarmProcess
 
 

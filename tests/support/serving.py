@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from dflash_plugin.cli.server import Server
+from dflash_plugin.cli.server import Server, reserve_port
 from harness.tiny_models import MAX_LENGTH
 from tests.support.warm import PYTHONPATH, WarmProcess
 
@@ -11,6 +11,13 @@ TINY_FLAGS = [
     *("--dtype", "float32", "--max-model-len", str(MAX_LENGTH), "--max-num-seqs", "8"),
     *("--block-size", "16", "--kv-cache-memory-bytes", str(16 << 20)),
 ]
+_reservations = []
+
+
+def free_port():
+    """It stays reserved, or any connection could take it while its server starts."""
+    _reservations.append(reserve_port())
+    return str(_reservations[-1].getsockname()[1])
 
 
 class WarmServer(Server):

@@ -1,7 +1,6 @@
 """A prefill server, a decode server and a proxy before them, all on loopback."""
 
 import json
-import socket
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +8,7 @@ from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import ProxyHandler, build_opener
 
-from tests.support.serving import serve
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+from tests.support.serving import free_port, serve
 
 
 def nixl_side(target, speculative, role, *flags, **transfer):

@@ -12,8 +12,8 @@ from harness.pairs import tiny_pair, weak_draft, wrapped_pair
 from harness.tiny_models import prompts
 from tests.support.answers import count_branches, logprobs
 from tests.support.marks import slow
-from tests.support.serving import complete, together
-from tests.support.split import Proxy, free_port, mooncake_side, nixl_side, prefill, started
+from tests.support.serving import complete, free_port, together
+from tests.support.split import Proxy, mooncake_side, nixl_side, prefill, started
 
 pytestmark = pytest.mark.newer_only
 TEXTS = [prompts(length, seed=length)[0] for length in (2, 17, 48, 49, 130)]
