@@ -97,6 +97,14 @@ class Engine:
                 self.runner.speculator.propose,
                 self._record,
             )
+        if hasattr(speculator := self.runner.speculator, "repeat_plain_step"):
+            self._repeat, speculator.repeat_plain_step = speculator.repeat_plain_step, self._count
+
+    def _count(self, batch, aux_hidden_states):
+        is_done = self._repeat(batch, aux_hidden_states)
+        for name in batch.req_ids if is_done else ():
+            self._steps[name.partition("-")[0]].append((1, 0))
+        return is_done
 
     def _record(self, *args, **kwargs):
         tokens = self._propose(*args, **kwargs)

@@ -16,6 +16,7 @@ class Timing(NamedTuple):
     overhead_seconds: float = 0.0  # Of planning, lookup and a resting draft.
     catch_up_seconds: float = 0.0  # Of the draft's context of earlier steps.
     is_usual: bool = True  # If not, its time counts, but is not what such a step costs.
+    num_steps: int = 1  # Several plain steps of one batch are timed together. This is their mean.
 
     @property
     def verify_seconds(self) -> float:
@@ -35,8 +36,6 @@ class PlainTimeEstimator:
     def __init__(self, cost_model: CostModel) -> None:
         self._cost_model = cost_model
         self._num_plain_steps = 0
-        self._latest: PlainTime | None = None
-        self._latest_seconds = 0.0
 
     def estimate(
         self, batch: DecodeBatchInfo, draft_lens: np.ndarray, timing: Timing
@@ -51,15 +50,4 @@ class PlainTimeEstimator:
         unit = seconds / cost if is_fitted else model.seconds_per_unit()
         has_prompts = batch.num_prefill_tokens > 0
         prompt_seconds = max(float(seconds - unit * cost), 0.0) if has_prompts else 0.0
-        self._latest = PlainTime(
-            prompt_seconds, unit * model.of_plain_steps(batch.plain_features())
-        )
-        self._latest_seconds = seconds
-        return self._latest
-
-    def repeat(self, timing: Timing) -> PlainTime | None:
-        """The same at less cost, for a plain step of the size of the last one."""
-        if self._latest is None:
-            return None
-        scale = timing.verify_seconds / self._latest_seconds
-        return PlainTime(0.0, self._latest.step_seconds * scale)
+        return PlainTime(prompt_seconds, unit * model.of_plain_steps(batch.plain_features()))

@@ -5,8 +5,6 @@ on while the payoffs' sum is positive, so it never loses more than it has gained
 other way shows what that costs, so a probe of a few steps does so now and then.
 """
 
-import math
-
 import numpy as np
 
 # Are not timed, as the host is still at work on the longer outputs of the steps before them.
@@ -18,10 +16,13 @@ _PROBE_STEPS = 2  # That propose, amid plain decoding.
 _PLAIN_PROBE_STEPS = 1 + SETTLING_STEPS + 4  # That do not. The first still verifies.
 _PROBE_SHARE = 0.004  # Of the time, lost to probes.
 _SHORTEST_WAIT = 32
+# A batch changes more slowly than one request, and its way in and out of a probe costs more.
+_WAIT_PER_REQUEST, _LARGE_BATCH = 8, 32
 _LONGEST_WAIT = 4096
 # It loses at most this many steps once it has stopped paying. A batch's payoffs vary less.
 _MOST_CREDIT, _MOST_CREDIT_OF_A_BATCH = 8.0, 0.5
 _PAYOFF_WEIGHT = 0.05
+_MARGIN = 0.04  # By which a batch must beat plain decoding, as its gain is measured roughly.
 
 
 def load_of(num_reqs: int) -> int:
@@ -38,7 +39,7 @@ class PlainDecodingPolicy:
         self._credit = 0.0  # The sum of the payoffs since the last probe of speculation began.
         self._payoff = 0.0  # Their moving mean.
         self._num_payoffs = 0
-        self._steps_to_probe = math.inf
+        self._steps_to_probe = 0
         self._wait = _SHORTEST_WAIT
         self._probe_steps = 0  # That are left.
         self._probe_proposes = True
@@ -51,12 +52,18 @@ class PlainDecodingPolicy:
     def wants_proposals(self) -> bool:
         return self._probe_proposes if self._probe_steps else self._credit > 0
 
+    def count_plain_steps_left(self) -> int:
+        """Before the step that begins the next probe."""
+        if self.wants_proposals or self._probe_steps or not self.has_started:
+            return 0
+        return max(self._steps_to_probe - 1, 0)
+
     def count_step(self) -> None:
         if self._probe_steps:
             self._probe_steps -= 1
             return
         self._steps_to_probe -= 1
-        if self._steps_to_probe > 0:
+        if self._steps_to_probe > 0 or not self.has_started:
             return
         self._probe_proposes = self._credit <= 0
         if self._probe_proposes:
@@ -73,8 +80,6 @@ class PlainDecodingPolicy:
     def count_timing(self, is_plain: bool) -> None:
         self.num_plain_timings += is_plain
         self._num_other_timings += not is_plain
-        if is_plain and self.num_plain_timings == _FIRST_PLAIN_STEPS:
-            self._steps_to_probe = 0
 
     def update(self, payoff: float, requests: int) -> None:
         if self._num_other_timings < _LEAST_TIMED_STEPS or not self.has_started:
@@ -85,7 +90,9 @@ class PlainDecodingPolicy:
         self._num_payoffs += 1
         self._payoff += max(1 / self._num_payoffs, _PAYOFF_WEIGHT) * (payoff - self._payoff)
         if self._credit <= 0:
-            self._steps_to_probe = self._wait = _wait_after(-_PROBE_STEPS * self._payoff)
+            least = _WAIT_PER_REQUEST * min(requests, _LARGE_BATCH)
+            self._wait = max(_wait_after(-_PROBE_STEPS * self._payoff), least)
+            self._steps_to_probe = self._wait
         elif not was_paying:
             # The estimate of the speed-up needs plain steps.
             is_known = self.num_plain_timings > 4 * _FIRST_PLAIN_STEPS
@@ -102,16 +109,26 @@ class RequestRates:
     def add_request(self, req_idx: int) -> None:
         self._num_samples[req_idx] = 0
 
-    def update(self, req_idx: np.ndarray, tokens: np.ndarray) -> float:
-        """Returns the harmonic mean of the requests' rates, as a share of their plain mean.
-
-        A batch lasts until its slow requests end. So only that share of its tokens saves steps.
-        """
+    def update(self, req_idx: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Returns each one's rate, as a share of the batch's mean."""
         num_samples = self._num_samples[req_idx]
         means = np.where(num_samples > 0, self._means[req_idx], tokens.mean())
-        means += np.maximum(1 / (num_samples + 3), _PAYOFF_WEIGHT) * (tokens - means)
+        means += np.maximum(1 / (num_samples + 1.5), _PAYOFF_WEIGHT) * (tokens - means)
         self._means[req_idx], self._num_samples[req_idx] = means, num_samples + 1
-        return float(1 / ((1 / means).mean() * means.mean()))
+        return means / means.mean()
+
+
+def payoff_of(tokens: float, rates: np.ndarray, cost: float, fixed_share: float) -> float:
+    """For a step of `cost` plain steps, in which a request gets `tokens` times its rate.
+
+    A batch lasts until its slow requests end. So the `fixed_share` of a plain step, which no
+    request adds, is saved at the rates' harmonic mean; and a request that is slowed counts twice.
+    """
+    if len(rates) == 1:
+        return float(tokens - cost)
+    saved = tokens * (1 - fixed_share * (1 - 1 / (1 / rates).mean()))
+    slowed = np.maximum(cost - tokens * rates, 0).mean() - max(cost - tokens, 0)
+    return float(saved - slowed - cost * (1 + _MARGIN * (1 - 1 / len(rates))))
 
 
 def _wait_after(loss: float) -> int:

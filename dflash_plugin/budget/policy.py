@@ -18,13 +18,17 @@ from dflash_plugin.budget.cost_model import CostModel, StepFeatures
 from dflash_plugin.budget.draft_skipping import BatchSkipPolicy, RequestSkipPolicy
 from dflash_plugin.budget.estimate import PlainTime, PlainTimeEstimator, Timing
 from dflash_plugin.budget.exploration import Explorer
-from dflash_plugin.budget.plain_decoding import SETTLING_STEPS, PlainDecodingPolicy, RequestRates
+from dflash_plugin.budget.plain_decoding import (
+    SETTLING_STEPS,
+    PlainDecodingPolicy,
+    RequestRates,
+    payoff_of,
+)
 
 _LEAST_PASSES = 4  # Before the draft is rated. Until then, the cost of rows is unknown.
 _FEW_ROWS = 8
-_LONG_RUN = 12  # After so many plain steps, only one in so many is fitted.
+_LONG_RUN = 12  # After so many plain steps, one plan serves up to as many.
 _OVERHEAD_WEIGHT = 0.1
-_MARGIN = 0.04  # By which a batch must beat plain decoding, as its gain is measured roughly.
 
 
 @dataclass(slots=True)
@@ -140,7 +144,6 @@ class Budget(FixedBudget):
         self._plain_decoding: dict[int, PlainDecodingPolicy] = defaultdict(PlainDecodingPolicy)
         self._request_skips = RequestSkipPolicy(max_num_reqs)
         self._request_rates = RequestRates(max_num_reqs)
-        self._last_size: int | None = None  # Of the last timed step, if it had no prompt.
         self._plain_run = SETTLING_STEPS  # Timed steps since the last one that was not plain.
 
     def add_request(self, req_idx: int) -> None:
@@ -176,6 +179,18 @@ class Budget(FixedBudget):
         skips_draft = self._request_skips.skips_draft(step, batch.req_idx)
         return BudgetPlan(step, batch, draft_lens, runs_draft, skips_draft)
 
+    def count_repeats(self, plan: BudgetPlan) -> int:
+        """How many of the next steps may follow the plan of a plain step, if their batch is its."""
+        if self._plain_run < _LONG_RUN or plan.batch.num_prefill_tokens:
+            return 0
+        return min(self._plain_decoding[plan.batch.load].count_plain_steps_left(), _LONG_RUN - 1)
+
+    def commit_repeats(self, plan: BudgetPlan, count: int) -> None:
+        self._step += count
+        for _ in range(count):
+            self._plain_decoding[plan.batch.load].count_step()
+            self._batch_skips[plan.batch.load].wants_draft(proposes=False)
+
     def learn(self, plan: BudgetPlan, proposals: Proposals) -> None:
         super().learn(plan, proposals)
         batch, is_drafted = plan.batch.with_next_limits(), plan.is_drafted()
@@ -190,10 +205,6 @@ class Budget(FixedBudget):
         if 0 < self._plain_run <= SETTLING_STEPS:
             timing = timing._replace(is_usual=False)
         is_fitted = len(batch.req_idx) and not batch.num_prefill_tokens and timing.is_usual
-        size, self._last_size = self._last_size, len(batch.req_idx) if is_fitted else None
-        is_passed_over = self._plain_run > _LONG_RUN and self._plain_run % _LONG_RUN
-        if is_passed_over and is_fitted and size == self._last_size:
-            return self._estimator.repeat(timing)
         if is_fitted:
             model.observe(batch.features(plan.draft_lens), timing.verify_seconds)
             self._plain_decoding[batch.load].count_timing(is_plain)
@@ -237,15 +248,15 @@ class Budget(FixedBudget):
         if len(contexts) and self._draft_cost_model.observations < _LEAST_PASSES:
             return
         draft_cost = self._draft_cost(contexts)
-        evenness = 1.0
+        rates = np.ones(1)
         if len(batch.req_idx) > 1:
             accepted = choices.count_accepted(self._choose_best(choices, draft_cost))
-            evenness = self._request_rates.update(batch.req_idx, 1 + accepted)
-        payoff = self._payoff_over_plain(batch, choices, draft_cost, evenness)
+            rates = self._request_rates.update(batch.req_idx, 1 + accepted)
+        payoff = self._payoff_over_plain(batch, choices, draft_cost, rates)
         if len(contexts) and skip_policy.is_due():
             without = self._evaluate_draft(batch, is_drafted, proposals, choices)
             if self._has_lookup:  # A draft that does not pay will rest, and lookup go on alone.
-                alone = self._payoff_over_plain(batch, without, 0.0, evenness)
+                alone = self._payoff_over_plain(batch, without, 0.0, rates)
                 payoff = alone if skip_policy.is_skipping else max(payoff, alone)
         self._plain_decoding[batch.load].update(payoff, len(batch.req_idx))
 
@@ -253,7 +264,7 @@ class Budget(FixedBudget):
         return int(choices.rates(draft_cost)[: self._count_allowed(choices)].argmax())
 
     def _payoff_over_plain(
-        self, batch: DecodeBatchInfo, choices: DraftLenChoices, draft_cost: float, evenness: float
+        self, batch: DecodeBatchInfo, choices: DraftLenChoices, draft_cost: float, rates: np.ndarray
     ) -> float:
         model, requests = self._cost_model, len(batch.req_idx)
         best = self._choose_best(choices, draft_cost)
@@ -261,9 +272,8 @@ class Budget(FixedBudget):
         if not any(batch.speculates.tolist()):  # The step before has paid for proposing.
             cost += model.coefficients.proposes
         plain = model.of(batch.plain_features()) + self._overheads.get((batch.load, False), 0.0)
-        fixed_share = min(model.of(StepFeatures(1, 0.0)) / plain, 1.0)  # Saved only with a step.
-        saved = choices.tokens[best] / requests * (1 - fixed_share * (1 - evenness))
-        return float(saved - (1 + _MARGIN * (1 - 1 / requests)) * cost / plain)
+        fixed_share = min(model.of(StepFeatures(1, 0.0)) / plain, 1.0)
+        return payoff_of(choices.tokens[best] / requests, rates, cost / plain, fixed_share)
 
     def _evaluate_draft(
         self,

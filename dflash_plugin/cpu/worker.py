@@ -32,6 +32,7 @@ from dflash_plugin.engine.runner.history_worker import HistoryWorker
 from dflash_plugin.engine.runner.model_runner import TreeRunner, make_runner
 
 _USUAL_CACHE_BYTES = 2 << 30
+_USUAL_ROWS = 64
 _PATIENCE = 10  # Recording a step costs about as much as this many replays save.
 _FEW_REQUESTS = 8  # Their eager draft pass is so much slower that the budget would misjudge it.
 _REPLAYED_METHODS = ("dflash", "draft_model")  # vLLM's own drafts have graphs on a GPU.
@@ -135,9 +136,12 @@ class CpuWorker(CPUWorker, HistoryWorker):
         lengths = (
             sorted({MIN_TREE_ROWS - 1, lone_rows}) if getattr(runner, "tree_layers", None) else ()
         )
-        FORWARD.replace(ReplayedTarget(by_shape, rows, lengths, self._on_record), on=part)
+        target = ReplayedTarget(by_shape, rows, lengths, self._on_record)
+        FORWARD.replace(target, on=part)
         self._run_dummy(1)  # What a model makes on first use must not be on a tape.
         self._run_dummy(rows)
+        with torch.inference_mode():
+            target.prepare(min(runner.max_num_reqs, _USUAL_ROWS))
 
     def _run_dummy(self, rows: int) -> None:
         """The target alone. vLLM's own dummy run would also sample and draft."""

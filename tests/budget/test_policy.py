@@ -6,6 +6,7 @@ import pytest
 from dflash_plugin.budget.acceptance import Proposals
 from dflash_plugin.budget.choices import DecodeBatchInfo
 from dflash_plugin.budget.estimate import Timing
+from dflash_plugin.budget.plain_decoding import payoff_of
 from dflash_plugin.budget.policy import Budget
 from tests.support import simulation
 from tests.support.marks import slow
@@ -121,6 +122,13 @@ def test_a_draft_that_becomes_useful_is_taken_up_again(lags):
     machine = cpu_like(lags=lags)
     assert machine.serve([USELESS], [0.2], 1000).drafted < 0.06
     assert machine.serve([GOOD], [0.2], 1000).drafted > 0.9
+
+
+def test_a_gain_for_a_few_requests_does_not_pay_for_slowing_the_others():
+    even, uneven = np.ones(16), np.array([4.0] * 4 + [1.0] * 12) / 1.75
+    assert payoff_of(1.75, even, cost=1.4, fixed_share=0.5) > 0.25
+    assert payoff_of(1.75, uneven, cost=1.4, fixed_share=0.5) < -0.15
+    assert payoff_of(1.75, uneven, cost=1.03, fixed_share=0.9) > 0.15  # As on a GPU.
 
 
 def test_a_load_that_returns_is_not_learnt_again():

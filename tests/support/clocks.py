@@ -31,7 +31,7 @@ def price_steps(monkeypatch, **given):
             verify = 1 + prices.row * max(rows - prices.free_rows, 0)
             verify += prices.proposing * plan.batch.speculates.any()
             draft = prices.draft if real.draft_seconds else 0
-            yield plan, Timing((verify + draft) / 100, draft / 100)
+            yield plan, Timing((verify + draft) / 100, draft / 100, num_steps=real.num_steps)
 
     monkeypatch.setattr(StepTimer, "timings", priced)
     return prices

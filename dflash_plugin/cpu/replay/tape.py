@@ -128,7 +128,7 @@ def step_of(op: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]) -> Ste
     if not outputs:
         return partial(op, *args, **kwargs)
     name = op.overloadpacket.__name__
-    if name == "to":
+    if name in ("to", "clone"):
         return partial(outputs[0].copy_, args[0])
     if (name in _WITH_OUT or torch.Tag.pointwise in op.tags) and len(outputs) == 1:
         with suppress(AttributeError, TypeError, RuntimeError):  # It has no such form.

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -88,6 +89,11 @@ class ReplayedTarget:
         if self._fallback.read_state() != host_state:
             self._turn_off("its forward pass changes its attributes")
         return with_new_containers(result)
+
+    def prepare(self, most_rows: int) -> None:
+        """Or the first step of each size would cut its tape, and could not be timed."""
+        for kind, rows in product(range(len(self._recordings)), range(1, most_rows + 1)):
+            self._cut(kind, min(rows, self.rows))
 
     def _cut_to(self, kind: int, rows: int) -> tuple[list[Step], object, Any]:
         self._on_record()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dflash_plugin.engine.compat.patch import Patch
@@ -28,6 +30,26 @@ DRAFT_TOKENS_HANDLER = Patch(
     cause="A grammar needs each node's parent beside its token",
     until="a speculator can send each draft token's parent",
 )
+_PROPOSES_ALWAYS = {
+    "cause": "vLLM calls the speculator and moves draft tokens in a step that reserves none",
+    "until": "the runner skips both when no draft token is reserved",
+}
+_SPECULATOR = Patch("vllm.v1.worker.gpu.model_runner.GPUModelRunner.speculator", **_PROPOSES_ALWAYS)
+_NUM_SPECULATIVE_STEPS = Patch(
+    "vllm.v1.worker.gpu.model_runner.GPUModelRunner.num_speculative_steps", **_PROPOSES_ALWAYS
+)
+
+
+@contextmanager
+def without_speculator(runner: GPUModelRunner) -> Iterator[None]:
+    """Its requests keep the draft tokens that they have, so the step before must leave none."""
+    speculator = _SPECULATOR.replace(None, on=runner)
+    num_steps = _NUM_SPECULATIVE_STEPS.replace(0, on=runner)
+    try:
+        yield
+    finally:
+        _SPECULATOR.replace(speculator, on=runner)
+        _NUM_SPECULATIVE_STEPS.replace(num_steps, on=runner)
 
 
 def find_async_output(output: object) -> AsyncOutput | None:

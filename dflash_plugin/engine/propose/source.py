@@ -81,10 +81,13 @@ class DraftSource(Protocol):
     def update_requests(self, step: SchedulerOutput) -> None:
         """Before vLLM removes the requests that have left, and adds those that arrive."""
 
+    def repeat_plain_step(self, batch: InputBatch, aux_hidden_states: list[torch.Tensor]) -> bool:
+        """Whether it has done the work of `update`, for a plain step of the last one's requests."""
+
     def update(
         self, step: VerifiedStep, will_draft: bool, timer: AbstractContextManager[None]
     ) -> None:
-        """In every step: sees to the draft's cache, or leaves that to `draft`.
+        """In each other step: sees to the draft's cache, or leaves that to `draft`.
 
         `timer` goes round any work that it had put off in earlier steps.
         """

@@ -120,6 +120,11 @@ class TreeSpeculator(BaseSpeculator):
             tokens = self._draft(step, reqs.select(drafted, index))
             return self._look_up(input_batch, looked_up).index_copy_(0, index, tokens)
 
+    @torch.inference_mode()
+    def repeat_plain_step(self, batch: InputBatch, aux_hidden_states: list[torch.Tensor]) -> bool:
+        """For a plain step of the last one's requests. False if it needs `propose` after all."""
+        return self.source is None or self.source.repeat_plain_step(batch, aux_hidden_states)
+
     def _split(self, req_ids: list[str]) -> tuple[list[int], list[int]]:
         """The batch_idx of each request that the draft serves, and of each that lookup does."""
         drafted, looked_up = [], []

@@ -23,6 +23,7 @@ from dflash_plugin.engine.compat.runner import (
     RunnerHooks,
     find_async_output,
     is_warm_up,
+    without_speculator,
 )
 from dflash_plugin.engine.log import logger
 from dflash_plugin.engine.propose.speculator import StepPlan, TreeSpeculator
@@ -71,12 +72,20 @@ class TreeRunner(RunnerHooks, PPRunner):
     def sample_tokens(
         self, grammar_output: GrammarOutput | None
     ) -> AsyncModelRunnerOutput | ModelRunnerOutput | None:
-        output = super().sample_tokens(grammar_output)
+        with without_speculator(self) if self._repeat_plain_step() else nullcontext():
+            output = super().sample_tokens(grammar_output)
         self.planner.end_step()
         if pending := find_async_output(output):
             reported = extend(pending.model_runner_output, DFlashRunnerOutput, self._report)
             set_fields(pending, model_runner_output=reported)
         return output
+
+    def _repeat_plain_step(self) -> bool:
+        """Whether that is all for the speculator. A connector must see the draft's layers."""
+        state, has_connector = self.execute_model_state, self.vllm_config.kv_transfer_config
+        if not (self._report.is_repeat and state) or has_connector:
+            return False
+        return self.speculator.repeat_plain_step(state.input_batch, state.aux_hidden_states or [])
 
     @override
     def sample(

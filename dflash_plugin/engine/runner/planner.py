@@ -39,6 +39,12 @@ class _Ending(NamedTuple):
     stop_ids: frozenset[int | None]
 
 
+class _PlainStep(NamedTuple):
+    counts: dict[str, int]
+    plan: StepPlan
+    report: WorkerStepStats
+
+
 def _make_rank_sync(config: VllmConfig, speculator: TreeSpeculator | None) -> RankSync | None:
     """None where every step verifies all that the scheduler offers."""
     if speculator is None or config.parallel_config.pipeline_parallel_size > 1:
@@ -87,6 +93,7 @@ class Planner:
         self._max_rows = count_recorded_rows(config) if options.one_state else None
         self._endings: dict[int, _Ending] = {}  # By req_idx.
         self._opted_out: frozenset[str] = frozenset()
+        self._last_plain: _PlainStep | None = None  # The last step, if it was plain.
 
     def add_request(self, req_idx: int, params: SamplingParams | None) -> None:
         if params is not None:
@@ -120,6 +127,9 @@ class Planner:
     def plan(
         self, step: SchedulerOutput, report: WorkerStepStats
     ) -> tuple[SchedulerOutput, StepPlan]:
+        if repeated := self._repeat_plain_step(step, report):
+            return step, repeated
+        self._last_plain = None
         self._note_opt_outs(step)
         drafts, counts = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
         if not counts:
@@ -178,7 +188,20 @@ class Planner:
         batch = self._describe_plain_step(step, req_idx)
         self._rank_sync.time_plain_step(batch, self._speculator.needs_acceptance_samples, report)
         report.is_plain, report.skipped_draft = True, self._has_draft
-        return StepPlan(False, opted_out=self._opted_out, timing=self._rank_sync.timer.timing)
+        plan = StepPlan(False, opted_out=self._opted_out, timing=self._rank_sync.timer.timing)
+        self._last_plain = _PlainStep(step.num_scheduled_tokens, plan, report)
+        return plan
+
+    def _repeat_plain_step(self, step: SchedulerOutput, report: WorkerStepStats) -> StepPlan | None:
+        last = self._last_plain
+        if not (last and self._rank_sync and step.num_scheduled_tokens == last.counts):
+            return None
+        has_changed = step.scheduled_new_reqs or step.finished_req_ids
+        if has_changed or step.num_spec_tokens_to_schedule or not self._rank_sync.may_repeat:
+            return None
+        vars(report).update(vars(last.report), is_repeat=True, seconds=0.0, prompt_seconds=0.0)
+        self._rank_sync.repeat_plain_step(report)
+        return last.plan
 
     def _note_opt_outs(self, step: SchedulerOutput) -> None:
         if self._opted_out:

@@ -73,6 +73,8 @@ class RankSync:
         self.budget = budget
         self.timer = timer
         self._plan: BudgetPlan | None = None  # Of this step, if its proposals must be fetched.
+        self._latest: BudgetPlan | None = None
+        self._num_repeats = self._most_repeats = 0  # Of that plan.
         self._plain: PlainTime | None = None
         self.has_dp_ranks = config.parallel_config.data_parallel_size > 1
         self._all_loads = frozenset(range(load_of(config.scheduler_config.max_num_seqs) + 1))
@@ -88,6 +90,28 @@ class RankSync:
         """Every rank knows from the scheduler that the step is plain, so none is told."""
         if get_tp_group().rank_in_group == 0:
             self._decide(batch, must_draft, report)
+            stays_plain = batch.load not in (report.speculating_loads or ())
+            if isinstance(self.budget, Budget) and self._latest and stays_plain:
+                self._most_repeats = self.budget.count_repeats(self._latest)
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a step like the last, which was plain, needs no plan of its own."""
+        return self._num_repeats < self._most_repeats and self.timer.is_running
+
+    def repeat_plain_step(self, report: WorkerStepStats) -> None:
+        self._num_repeats += 1
+        self.timer.repeat_step()
+        self._observe(report)
+
+    def _observe(self, report: WorkerStepStats) -> None:
+        assert isinstance(self.budget, Budget)
+        for earlier, timing in self.timer.timings():
+            if plain := self.budget.observe(earlier, timing):
+                report.seconds += float(timing.seconds) * timing.num_steps
+                report.prompt_seconds += plain.prompt_seconds
+                self._plain = plain
+        report.plain = self._plain
 
     def follow_busy_ranks(self) -> Decision | None:
         """For a step with no real request. None if no rank has one."""
@@ -109,12 +133,11 @@ class RankSync:
     ) -> Decision:
         budget, timer = self.budget, self.timer
         if isinstance(budget, Budget):
-            for earlier, timing in timer.timings():
-                if plain := budget.observe(earlier, timing):
-                    report.seconds += float(timing.seconds)
-                    report.prompt_seconds += plain.prompt_seconds
-                    self._plain = plain
-            report.plain = self._plain
+            if self._latest:
+                budget.commit_repeats(self._latest, self._num_repeats)
+            self._num_repeats = self._most_repeats = 0
+            timer.end_step()
+            self._observe(report)
         for earlier, arrived in timer.earlier_proposals():
             budget.learn(earlier, arrived)
 
@@ -131,6 +154,7 @@ class RankSync:
         budget.commit(plan)
         if isinstance(budget, Budget):
             timer.time_step(plan)
+        self._latest = plan
         self._plan = plan if proposals is None else None
         skipped = plan.skips_draft.nonzero()[0].tolist()
         return Decision(plan.draft_lens.tolist(), draft_len, plan.runs_draft, skipped)

@@ -2,10 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,17 +41,17 @@ class HostEvent:
 _Span = tuple[Event, Event]
 
 
-def _seconds(span: _Span | None) -> float:
-    return span[0].elapsed_time(span[1]) / 1000 if span else 0.0
-
-
 @dataclass
 class _Step:
     plan: BudgetPlan
     start: Event
     planned: Event
-    spans: dict[Part, _Span] = field(default_factory=dict)
+    spans: dict[Part, list[_Span]] = field(default_factory=lambda: defaultdict(list))
     is_usual: bool = True
+    num_steps: int = 1
+
+    def seconds(self, spans: Iterable[_Span]) -> float:
+        return sum(start.elapsed_time(end) for start, end in spans) / 1000 / self.num_steps
 
 
 def start_copy(tensor: torch.Tensor) -> np.ndarray:
@@ -72,28 +72,39 @@ class StepTimer(ABC):
         """The time at which the device gets through all that has been launched."""
 
     def end_step(self) -> None:
+        """Call as the next one begins."""
         self._now = self._mark()
         if self._running:
             self._ended.append((self._running, self._now))
             self._running = None
 
     def timings(self) -> Iterator[tuple[BudgetPlan, Timing]]:
-        """Call as a step begins. Those of earlier steps that the device has finished."""
-        self.end_step()
+        """Those of the steps that have ended, and that the device has finished."""
         while self._ended and self._ended[0][1].query():
             step, end = self._ended.popleft()
-            whole = _seconds((step.start, end))
-            planning = _seconds((step.start, step.planned))
-            draft = _seconds(step.spans.get("draft"))
-            catch_up = _seconds(step.spans.get("catch_up"))
-            overhead = planning + _seconds(step.spans.get("proposing")) - draft - catch_up
-            timing = Timing(whole, draft, overhead, catch_up, step.is_usual)
+            whole = step.seconds([(step.start, end)])
+            ours = step.seconds([(step.start, step.planned), *step.spans["proposing"]])
+            draft, catch_up = (
+                step.seconds(step.spans["draft"]),
+                step.seconds(step.spans["catch_up"]),
+            )
+            overhead = ours - draft - catch_up
+            timing = Timing(whole, draft, overhead, catch_up, step.is_usual, step.num_steps)
             if timing.verify_seconds > 0 and draft >= 0:  # The fit divides by these.
                 yield step.plan, timing
 
     def time_step(self, plan: BudgetPlan) -> None:
         assert self._now is not None
         self._running = _Step(plan, self._now, self._mark())
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def repeat_step(self) -> None:
+        """Times one more step together with the running one."""
+        assert self._running
+        self._running.num_steps += 1
 
     def ignore_step(self) -> None:
         """Its end is not known."""
@@ -102,14 +113,14 @@ class StepTimer(ABC):
     def note_unusual_step(self) -> None:
         """Its time counts, but is not what such a step costs."""
         if self._running:
-            self._running = replace(self._running, is_usual=False)
+            self._running.is_usual = False
 
     @contextmanager
     def timing(self, part: Part) -> Iterator[None]:
         start = self._mark()
         yield
         if self._running:
-            self._running.spans[part] = (start, self._mark())
+            self._running.spans[part].append((start, self._mark()))
 
     @abstractmethod
     def current_proposals(self) -> Proposals | None:

@@ -24,9 +24,21 @@ class PlainSchedule:
     def __init__(self) -> None:
         self._running: dict[str, int] = {}
         self._ended: list[int] = []
+        self._num_repeats = 0
+
+    def repeat(self) -> None:
+        """For a plain step of the last one's requests. It counts once it has been timed."""
+        self._num_repeats += 1
 
     def advance(self, num_tokens: dict[str, int], plain: PlainTime | None) -> float:
         """Takes the new tokens of each request that decoded in a step. Returns their seconds."""
+        seconds = 0.0
+        if self._num_repeats:
+            seconds = self._advance(dict.fromkeys(self._running, self._num_repeats), plain)
+            self._num_repeats = 0
+        return seconds + self._advance(num_tokens, plain)
+
+    def _advance(self, num_tokens: dict[str, int], plain: PlainTime | None) -> float:
         running = self._running
         slowest = min((running[each] for each in num_tokens if each in running), default=None)
         if slowest is None:

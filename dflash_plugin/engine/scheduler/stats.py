@@ -39,6 +39,7 @@ class WorkerStepStats:
 
     speculating_loads: frozenset[int] | None = None  # For `reservation.py`. None with no budget.
     is_plain: bool = False
+    is_repeat: bool = False  # Of the last step's plan. A later report has its time.
     ran_draft: bool = False
     skipped_draft: bool = False
     verified_rows: int = 0
@@ -98,6 +99,9 @@ def _advance_plain_schedule(
 ) -> float:
     if not hasattr(scheduler, "dflash_plain_schedule"):
         add_fields(scheduler, dflash_plain_schedule=PlainSchedule())
+    if report.is_repeat:
+        scheduler.dflash_plain_schedule.repeat()
+        return 0.0
     sampled = dict(zip(output.req_ids, map(len, output.sampled_token_ids), strict=True))
     num_tokens = {req_id: sampled[req_id] for req_id in report.decoding}
     return scheduler.dflash_plain_schedule.advance(num_tokens, report.plain)

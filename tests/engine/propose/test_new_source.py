@@ -34,9 +34,8 @@ class KnownTextSource:
     def _nothing(self, *_, **__):
         """It has no cache, graphs or state."""
 
-    update_requests = update = dummy_draft = init_cudagraph_manager = warm_up = capture = (
-        reset_state
-    ) = _nothing
+    update_requests = repeat_plain_step = update = dummy_draft = _nothing
+    init_cudagraph_manager = warm_up = capture = reset_state = _nothing
 
 
 class KnownTextSpeculator(TreeSpeculator):

@@ -1,6 +1,7 @@
 """Plain decoding as the budget's choice: what such a step runs, and the way in and out of it."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from dflash_plugin.checkpoint.stored import StoredDraft, read_safetensors, write
 from harness.engine import PLAIN, TREES, dflash, engine, greedy, no_draft
 from harness.oracles import AuthorsOracle, assert_greedy, assert_proposals
 from harness.pairs import tiny_pair, wrapped_pair
-from harness.tiny_models import prompts
+from harness.tiny_models import DEPTH, MAX_LENGTH, prompts
 from tests.support.clocks import price_steps
 from tests.support.gpu_emulation import emulate_gpu
 from tests.support.graphs import count_steps_off_graphs, use_graph_stand_in
@@ -49,12 +50,15 @@ def test_a_plain_step_reserves_nothing_and_runs_nothing_of_speculation(has_draft
 
         e.runner.execute_model = record_step
         monkeypatch.setattr(Op, "__call__", record_op)
-        outputs = e.generate(prompts(7, 14, 30), greedy(30))
-        assert e.own_metric("plain_steps") >= 20
+        monkeypatch.setattr(Budget, "count_repeats", lambda *_: 11)
+        propose = e.runner.speculator.propose = mock.Mock(wraps=e.runner.speculator.propose)
+        outputs = e.generate(prompts(7, 14, 30), greedy(70))
+        assert e.own_metric("plain_steps") >= 60 and propose.call_count < 25
         assert e.own_metric("request_steps") == sum(len(e.step_lengths(x)) for x in outputs)
-    for step, *ops in steps[4:24]:
+    for step, *ops in steps[4:64]:
         assert step.total_num_scheduled_tokens == 3 and not step.num_spec_tokens_to_schedule
-        assert ops == ["context_inputs", "store_context"] * has_draft  # Which writes zeros.
+        assert ops in ([], ["context_inputs", "store_context"] * has_draft)  # That writes zeros.
+    assert sum(bool(ops) for _, *ops in steps[14:64]) <= 50 // DEPTH
     for output in outputs:
         assert_greedy(pair.target, output)
 
@@ -94,6 +98,18 @@ def test_the_draft_catches_up_on_a_short_rest(family, monkeypatch):
             proposals = {anchor: tokens for anchor, tokens in e.proposals(output).items() if tokens}
             assert_proposals(AuthorsOracle(pair.target, pair.draft), output, proposals)
             assert proposals
+
+
+@pytest.mark.parametrize("room", [14, 16, 18])
+def test_zeros_are_not_stored_past_the_end_of_the_longest_text(room, monkeypatch):
+    """The next entry of the block table is another request's."""
+    choose(monkeypatch, [False] * 24 + [True] * 99)
+    pair = tiny_pair("dense")
+    with engine(pair.target, dflash(pair.draft, CHAINS), enable_prefix_caching=False) as e:
+        _, output = e.generate(prompts(MAX_LENGTH - room, 9), greedy(40))
+        proposals = {at: tokens for at, tokens in e.proposals(output).items() if tokens}
+        assert max(proposals) > 9 + 24
+        assert_proposals(AuthorsOracle(pair.target, pair.draft), output, proposals)
 
 
 def test_a_long_rest_leaves_nothing_of_another_request_in_the_drafts_context(monkeypatch):

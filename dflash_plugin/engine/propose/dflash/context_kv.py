@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels.dflash.context_inputs import context_inputs
@@ -13,11 +14,13 @@ from dflash_plugin.engine.propose.dflash.model import DFlashDraft
 from dflash_plugin.engine.propose.source import VerifiedStep
 
 
-def order_aux_hidden_states(draft: DFlashDraft, step: VerifiedStep) -> list[torch.Tensor]:
+def order_aux_hidden_states(
+    draft: DFlashDraft, batch: InputBatch, hidden: list[torch.Tensor]
+) -> list[torch.Tensor]:
     """vLLM gives each layer's once, in the target's order; `fc` wants the checkpoint's."""
-    layer_ids, hidden = draft.spec.aux_layer_ids or (), step.aux_hidden_states
-    if len(hidden[0]) > step.batch.num_tokens:  # The others are a graph's padding.
-        hidden = [layer[: step.batch.num_tokens] for layer in hidden]
+    layer_ids = draft.spec.aux_layer_ids or ()
+    if hidden[0].shape[0] > batch.num_tokens:  # The others are a graph's padding.
+        hidden = [layer[: batch.num_tokens] for layer in hidden]
     by_layer = dict(zip(sorted(set(layer_ids)), hidden, strict=True))
     return [by_layer[layer_id] for layer_id in layer_ids]
 
@@ -56,16 +59,24 @@ class ContextWriter:
             self._slot_mapping = torch.full((max(groups) + 1, max_tokens), -1)
 
     def locate(
-        self, step: VerifiedStep, group_blocks: dict[int, GroupBlocks], first_row: int = 0
+        self,
+        step: VerifiedStep,
+        group_blocks: dict[int, GroupBlocks],
+        first_row: int = 0,
+        num_steps: int = 1,
     ) -> None:
+        """With several steps, each request has one token in this one and in each that follows."""
         batch = step.batch
+        query_start_loc, seq_lens = batch.query_start_loc, batch.seq_lens
+        if num_steps > 1:
+            query_start_loc, seq_lens = query_start_loc * num_steps, seq_lens + (num_steps - 1)
         for group, blocks in group_blocks.items():
             context_inputs(
                 rows=self._rows,
                 positions=self._positions[first_row:],
                 slot_mapping=self._slot_mapping[group, first_row:],
-                query_start_loc=batch.query_start_loc,
-                seq_lens=batch.seq_lens,
+                query_start_loc=query_start_loc,
+                seq_lens=seq_lens,
                 idx_mapping=batch.idx_mapping,
                 num_sampled=step.num_sampled,
                 num_rejected=step.num_rejected,

@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.dp_utils import dispatch_cg_and_sync_dp
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from dflash_kernels.calibration.state import INDEPENDENT, LATTICE
@@ -65,6 +66,9 @@ class DFlashSource:
             if (req_idx := self._speculator.req_states.req_id_to_index.get(req_id)) is not None:
                 self._backlog.forget_request(req_idx)
 
+    def repeat_plain_step(self, batch: InputBatch, aux_hidden_states: list[torch.Tensor]) -> bool:
+        return self._backlog is not None and self._backlog.add_prepared(batch, aux_hidden_states)
+
     def update(
         self, step: VerifiedStep, will_draft: bool, timer: AbstractContextManager[None]
     ) -> None:
@@ -100,7 +104,11 @@ class DFlashSource:
         if has_cache and not step.ranks_draft:
             return
         if not has_cache:
-            self.model.project_context(torch.cat(order_aux_hidden_states(self.model, step), 1))
+            self.model.project_context(
+                torch.cat(
+                    order_aux_hidden_states(self.model, step.batch, step.aux_hidden_states), 1
+                )
+            )
         if self._stores_context_only:
             return
         # A dummy batch may have more requests than the scheduler would ever give the draft.
@@ -134,7 +142,9 @@ class DFlashSource:
         return self._options.tree_nodes > 0 and step.batch.num_draft_tokens > 0
 
     def _write_context(self, step: VerifiedStep) -> None:
-        features = torch.cat(order_aux_hidden_states(self.model, step), 1)
+        features = torch.cat(
+            order_aux_hidden_states(self.model, step.batch, step.aux_hidden_states), 1
+        )
         self.context.write(features, step.batch.num_tokens, self._follows_paths(step))
 
     def _run_pass(
@@ -150,7 +160,11 @@ class DFlashSource:
         with timer:
             if graph is not None and num_tokens <= self.graphs.count_context_rows(padded):
                 features = self.graphs.features[:num_tokens]
-                torch.cat(order_aux_hidden_states(self.model, step), 1, out=features)
+                torch.cat(
+                    order_aux_hidden_states(self.model, step.batch, step.aux_hidden_states),
+                    1,
+                    out=features,
+                )
             else:
                 self._write_context(step)
             self.layout.fill(reqs, padded, step.last_sampled, self.context.max_position)

@@ -1,5 +1,7 @@
 """Has vLLM load a DFlash draft and give it a cache, which it does only for its own base class."""
 
+from itertools import chain
+
 import torch
 from torch import nn
 from typing_extensions import override
@@ -13,6 +15,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm.v1.worker.utils import AttentionGroup
 
 from dflash_kernels import checks
+from dflash_plugin.engine.compat.patch import set_fields
 from dflash_plugin.engine.compat.runner import SpeculatorHooks
 from dflash_plugin.engine.config.resolved import draft_of
 from dflash_plugin.engine.log import logger
@@ -85,6 +88,10 @@ class DFlashTreeSpeculator(TreeSpeculator, SpeculatorHooks, DraftModelSpeculator
         """vLLM calls this again after profiling, with other caches."""
         self.source.set_attn(kv_cache_config, block_tables, kernel_block_sizes)
         self.attn_groups = self.source.layout.attn_groups
+        if self.vllm_config.kv_transfer_config is None:  # A connector reads the runner's metadata.
+            for group in chain(*target_attn_groups):
+                if self.draft_attn_layer_names.issuperset(group.layer_names):
+                    set_fields(group, metadata_builders=[])  # The draft has its own.
         options = self.options
         self.announce(
             f"{'DFlash2' if self.model.spec.dflash2 else 'DFlash'}, {options.depth} draft tokens",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from dflash_kernels.tree.move_rows import move_rows
 from dflash_plugin.engine.propose.candidates import Candidates
@@ -30,6 +31,9 @@ class WrappedSource:
 
     def update_requests(self, step: SchedulerOutput) -> None:
         """vLLM tells its speculator all that it needs."""
+
+    def repeat_plain_step(self, batch: InputBatch, aux_hidden_states: list[torch.Tensor]) -> bool:
+        return False
 
     def update(
         self, step: VerifiedStep, will_draft: bool, timer: AbstractContextManager[None]

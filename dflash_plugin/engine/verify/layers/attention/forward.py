@@ -141,10 +141,21 @@ def tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
     """`backend`, with a builder that hands the batch to each of its layers that is masked."""
 
     class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        _first_forward: object = None
+        _masked: list[MaskedForward]
+
         @cached_property
         def _impls(self) -> list[AttentionImpl]:
             layers = self.vllm_config.compilation_config.static_forward_context
             return [layers[name].impl for name in self.layer_names]
+
+        def _find_masked(self) -> list[MaskedForward]:
+            """All layers are attached, watched and detached together."""
+            if self._impls[0].forward is not self._first_forward:
+                self._first_forward = self._impls[0].forward
+                forwards = [getattr(x.forward, "__wrapped__", x.forward) for x in self._impls]
+                self._masked = [each for each in forwards if isinstance(each, MaskedForward)]
+            return self._masked
 
         @override
         def build(
@@ -153,14 +164,12 @@ def tree_backend(backend: type[AttentionBackend]) -> type[AttentionBackend]:
             common_attn_metadata: CommonAttentionMetadata,
             fast_build: bool = False,
         ) -> AttentionMetadata:
-            forwards = [getattr(x.forward, "__wrapped__", x.forward) for x in self._impls]
-            masked = [forward for forward in forwards if isinstance(forward, MaskedForward)]
-            batch = common_attn_metadata
+            masked, batch = self._find_masked(), common_attn_metadata
             if masked:
                 tree = masked[0].tree
                 trees = tree.trees_in(batch)
-                unlike = {forward.routes: forward for forward in masked}.values()
-                is_split = any(forward.choose(trees).is_split for forward in unlike)
+                unlike = {each.routes: each for each in masked} if trees.max_rows > 1 else {}
+                is_split = any(each.choose(trees).is_split for each in unlike.values())
                 batch = batch.replace(seq_lens=tree.lengths_for_backend(batch.seq_lens, is_split))
             for forward in masked:
                 forward.batch = batch
