@@ -7,6 +7,7 @@ os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR"
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -85,21 +86,25 @@ def shares_of_a_default_step():
 
 def draft_pass(e, length):
     """Its lower-quartile milliseconds, and the blocks that it holds at the end."""
-    speculator, seen = e.runner.speculator, []
-    (group,) = speculator.source.layout.group_blocks
+    source, seen = e.runner.speculator.source, []
+    (group,) = source.layout.group_blocks
     manager = e.core.scheduler.kv_cache_manager.coordinator.single_type_managers[group]
 
-    def timed(num_reqs):
-        seconds = seconds_of(lambda: draft(num_reqs))
+    @contextmanager
+    def timer():
+        started = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
         kv_blocks = [
             kv_block for kv_blocks in manager.req_to_blocks.values() for kv_block in kv_blocks
         ]
         seen.append((seconds, sum(not kv_block.is_null for kv_block in kv_blocks)))
 
-    draft, speculator.draft = speculator.draft, timed
+    draft = source.draft
+    source.draft = lambda step, reqs, _: draft(step, reqs, timer())
     prompt = torch.randint(100, 40000, (length,), generator=torch.manual_seed(0)).tolist()
     e.generate([prompt], greedy(64, logprobs=None, temperature=1.5, seed=0))
-    speculator.draft = draft
+    source.draft = draft
     times, held = zip(*seen[-32:], strict=True)
     return 1000 * sorted(times)[8], max(held)
 

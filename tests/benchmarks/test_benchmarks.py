@@ -94,6 +94,14 @@ def test_a_prompt_sent_twice_hits_at_real_block_sizes(kv_heads):
 
 
 @pytest.mark.slow
+def test_the_step_profile_prints_each_figure(smol_files):
+    command = [sys.executable, "-m", "benchmarks.step_profile"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.stdout.count(" ms") == 6 and "outside kernels" in run.stdout
+
+
+@pytest.mark.slow
 def test_the_text_comparison_passes_right_engines():
     command = [sys.executable, "-m", "benchmarks.text", "--families", "moe", "--jobs", "1"]
     run = subprocess.run(command, capture_output=True, text=True)
