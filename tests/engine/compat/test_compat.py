@@ -120,7 +120,7 @@ def test_only_compat_asks_which_version_is_installed():
 NOT_VLLMS = {
     "engine": (
         "draft forward Forwarding layers.tree parameter plan report self._report "
-        "self.tree_layers.tree source"
+        "self._running self.tree_layers.tree source"
     ),
     "cpu": (
         "builder DraftHead function interpreter interpreter.GridExecutor module.weight "

@@ -22,11 +22,26 @@ from tests.support.marks import slow
 AUTO = TREES | {"budget": "auto"}
 CHAINS = PLAIN | {"budget": "auto"}
 EVERY_LOAD = frozenset(range(9))
+COUNT_REPEATS, COMMIT_REPEATS = Budget.count_repeats, Budget.commit_repeats
 
 
 def choose(monkeypatch, speculates):
     """In place of the budget. `speculates` has a truth value for each step."""
     turns = iter(speculates)
+
+    def count_repeats(budget, plan):
+        """Up to the next step that speculates."""
+        nonlocal turns
+        turns, ahead = itertools.tee(turns)
+        return [*itertools.islice(ahead, COUNT_REPEATS(budget, plan)), True].index(True)
+
+    def commit_repeats(budget, plan, count):
+        """The budget was not asked in those steps."""
+        list(itertools.islice(turns, count))
+        COMMIT_REPEATS(budget, plan, count)
+
+    monkeypatch.setattr(Budget, "count_repeats", count_repeats)
+    monkeypatch.setattr(Budget, "commit_repeats", commit_repeats)
     monkeypatch.setattr(
         Budget, "loads_to_speculate_at", lambda *_: EVERY_LOAD if next(turns) else frozenset()
     )
